@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.22)
+project(weft VERSION 0.1.0 DESCRIPTION "Trains transformers sharded over a device mesh" LANGUAGES CXX)
+
+option(WEFT_CUDA "Build the CUDA back end where nvcc is found" ON)
+option(WEFT_ONEDNN "Run CPU GEMMs on oneDNN rather than Eigen" ON)
+option(WEFT_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(WEFT_PROGRAMS "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(WEFT_WERROR "Treat warnings as errors" OFF)
+set(WEFT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+include(cmake/toolchain.cmake)
+include(cmake/targets.cmake)
+
+# Each folder depends only on those before it.
+add_subdirectory(runtime)
+
+if(WEFT_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,119 @@
+#pragma once
+
+#include <cmath>
+
+#include "weft/runtime/dtype.h"
+
+// Elementwise arithmetic, written once for every back end. A formula is a function object from floats to Values;
+// Kernels::map loads, converts, broadcasts and stores around it. Formulas select rather than branch, so that loops
+// over them vectorise.
+
+namespace weft::formulas {
+
+template <int N>
+struct Values {
+  static constexpr int kCount = N;
+  float value[N];
+};
+
+WEFT_HOST_DEVICE inline float sigmoid(float x) { return 1.0F / (1.0F + expf(-x)); }
+
+struct Fill {
+  static constexpr int kInputs = 0;
+  float value = 0;
+  WEFT_HOST_DEVICE Values<1> operator()() const { return {value}; }
+};
+
+/// Copies, converts or broadcasts, as its operands have it.
+struct Identity {
+  static constexpr int kInputs = 1;
+  WEFT_HOST_DEVICE Values<1> operator()(float x) const { return {x}; }
+};
+
+/// The input or zero. Unlike a product with zero, it also drops NaN.
+struct KeepIf {
+  static constexpr int kInputs = 1;
+  bool keep = true;
+  WEFT_HOST_DEVICE Values<1> operator()(float x) const { return {keep ? x : 0.0F}; }
+};
+
+struct Affine {
+  static constexpr int kInputs = 1;
+  float scale = 1;
+  float shift = 0;
+  WEFT_HOST_DEVICE Values<1> operator()(float x) const { return {x * scale + shift}; }
+};
+
+struct Add {
+  static constexpr int kInputs = 2;
+  WEFT_HOST_DEVICE Values<1> operator()(float a, float b) const { return {a + b}; }
+};
+
+struct Multiply {
+  static constexpr int kInputs = 2;
+  WEFT_HOST_DEVICE Values<1> operator()(float a, float b) const { return {a * b}; }
+};
+
+/// 1 for a target that counts towards the loss, 0 for one that is ignored.
+struct IsCounted {
+  static constexpr int kInputs = 1;
+  WEFT_HOST_DEVICE Values<1> operator()(float target) const { return {target >= 0 ? 1.0F : 0.0F}; }
+};
+
+struct SwiGlu {
+  static constexpr int kInputs = 2;
+  WEFT_HOST_DEVICE Values<1> operator()(float gate, float up) const { return {gate * sigmoid(gate) * up}; }
+};
+
+/// The gradients of gate and up.
+struct SwiGluBackward {
+  static constexpr int kInputs = 3;
+  WEFT_HOST_DEVICE Values<2> operator()(float grad, float gate, float up) const {
+    const float s = sigmoid(gate);
+    return {grad * up * s * (1.0F + gate * (1.0F - s)), grad * gate * s};
+  }
+};
+
+/// From the squared norm of the summed gradients and the number of targets that they were summed over: the norm of
+/// the mean gradient, and the factor that turns the sums into clipped means. A factor of zero skips the update.
+struct ClipGradients {
+  static constexpr int kInputs = 2;
+  float max_norm = INFINITY;
+  WEFT_HOST_DEVICE Values<2> operator()(float sum_of_squares, float count) const {
+    const float mean = count > 0 ? 1.0F / count : 0.0F;
+    const float norm = sqrtf(sum_of_squares) * mean;
+    const float clip = max_norm / (norm + 1e-6F);
+    return {norm, norm < INFINITY ? mean * (clip < 1.0F ? clip : 1.0F) : 0.0F};
+  }
+};
+
+/// Advances Adam's two bias corrections, 1 - beta^step, unless the update is skipped.
+struct AdamWCorrections {
+  static constexpr int kInputs = 3;
+  float rate1 = 0;  ///< 1 - beta1
+  float rate2 = 0;  ///< 1 - beta2
+  WEFT_HOST_DEVICE Values<2> operator()(float correction1, float correction2, float grad_scale) const {
+    const float taken = grad_scale > 0 ? 1.0F : 0.0F;
+    return {correction1 + taken * rate1 * (1.0F - correction1), correction2 + taken * rate2 * (1.0F - correction2)};
+  }
+};
+
+/// The new weight, its two moments, and the weight again for its copy in the compute type.
+struct AdamWUpdate {
+  static constexpr int kInputs = 8;
+  float rate1 = 0;
+  float rate2 = 0;
+  float epsilon = 0;
+  float weight_decay = 0;
+  WEFT_HOST_DEVICE Values<4> operator()(float weight, float grad, float mean, float variance, float lr,
+                                        float grad_scale, float correction1, float correction2) const {
+    const float g = grad * grad_scale;
+    const float m = mean + rate1 * (g - mean);
+    const float v = variance + rate2 * (g * g - variance);
+    const float w = weight * (1.0F - lr * weight_decay) - lr * m / (correction1 * (sqrtf(v / correction2) + epsilon));
+    const bool taken = grad_scale > 0;
+    return {taken ? w : weight, taken ? m : mean, taken ? v : variance, taken ? w : weight};
+  }
+};
+
+}  // namespace weft::formulas

@@ -1,0 +1,138 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <variant>
+
+#include "weft/kernels/formulas.h"
+#include "weft/runtime/device.h"
+#include "weft/runtime/view.h"
+
+namespace weft {
+
+using Formula = std::variant<formulas::Fill, formulas::Identity, formulas::KeepIf, formulas::Affine, formulas::Add,
+                             formulas::Multiply, formulas::IsCounted, formulas::SwiGlu, formulas::SwiGluBackward,
+                             formulas::ClipGradients, formulas::AdamWCorrections, formulas::AdamWUpdate>;
+
+struct GemmOptions {
+  bool transpose_a = false;
+  bool transpose_b = false;
+};
+
+struct SumOptions {
+  bool squares = false;
+};
+
+struct NormOptions {
+  float epsilon = 0;
+};
+
+struct RopeOptions {
+  int64_t first_token = 0;  ///< Row r is at position (first_token + r) mod table.rows.
+  bool inverse = false;
+};
+
+/// Scores are scaled by 1 / sqrt(head_dim). Query head h of the model reads its KV head h / group.
+struct AttentionOptions {
+  int64_t seq = 0;  ///< The operands hold whole sequences of this many rows.
+  int64_t head_dim = 0;
+  int64_t group = 1;
+  int64_t first_head = 0;     ///< The model's index of the first query head in q.
+  int64_t first_kv_head = 0;  ///< The same for k and v, which hold at least the heads that q reads.
+  bool causal = true;
+  int64_t window = 0;  ///< If positive, a causal query sees only this many keys, its own included.
+};
+
+/// This rank's part of a vocabulary. An id at or past `size` (or below 0, except for a target) is an Error on the
+/// CPU; on CUDA, where a kernel can't throw, its results are NaN.
+struct VocabularyShard {
+  int64_t first = 0;
+  int64_t size = 0;  ///< Of the whole vocabulary.
+};
+
+/// Element (r, c) is a function of seed, stream and (first_row + r) * total_cols + first_col + c alone.
+struct RandomOptions {
+  uint64_t seed = 0;
+  uint64_t stream = 0;
+  int64_t first_row = 0;
+  int64_t first_col = 0;
+  int64_t total_cols = 0;
+  float mean = 0;
+  float deviation = 1;
+};
+
+/// Arithmetic on one rank's memory, queued on its compute stream.
+///
+/// Every kernel takes any row stride and any size, empty included, computes in fp32, and gives the same bits for the
+/// same call. Operands in the compute type (f32 or bf16) share one type unless a kernel says otherwise. Outputs
+/// marked (+) honour View::accumulate. Scratch memory is one workspace that only grows, so a call that has been made
+/// before never allocates.
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  /// Applies a formula to each element. `operands` are its inputs, then its outputs (+), each of any type; only
+  /// Identity and Fill write i32, and Identity between equal types keeps the bits. An input with one row or one column
+  /// is broadcast to the first output's shape. Later outputs may be absent. An output may be the same view as an input.
+  virtual void map(const Formula& formula, std::span<const View> operands) = 0;
+
+  /// Sums `in` down to the shape of `out` (+), which is [1, cols], [rows, 1] or [1, 1] and of either float type.
+  virtual void sum(View in, View out, SumOptions options) = 0;
+
+  /// out (+) = op(a) op(b) + bias. `bias` is optional and [1, out.cols]; `out` may be f32 when the rest is bf16.
+  /// Linear layers use it as x wᵀ (forward), dy w (input gradient) and dyᵀ x (weight gradient).
+  virtual void gemm(View a, View b, View bias, View out, GemmOptions options) = 0;
+
+  /// Normalises each run of weight.cols elements: a whole row, or one head of it. With the optional `residual`, first
+  /// writes total = x + residual and normalises that, as rounded. `inverse_rms` is f32 [rows, x.cols / weight.cols].
+  virtual void rms_norm(View x, View residual, View weight, View total, View out, View inverse_rms,
+                        NormOptions options) = 0;
+  /// `x` is what was normalised. `grad_x` (+) and `grad_weight` (+, either float type) are each optional.
+  virtual void rms_norm_backward(View grad_out, View x, View weight, View inverse_rms, View grad_x,
+                                 View grad_weight) = 0;
+
+  /// Rotates elements i and i + D/2 of each head of D = table.cols elements. A row of the f32 `table` holds D/2
+  /// cosines, then D/2 sines. `out` may be the same view as `x`.
+  virtual void rope(View x, View table, View out, RopeOptions options) = 0;
+
+  /// q and out are [tokens, heads * head_dim]; k and v are [tokens, kv_heads * head_dim]. With the optional
+  /// `rope_table`
+  /// ([seq, head_dim]), q and k are rotated on the way in. `log_sum_exp` is tokens * heads contiguous floats in an
+  /// order of the back end's choosing. Memory is linear in seq.
+  virtual void attention(View q, View k, View v, View rope_table, View out, View log_sum_exp,
+                         AttentionOptions options) = 0;
+  /// Writes all three gradients, with zeros for KV heads that no query head here reads.
+  virtual void attention_backward(View grad_out, View q, View k, View v, View rope_table, View out, View log_sum_exp,
+                                  View grad_q, View grad_k, View grad_v, AttentionOptions options) = 0;
+
+  /// Row r of `out` is the row of `table` for ids[r] (i32 [rows, 1]), or zeros if another shard holds it.
+  virtual void embedding(View ids, View table, View out, VocabularyShard shard) = 0;
+  /// `grad_table` (+) is f32.
+  virtual void embedding_backward(View grad_out, View ids, View grad_table, VocabularyShard shard) = 0;
+
+  /// A row of `statistics` (f32 [rows, 3]) is this shard's largest logit (-inf if it has none), its sum of
+  /// exp(logit - largest), and the target's logit (0 if it isn't here). `targets` is i32 [rows, 1]; negative is
+  /// ignored.
+  virtual void logit_statistics(View logits, View targets, View statistics, VocabularyShard shard) = 0;
+  /// From every shard's statistics ([shards * rows, 3], shard by shard), writes `losses` (f32 [rows, 1]) and, if it is
+  /// present, grad_logits = grad_loss * (softmax - one hot), which may be the same view as `logits`. `grad_loss` is
+  /// one f32. Both results are zero for an ignored target.
+  virtual void cross_entropy(View logits, View targets, View statistics, View grad_loss, View losses, View grad_logits,
+                             VocabularyShard shard) = 0;
+
+  /// Fills the f32 `out` from a normal distribution.
+  virtual void random_normal(View out, RandomOptions options) = 0;
+};
+
+enum class LinearKernels { automatic, custom, cublas };
+
+struct KernelOptions {
+  int threads = 0;                                  ///< CPU threads for each rank; 0 shares out the cores.
+  LinearKernels linear = LinearKernels::automatic;  ///< On CUDA, whose GEMM runs.
+  bool deterministic = false;                       ///< On CUDA, rules out library kernels whose bits vary.
+};
+
+/// The kernels of `device`'s kind. `options.threads` must be at least 1.
+std::unique_ptr<Kernels> make_kernels(Device& device, const KernelOptions& options);
+
+}  // namespace weft

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "weft/runtime/dtype.h"
+
+namespace weft {
+
+using Deadline = std::chrono::steady_clock::time_point;
+
+/// One tensor's part in a collective: contiguous device memory on this rank.
+struct Transfer {
+  const void* input = nullptr;
+  void* output = nullptr;
+  DType dtype = DType::f32;
+  /// Numbers of elements, the same list on every rank. They may differ from each other, and may be zero.
+  std::vector<int64_t> counts;
+};
+
+/// One operation on a list of buffers. Pieces lie in a buffer in rank order, with no gaps. Sums are of f32 or bf16,
+/// and every rank that receives one gets the same bits.
+struct Collective {
+  enum class Kind {
+    all_gather,      ///< Rank r gives counts[r] elements; every output holds them all.
+    reduce_scatter,  ///< Every input holds all the pieces; rank r gets the sum of piece r, of counts[r] elements.
+    all_reduce,      ///< Every output is the sum of the inputs, of counts[0] elements. May be in place.
+    all_to_all,      ///< Rank `from` gives counts[from * size + to] elements to rank `to`.
+    broadcast,       ///< Every output gets counts[0] elements from the input of rank `peer`. May be in place.
+    send,            ///< counts[0] elements of input go to `peer`, whose receives match in order.
+    receive,         ///< counts[0] elements of output come from `peer`.
+  };
+
+  Kind kind = Kind::all_reduce;
+  std::vector<Transfer> transfers;
+  int peer = 0;
+  std::string label;  ///< What it is for, such as a module's path. Ranks must agree on it, and errors quote it.
+};
+
+/// Moves data within a group of ranks. All of them start the same collectives in the same order, each from its own
+/// thread; a send and its receive involve only their two ranks.
+class Communicator {
+ public:
+  using Ticket = uint64_t;
+
+  virtual ~Communicator() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+
+  /// Starts `collective` behind the work queued on the compute stream, without waiting for other ranks.
+  /// The object and its buffers must stay as they are until the wait. Several may be in flight.
+  virtual Ticket start(const Collective& collective) = 0;
+
+  /// Once this returns, work queued on the compute stream sees the outputs and may overwrite the inputs. It needs the
+  /// other ranks to have started the collective, not to wait for it, and tickets may be waited for in any order.
+  /// Throws if the deadline passes, a peer has failed, or ranks disagree about the collective.
+  virtual void wait(Ticket ticket, Deadline deadline) = 0;
+
+  /// Called by every rank: a communicator over those that gave the same `color`, ordered by `key`.
+  virtual std::unique_ptr<Communicator> split(int color, int key, Deadline deadline) = 0;
+};
+
+}  // namespace weft

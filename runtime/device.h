@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+
+namespace weft {
+
+class Recorder;
+
+enum class DeviceKind { cpu, cuda };
+
+/// One rank's memory and its compute stream. Work is queued in call order, from the rank's own thread.
+/// Fake devices are separate Devices over the same hardware. Always owned by a shared_ptr.
+class Device : public std::enable_shared_from_this<Device> {
+ public:
+  /// Of every allocation, and of every buffer in an arena.
+  static constexpr size_t kAlignment = 256;
+
+  Device();
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  virtual ~Device();
+
+  virtual DeviceKind kind() const = 0;
+
+  /// Uninitialised memory, never null. It goes back to the device once the work queued before its release is done.
+  std::shared_ptr<std::byte> allocate(size_t bytes);
+  size_t allocated_bytes() const { return allocated_bytes_; }
+  size_t peak_bytes() const { return peak_bytes_; }
+
+  /// Queues a copy from the host. `source` may be reused as soon as this returns.
+  virtual void upload(void* destination, const void* source, size_t bytes) = 0;
+  /// Waits for the queued work, then copies to the host.
+  virtual void download(void* destination, const void* source, size_t bytes) = 0;
+  virtual void copy(void* destination, const void* source, size_t bytes) = 0;
+  virtual void fill(void* destination, std::byte value, size_t bytes) = 0;
+  virtual void synchronize() = 0;
+
+  /// Takes a function that queues the same work on every call, and returns the fastest way to repeat it.
+  virtual std::function<void()> make_replay(std::function<void()> queue_work) { return queue_work; }
+
+  /// Where this rank's ops send their instructions.
+  Recorder& recorder() { return *recorder_; }
+
+ protected:
+  /// `bytes` is a positive multiple of kAlignment. Throws an Error that gives the size when memory has run out.
+  virtual void* acquire(size_t bytes) = 0;
+  virtual void release(void* data, size_t bytes) noexcept = 0;
+
+ private:
+  std::unique_ptr<Recorder> recorder_;
+  size_t allocated_bytes_ = 0;
+  size_t peak_bytes_ = 0;
+};
+
+/// Host memory. Work runs on the calling thread, so it is finished when the call that queues it returns.
+std::shared_ptr<Device> make_cpu_device();
+
+}  // namespace weft

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __CUDACC__
+#define WEFT_HOST_DEVICE __host__ __device__
+#else
+#define WEFT_HOST_DEVICE
+#endif
+
+namespace weft {
+
+enum class DType : uint8_t { f32, bf16, i32 };
+
+WEFT_HOST_DEVICE constexpr int64_t size_of(DType dtype) { return dtype == DType::bf16 ? 2 : 4; }
+
+constexpr const char* name_of(DType dtype) {
+  return dtype == DType::f32 ? "f32" : dtype == DType::bf16 ? "bf16" : "i32";
+}
+
+template <class Int>
+WEFT_HOST_DEVICE constexpr Int ceil_div(Int a, Int b) {
+  return (a + b - 1) / b;
+}
+
+template <class Int>
+WEFT_HOST_DEVICE constexpr Int round_up(Int a, Int multiple) {
+  return ceil_div(a, multiple) * multiple;
+}
+
+/// The upper half of a float.
+struct BFloat16 {
+  uint16_t bits;
+};
+
+WEFT_HOST_DEVICE inline float to_float(BFloat16 value) {
+  const uint32_t bits = uint32_t{value.bits} << 16;
+  float result;
+  memcpy(&result, &bits, sizeof result);
+  return result;
+}
+
+/// Rounds to nearest, ties to even; NaN stays NaN.
+WEFT_HOST_DEVICE inline BFloat16 to_bfloat16(float value) {
+  uint32_t bits;
+  memcpy(&bits, &value, sizeof bits);
+  const bool is_nan = (bits & 0x7fffffffU) > 0x7f800000U;
+  const uint32_t rounded = is_nan ? bits | 0x400000U : bits + 0x7fffU + ((bits >> 16) & 1U);
+  return {static_cast<uint16_t>(rounded >> 16)};
+}
+
+}  // namespace weft

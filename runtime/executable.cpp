@@ -1,0 +1,57 @@
+#include "weft/runtime/executable.h"
+
+#include "weft/runtime/error.h"
+#include "weft/runtime/passes.h"
+#include "weft/runtime/recorder.h"
+
+namespace weft {
+namespace {
+
+constexpr std::byte kNanInEveryType{0xff};
+
+}  // namespace
+
+Executable::Executable(Device& device, Program program)
+    : device_(device.shared_from_this()), program_(std::move(program)) {
+  remove_dead_code(program_);
+  prefetch(program_);
+  defer(program_);
+  plan_ = plan_memory(program_);
+}
+
+void Executable::bind(std::shared_ptr<std::byte> arena, bool poison) {
+  arena_ = std::move(arena);
+  poison_ = poison;
+  const auto address = [&](const Allocation* allocation) -> std::byte* {
+    if (allocation == nullptr) return nullptr;
+    return allocation->in_arena() ? arena_.get() + plan_.slots.at(allocation).offset : allocation->memory.get();
+  };
+  views_.clear();
+  for (const Instruction& instruction : program_) {
+    auto& views = views_.emplace_back();
+    for (const Use& use : instruction.uses) views.push_back(use.view_at(address(use.allocation.get())));
+  }
+  replay_ = device_->make_replay([this] { queue_instructions(); });
+}
+
+void Executable::run() {
+  check(!device_->recorder().recording(), "a program can't run while another is being recorded.");
+  if (!arena_) bind(device_->allocate(plan_.bytes));
+  device_->recorder().next_epoch();
+  replay_();
+}
+
+void Executable::queue_instructions() const {
+  if (poison_) device_->fill(arena_.get(), kNanInEveryType, plan_.bytes);
+  for (size_t i = 0; i < program_.size(); ++i) {
+    program_[i].execute(views_[i]);
+    if (!poison_) continue;
+    for (const Use& use : program_[i].uses) {
+      const auto slot = plan_.slots.find(use.allocation.get());
+      if (slot == plan_.slots.end() || slot->second.last_use != i) continue;
+      device_->fill(arena_.get() + slot->second.offset, kNanInEveryType, use.allocation->bytes);
+    }
+  }
+}
+
+}  // namespace weft

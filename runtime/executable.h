@@ -1,0 +1,42 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "weft/runtime/device.h"
+#include "weft/runtime/planner.h"
+#include "weft/runtime/program.h"
+
+namespace weft {
+
+/// A recorded program, optimised and planned, that replays without allocating.
+class Executable {
+ public:
+  Executable(Device& device, Program program);
+  Executable(const Executable&) = delete;
+  Executable& operator=(const Executable&) = delete;
+
+  const Program& program() const { return program_; }
+  size_t arena_bytes() const { return plan_.bytes; }
+
+  /// Gives the program at least arena_bytes() for its temporaries. Programs that run in turn can share one arena.
+  /// With `poison`, a debugging aid, memory is filled with NaN whenever no temporary lives in it.
+  void bind(std::shared_ptr<std::byte> arena, bool poison = false);
+
+  /// Queues the program on its device. If `bind` has not been called, it first takes an arena of its own.
+  void run();
+
+ private:
+  void queue_instructions() const;
+
+  std::shared_ptr<Device> device_;
+  Program program_;
+  MemoryPlan plan_;
+  std::shared_ptr<std::byte> arena_;
+  bool poison_ = false;
+  std::vector<std::vector<View>> views_;  ///< For each instruction.
+  std::function<void()> replay_;
+};
+
+}  // namespace weft

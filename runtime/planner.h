@@ -1,0 +1,24 @@
+#pragma once
+
+#include <unordered_map>
+#include <vector>
+
+#include "weft/runtime/program.h"
+
+namespace weft {
+
+/// Where a program's temporaries lie in its arena. Two share memory only if their lifetimes don't meet.
+struct MemoryPlan {
+  struct Slot {
+    size_t offset = 0;
+    size_t last_use = 0;  ///< An index into the program.
+  };
+
+  std::unordered_map<const Allocation*, Slot> slots;
+  size_t bytes = 0;
+};
+
+/// Takes O(n log n) time in the number of allocations.
+MemoryPlan plan_memory(const Program& program);
+
+}  // namespace weft

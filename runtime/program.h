@@ -1,0 +1,77 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "weft/runtime/buffer.h"
+#include "weft/runtime/view.h"
+
+namespace weft {
+
+enum class Access : uint8_t { read, write, accumulate };
+
+/// Whether a collective may run beside the compute stream. The `overlap` pass acts on it.
+enum class Overlap : uint8_t {
+  none,
+  prefetch,  ///< It may start before its place in the program.
+  defer,     ///< It, and the rest of its batch of instructions, may finish after their place.
+};
+
+/// What an instruction does, whatever memory it is given.
+struct Action {
+  std::string name;
+  /// Queues the work, given one View for each operand. It must not allocate, nor hold tensors of its own.
+  std::function<void(std::span<const View>)> run;
+  /// Set where `run` only starts the work, on the communication stream. Makes the compute stream wait for it.
+  std::function<void()> wait;
+  /// Asynchronous actions of one lane are prefetched one at a time.
+  const void* lane = nullptr;
+};
+
+/// Where an instruction stands in the model, and how freely it may move.
+struct Context {
+  std::string scope;  ///< The path of the module that it belongs to.
+  Overlap overlap = Overlap::none;
+  uint64_t batch = 0;  ///< Deferred instructions with the same number stay in order.
+};
+
+/// An instruction's use of memory.
+struct Use {
+  std::shared_ptr<Allocation> allocation;  ///< Null for an absent operand.
+  size_t byte_offset = 0;
+  View view;  ///< All but `data`.
+  Access access = Access::read;
+
+  View view_at(std::byte* base) const {
+    View result = view;
+    result.data = allocation ? base + byte_offset : nullptr;
+    return result;
+  }
+};
+
+struct Instruction {
+  /// Which part of the action this is. A start and its wait have the same uses, so memory is held between the two.
+  enum class Phase : uint8_t { whole, start, wait };
+
+  Action action;
+  Context context;
+  std::vector<Use> uses;
+  Phase phase = Phase::whole;
+
+  bool asynchronous() const { return action.wait != nullptr; }
+  void execute(std::span<const View> views) const {
+    if (phase != Phase::wait) action.run(views);
+    if (phase != Phase::start && asynchronous()) action.wait();
+  }
+};
+
+/// One rank's work, in the order it is queued.
+using Program = std::vector<Instruction>;
+
+/// A line for each instruction, such as "start all_gather(dp) in blocks.1".
+std::string to_string(const Program& program);
+
+}  // namespace weft

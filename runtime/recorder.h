@@ -1,0 +1,86 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "weft/runtime/program.h"
+#include "weft/runtime/tensor.h"
+
+namespace weft {
+
+/// A tensor and what an instruction does to it. A plain Tensor is read; a null one is an absent operand.
+struct Operand {
+  Operand(Tensor tensor = {}, Access access = Access::read) : tensor(std::move(tensor)), access(access) {}
+
+  Tensor tensor;
+  Access access;
+};
+
+inline Operand write_to(Tensor tensor) { return {std::move(tensor), Access::write}; }
+inline Operand add_to(Tensor tensor) { return {std::move(tensor), Access::accumulate}; }
+
+/// An instruction, with the buffer behind each of its uses.
+struct Emitted {
+  Instruction instruction;
+  std::vector<std::shared_ptr<Buffer>> buffers;
+};
+
+/// The one path from ops to a device: an instruction runs at once, or is kept if a recording is open.
+class Recorder {
+ public:
+  void emit(Action action, std::span<const Operand> operands);
+
+  /// Calls `body` and returns the instructions that it emitted, none of which has run.
+  Program record(const std::function<void()>& body);
+  bool recording() const { return program_ != nullptr; }
+
+  /// Starts a new lifetime of `buffer`, with undefined contents.
+  void allocate(const std::shared_ptr<Buffer>& buffer);
+
+  /// Values computed in an earlier epoch may be stale, so caches of them are keyed by it.
+  /// A recording has an epoch of its own; a backward pass and a change of weights each end one.
+  uint64_t epoch() const { return epoch_; }
+  void next_epoch() { ++epoch_; }
+
+  /// A number larger than any it has returned before.
+  uint64_t next_serial() { return ++serial_; }
+
+  const Context& context() const { return context_; }
+
+ private:
+  friend class ContextGuard;
+  friend class Recipe;
+
+  /// What has happened since a Recipe began to take notes.
+  struct Journal {
+    std::vector<std::shared_ptr<Buffer>> allocated;
+    std::vector<Emitted> emitted;
+  };
+
+  void submit(Emitted emitted);
+
+  Program* program_ = nullptr;
+  uint64_t program_epoch_ = 0;
+  std::vector<Journal*> journals_;
+  Context context_;
+  uint64_t epoch_ = 0;
+  uint64_t serial_ = 0;
+};
+
+/// Sets the context of the instructions emitted while it lives.
+class ContextGuard {
+ public:
+  ContextGuard(Recorder& recorder, std::string scope);
+  ContextGuard(Recorder& recorder, Overlap overlap);
+  ContextGuard(const ContextGuard&) = delete;
+  ContextGuard& operator=(const ContextGuard&) = delete;
+  ~ContextGuard() { recorder_.context_ = std::move(outer_); }
+
+ private:
+  Recorder& recorder_;
+  Context outer_;
+};
+
+}  // namespace weft

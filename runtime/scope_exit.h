@@ -1,0 +1,20 @@
+#pragma once
+
+#include <utility>
+
+namespace weft {
+
+/// Calls a function when its scope ends, however it ends.
+template <class Function>
+class ScopeExit {
+ public:
+  explicit ScopeExit(Function function) : function_(std::move(function)) {}
+  ScopeExit(const ScopeExit&) = delete;
+  ScopeExit& operator=(const ScopeExit&) = delete;
+  ~ScopeExit() { function_(); }
+
+ private:
+  Function function_;
+};
+
+}  // namespace weft

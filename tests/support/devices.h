@@ -1,0 +1,46 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <functional>
+
+#include "weft/mesh/launch.h"
+
+namespace weft::testing {
+
+/// A back end that the suite runs on.
+struct Backend {
+  const char* name;
+  DeviceKind device;
+  LinearKernels linear;
+
+  friend void PrintTo(const Backend& backend, std::ostream* out) { *out << backend.name; }
+};
+
+inline constexpr Backend kBackends[] = {{"cpu", DeviceKind::cpu, LinearKernels::automatic},
+                                        {"cuda_cublas", DeviceKind::cuda, LinearKernels::cublas},
+                                        {"cuda_custom", DeviceKind::cuda, LinearKernels::custom}};
+
+/// A test that runs once on each back end, and is skipped on CUDA where there is no GPU.
+class DeviceTest : public ::testing::TestWithParam<Backend> {
+ protected:
+  void SetUp() override {
+    if (GetParam().device == DeviceKind::cuda && gpu_count() == 0) GTEST_SKIP() << "no GPU";
+  }
+
+  static LaunchOptions launch_options() {
+    return {.device = GetParam().device, .kernels = {.linear = GetParam().linear}, .timeout = std::chrono::minutes(2)};
+  }
+
+  static void on_mesh(const MeshShape& shape, const std::function<void(DeviceMesh)>& body) {
+    launch(shape, launch_options(), body);
+  }
+};
+
+}  // namespace weft::testing
+
+/// Declares `Suite`, for use with TEST_P, and instantiates it on every back end.
+#define WEFT_DEVICE_SUITE(Suite)                                                     \
+  using Suite = ::weft::testing::DeviceTest;                                         \
+  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(::weft::testing::kBackends), \
+                           ::testing::PrintToStringParamName())
