@@ -13,6 +13,7 @@ include(cmake/targets.cmake)
 
 # Each folder depends only on those before it.
 add_subdirectory(runtime)
+add_subdirectory(models)
 
 if(WEFT_TESTS)
   enable_testing()

@@ -1,0 +1,3 @@
+weft_library(models
+  SOURCES llama_config.cpp
+  PUBLIC weft_runtime)

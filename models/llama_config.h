@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace weft {
+
+/// How the rotary frequencies are stretched for sequences longer than those of pretraining.
+struct RopeScaling {
+  enum class Kind {
+    none,
+    linear,  ///< Every frequency is divided by `factor`.
+    llama3,  ///< Low frequencies are divided by `factor`, high ones are kept, and those between are blended.
+  };
+
+  Kind kind = Kind::none;
+  double factor = 1;
+  double low_frequency_factor = 1;
+  double high_frequency_factor = 4;
+  int64_t original_positions = 8192;
+};
+
+/// The shape of a Llama, Mistral, Qwen2 or Qwen3 model.
+struct LlamaConfig {
+  std::string family = "llama";  ///< Hugging Face's `model_type`.
+  int64_t vocab_size = 0;
+  int64_t hidden_size = 0;
+  int64_t intermediate_size = 0;
+  int64_t layers = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+  float norm_epsilon = 1e-6F;
+  bool tie_embeddings = false;
+  bool qkv_bias = false;
+  bool output_bias = false;  ///< On attention's output projection.
+  bool mlp_bias = false;
+  bool qk_norm = false;          ///< An RMSNorm over each head of Q and K, before RoPE.
+  float init_deviation = 0.02F;  ///< Of fresh weights.
+  int64_t padding_token = -1;    ///< Looking it up gives its row of the embedding no gradient. Negative for none.
+  double rope_theta = 10000;
+  RopeScaling rope_scaling;
+  std::vector<int64_t> windows;  ///< One for each layer, or empty where no layer has one.
+
+  /// How many positions a token attends to in `layer`, itself included; 0 for all that precede it.
+  int64_t window(int64_t layer) const { return windows.empty() ? 0 : windows[layer]; }
+  /// The angle for each position by which pair i of a head turns: head_dim / 2 values, scaled.
+  std::vector<double> rope_frequencies() const;
+  int64_t parameter_count() const;
+};
+
+}  // namespace weft
