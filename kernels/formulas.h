@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "weft/kernels/exponential.h"
 #include "weft/runtime/dtype.h"
 
 // Elementwise arithmetic, written once for every back end. A formula is a function object from floats to Values;
@@ -16,7 +17,7 @@ struct Values {
   float value[N];
 };
 
-WEFT_HOST_DEVICE inline float sigmoid(float x) { return 1.0F / (1.0F + expf(-x)); }
+WEFT_HOST_DEVICE inline float sigmoid(float x) { return 1.0F / (1.0F + exponential(-x)); }
 
 struct Fill {
   static constexpr int kInputs = 0;

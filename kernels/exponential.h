@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cmath>
+
+#include "weft/runtime/dtype.h"
+
+namespace weft::formulas {
+
+inline constexpr float kLog2E = 1.44269504F;
+inline constexpr float kLn2 = 0.693147181F;
+
+/// 2^x within 2e-7, relatively. On the host it is plain arithmetic, which vectorises where a call of libm would not;
+/// it is zero below -126.5 and infinite above 127.5.
+WEFT_HOST_DEVICE inline float power_of_two(float x) {
+#ifdef __CUDA_ARCH__
+  return exp2f(x);
+#else
+  x = -127.0F > x ? -127.0F : x;
+  x = 128.0F < x ? 128.0F : x;
+  // The sum rounds x to a whole number, and leaves that number's biased exponent in its lowest bits.
+  constexpr float kShift = 0x1.8p23F + 127.0F;
+  const float shifted = x + kShift;
+  const float f = x - (shifted - kShift);
+  // The minimax polynomial for 2^f on [-1/2, 1/2] that is exact at 0.
+  const float fraction =
+      1.0F + f * (0.693146978F + f * (0.240222421F + f * (0.0555073375F + f * (0.00967151286F + f * 0.00132647271F))));
+  return fraction * __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, shifted) << 23);
+#endif
+}
+
+WEFT_HOST_DEVICE inline float exponential(float x) { return power_of_two(x * kLog2E); }
+
+}  // namespace weft::formulas

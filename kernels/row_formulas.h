@@ -1,0 +1,99 @@
+#pragma once
+
+#include "weft/kernels/kernels.h"
+
+// The arithmetic and indexing of the kernels that work along rows, written once for every back end.
+
+namespace weft::formulas {
+
+WEFT_HOST_DEVICE inline float inverse_rms(float sum_of_squares, int64_t count, float epsilon) {
+  return 1.0F / sqrtf(sum_of_squares / static_cast<float>(count) + epsilon);
+}
+
+WEFT_HOST_DEVICE inline float rms_norm(float x, float weight, float inverse_rms) { return x * inverse_rms * weight; }
+
+/// One element's share of the weight's gradient. Times the weight, its mean over a run is the run's `projection`.
+WEFT_HOST_DEVICE inline float rms_norm_grad_weight(float grad, float x, float inverse_rms) {
+  return grad * x * inverse_rms;
+}
+
+WEFT_HOST_DEVICE inline float rms_norm_grad_x(float grad, float x, float weight, float inverse_rms, float projection) {
+  return inverse_rms * (grad * weight - x * inverse_rms * projection);
+}
+
+/// Turns elements i and i + D/2 of a head. The inverse, which is also the gradient, takes the negated sine.
+WEFT_HOST_DEVICE inline Values<2> rotate(float first, float second, float cosine, float sine) {
+  return {first * cosine - second * sine, second * cosine + first * sine};
+}
+
+WEFT_HOST_DEVICE inline float score_scale(const AttentionOptions& options) {
+  return 1.0F / sqrtf(static_cast<float>(options.head_dim));
+}
+
+/// The head of k and v that a head of q reads. Both count from the operands' first column.
+WEFT_HOST_DEVICE inline int64_t kv_head_of(const AttentionOptions& options, int64_t head) {
+  return (options.first_head + head) / options.group - options.first_kv_head;
+}
+
+/// From `begin` up to but not including `end`.
+struct Interval {
+  int64_t begin;
+  int64_t end;
+
+  WEFT_HOST_DEVICE bool contains(int64_t index) const { return begin <= index && index < end; }
+  WEFT_HOST_DEVICE bool empty() const { return end <= begin; }
+  WEFT_HOST_DEVICE Interval within(int64_t count) const { return {begin > 0 ? begin : 0, end < count ? end : count}; }
+};
+
+/// Those of q's `heads` that read a head of k and v. There may be none.
+WEFT_HOST_DEVICE inline Interval heads_reading(const AttentionOptions& options, int64_t kv_head, int64_t heads) {
+  const int64_t first = (options.first_kv_head + kv_head) * options.group - options.first_head;
+  return Interval{first, first + options.group}.within(heads);
+}
+
+/// The positions of the keys that a query sees. Neither end falls as the query moves on.
+WEFT_HOST_DEVICE inline Interval keys_seen_by(const AttentionOptions& options, int64_t query) {
+  if (!options.causal) return {0, options.seq};
+  return Interval{options.window > 0 ? query + 1 - options.window : 0, query + 1}.within(options.seq);
+}
+
+/// The positions of the queries that see a key.
+WEFT_HOST_DEVICE inline Interval queries_seeing(const AttentionOptions& options, int64_t key) {
+  if (!options.causal) return {0, options.seq};
+  return Interval{key, options.window > 0 && options.window < options.seq ? key + options.window : options.seq}.within(
+      options.seq);
+}
+
+/// What the loss needs of a row of logits over the whole vocabulary.
+struct LogitSummary {
+  float largest;
+  float sum;  ///< Of exp(logit - largest).
+  float target_logit;
+
+  WEFT_HOST_DEVICE float loss() const { return logf(sum) + (largest - target_logit); }
+  WEFT_HOST_DEVICE float probability(float logit) const { return exponential(logit - largest) * (1.0F / sum); }
+};
+
+/// The summary of two parts of a row. A part with no logits is {-inf, 0, 0}.
+WEFT_HOST_DEVICE inline LogitSummary merge(LogitSummary a, LogitSummary b) {
+  const float largest = a.largest > b.largest ? a.largest : b.largest;
+  const float origin = largest > -INFINITY ? largest : 0.0F;
+  return {largest, a.sum * exponential(a.largest - origin) + b.sum * exponential(b.largest - origin),
+          a.target_logit + b.target_logit};
+}
+
+/// Merges, in order, every shard's `statistics` for one of `rows` rows.
+WEFT_HOST_DEVICE inline LogitSummary summarize(View statistics, int64_t row, int64_t rows) {
+  LogitSummary summary{-INFINITY, 0, 0};
+  for (; row < statistics.rows; row += rows) {
+    const float* part = statistics.row<float>(row);
+    summary = merge(summary, {part[0], part[1], part[2]});
+  }
+  return summary;
+}
+
+WEFT_HOST_DEVICE inline float cross_entropy_grad(LogitSummary summary, float logit, bool is_target, float grad_loss) {
+  return grad_loss * (summary.probability(logit) - (is_target ? 1.0F : 0.0F));
+}
+
+}  // namespace weft::formulas
