@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(weft VERSION 0.1.0 DESCRIPTION "Trains transformers sharded over a device mesh" LANGUAGES CXX)
 
 option(WEFT_CUDA "Build the CUDA back end where nvcc is found" ON)
+option(WEFT_CUDA_HOST "Run the CUDA back end on the host, against the doubles in tests/cuda_host" OFF)
 option(WEFT_ONEDNN "Run CPU GEMMs on oneDNN rather than Eigen" ON)
 option(WEFT_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(WEFT_PROGRAMS "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
@@ -10,11 +11,15 @@ set(WEFT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,und
 
 include(cmake/toolchain.cmake)
 include(cmake/targets.cmake)
+include(cmake/cuda.cmake)
 
 # Each folder depends only on those before it.
 add_subdirectory(runtime)
 add_subdirectory(models)
 
+if(WEFT_HAS_CUDA AND WEFT_CUDA_HOST)
+  add_subdirectory(tests/cuda_host)
+endif()
 if(WEFT_TESTS)
   enable_testing()
   add_subdirectory(tests)

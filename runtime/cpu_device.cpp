@@ -6,6 +6,7 @@
 #include "weft/runtime/device.h"
 #include "weft/runtime/dtype.h"
 #include "weft/runtime/error.h"
+#include "weft/runtime/host.h"
 
 namespace weft {
 namespace {
@@ -13,6 +14,7 @@ namespace {
 class CpuDevice final : public Device {
  public:
   DeviceKind kind() const override { return DeviceKind::cpu; }
+  size_t free_bytes() override { return available_memory(); }
 
   void upload(void* destination, const void* source, size_t bytes) override { copy(destination, source, bytes); }
   void download(void* destination, const void* source, size_t bytes) override { copy(destination, source, bytes); }

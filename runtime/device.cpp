@@ -3,10 +3,11 @@
 #include <algorithm>
 
 #include "weft/runtime/recorder.h"
+#include "weft/runtime/scope_exit.h"
 
 namespace weft {
 
-Device::Device() : recorder_(std::make_unique<Recorder>()) {}
+Device::Device() : recorder_(std::make_unique<Recorder>(*this)) {}
 Device::~Device() = default;
 
 std::shared_ptr<std::byte> Device::allocate(size_t bytes) {
@@ -18,6 +19,24 @@ std::shared_ptr<std::byte> Device::allocate(size_t bytes) {
             device->release(unused, bytes);
             device->allocated_bytes_ -= bytes;
           }};
+}
+
+void Device::execute(const Instruction& instruction, std::span<const View> views) {
+  size_t begun = 0;
+  const ScopeExit end([&] {
+    while (begun > 0) {
+      if (const auto observer = observers_[--begun].lock()) observer->end(instruction);
+    }
+  });
+  for (; begun < observers_.size(); ++begun) {
+    if (const auto observer = observers_[begun].lock()) observer->begin(instruction);
+  }
+  instruction.execute(views);
+}
+
+void Device::observe(std::weak_ptr<InstructionObserver> observer) {
+  std::erase_if(observers_, [](const auto& old) { return old.expired(); });
+  observers_.push_back(std::move(observer));
 }
 
 }  // namespace weft

@@ -3,12 +3,25 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <span>
+#include <vector>
 
 namespace weft {
 
 class Recorder;
+struct Instruction;
+struct View;
 
 enum class DeviceKind { cpu, cuda };
+
+/// Told as each instruction is queued, for profilers and timelines. A replayed CUDA graph queues none.
+class InstructionObserver {
+ public:
+  virtual ~InstructionObserver() = default;
+  virtual void begin(const Instruction& instruction) = 0;
+  /// Follows every `begin`, also when the instruction throws.
+  virtual void end(const Instruction& instruction) noexcept = 0;
+};
 
 /// One rank's memory and its compute stream. Work is queued in call order, from the rank's own thread.
 /// Fake devices are separate Devices over the same hardware. Always owned by a shared_ptr.
@@ -28,6 +41,8 @@ class Device : public std::enable_shared_from_this<Device> {
   std::shared_ptr<std::byte> allocate(size_t bytes);
   size_t allocated_bytes() const { return allocated_bytes_; }
   size_t peak_bytes() const { return peak_bytes_; }
+  /// What could still be allocated. Ranks on the same hardware all draw on it.
+  virtual size_t free_bytes() = 0;
 
   /// Queues a copy from the host. `source` may be reused as soon as this returns.
   virtual void upload(void* destination, const void* source, size_t bytes) = 0;
@@ -36,6 +51,11 @@ class Device : public std::enable_shared_from_this<Device> {
   virtual void copy(void* destination, const void* source, size_t bytes) = 0;
   virtual void fill(void* destination, std::byte value, size_t bytes) = 0;
   virtual void synchronize() = 0;
+
+  /// Queues an instruction, given one View for each of its uses, between the observers' `begin` and `end`.
+  void execute(const Instruction& instruction, std::span<const View> views);
+  /// Adds an observer, for as long as the caller keeps it alive.
+  void observe(std::weak_ptr<InstructionObserver> observer);
 
   /// Takes a function that queues the same work on every call, and returns the fastest way to repeat it.
   virtual std::function<void()> make_replay(std::function<void()> queue_work) { return queue_work; }
@@ -50,11 +70,18 @@ class Device : public std::enable_shared_from_this<Device> {
 
  private:
   std::unique_ptr<Recorder> recorder_;
+  std::vector<std::weak_ptr<InstructionObserver>> observers_;
   size_t allocated_bytes_ = 0;
   size_t peak_bytes_ = 0;
 };
 
 /// Host memory. Work runs on the calling thread, so it is finished when the call that queues it returns.
 std::shared_ptr<Device> make_cpu_device();
+
+/// The number of GPUs that this build can use; 0 without CUDA or without a driver.
+int gpu_count();
+
+/// Streams and memory on GPU `index`, which becomes the calling thread's current one.
+std::shared_ptr<Device> make_cuda_device(int index);
 
 }  // namespace weft

@@ -38,13 +38,21 @@ void Executable::run() {
   check(!device_->recorder().recording(), "a program can't run while another is being recorded.");
   if (!arena_) bind(device_->allocate(plan_.bytes));
   device_->recorder().next_epoch();
-  replay_();
+  try {
+    replay_();
+  } catch (...) {
+    // Unwinding may free the arena, which the collectives in flight still use.
+    for (const Instruction& instruction : program_) {
+      if (instruction.action.abandon) instruction.action.abandon();
+    }
+    throw;
+  }
 }
 
 void Executable::queue_instructions() const {
   if (poison_) device_->fill(arena_.get(), kNanInEveryType, plan_.bytes);
   for (size_t i = 0; i < program_.size(); ++i) {
-    program_[i].execute(views_[i]);
+    device_->execute(program_[i], views_[i]);
     if (!poison_) continue;
     for (const Use& use : program_[i].uses) {
       const auto slot = plan_.slots.find(use.allocation.get());

@@ -29,6 +29,8 @@ struct Action {
   std::function<void()> wait;
   /// Asynchronous actions of one lane are prefetched one at a time.
   const void* lane = nullptr;
+  /// Stands in for `wait` when an error comes first: work that was started no longer touches its operands.
+  std::function<void()> abandon;
 };
 
 /// Where an instruction stands in the model, and how freely it may move.

@@ -38,7 +38,7 @@ void Recorder::submit(Emitted emitted) {
   for (const Use& use : instruction.uses) {
     views.push_back(use.view_at(use.allocation ? use.allocation->memory.get() : nullptr));
   }
-  instruction.execute(views);
+  device_.execute(instruction, views);
 }
 
 Program Recorder::record(const std::function<void()>& body) {

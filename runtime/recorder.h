@@ -30,6 +30,8 @@ struct Emitted {
 /// The one path from ops to a device: an instruction runs at once, or is kept if a recording is open.
 class Recorder {
  public:
+  explicit Recorder(Device& device) : device_(device) {}
+
   void emit(Action action, std::span<const Operand> operands);
 
   /// Calls `body` and returns the instructions that it emitted, none of which has run.
@@ -61,6 +63,7 @@ class Recorder {
 
   void submit(Emitted emitted);
 
+  Device& device_;
   Program* program_ = nullptr;
   uint64_t program_epoch_ = 0;
   std::vector<Journal*> journals_;

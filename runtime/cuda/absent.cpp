@@ -1,0 +1,12 @@
+#include "weft/runtime/device.h"
+#include "weft/runtime/error.h"
+
+namespace weft {
+
+int gpu_count() { return 0; }
+
+std::shared_ptr<Device> make_cuda_device(int /*index*/) {
+  fail("no GPU: weft was built without CUDA. Use --device cpu, or rebuild where nvcc and NCCL are installed.");
+}
+
+}  // namespace weft
