@@ -1,0 +1,48 @@
+#pragma once
+
+#include <type_traits>
+
+#include "weft/kernels/cuda/ptx.cuh"
+#include "weft/kernels/cuda/queue.h"
+
+namespace weft::cuda {
+
+constexpr int kWarp = 32;
+constexpr unsigned kWholeWarp = 0xffffffffU;
+constexpr int kBlockThreads = 256;
+
+/// Grids are one-dimensional, because only that dimension goes past 65,535.
+struct Grid {
+  int64_t blocks = 0;
+  dim3 threads = kBlockThreads;
+  size_t shared_bytes = 0;
+};
+
+template <class... Parameters>
+void launch(cudaStream_t stream, void (*kernel)(Parameters...), const Grid& grid,
+            const std::type_identity_t<Parameters>&... arguments) {
+  constexpr size_t kSharedBytesByDefault = 48 << 10;
+  if (grid.blocks == 0) return;
+  if (grid.shared_bytes > kSharedBytesByDefault) {
+    check_launch(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
+  }
+  const cudaLaunchConfig_t config{grid_size(grid.blocks), grid.threads, grid.shared_bytes, stream};
+  check_launch(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+template <class T>
+__device__ T& shared() {
+  return *static_cast<T*>(ptx::shared_memory());
+}
+
+template <class Int>
+WEFT_HOST_DEVICE constexpr Int least(Int a, Int b) {
+  return a < b ? a : b;
+}
+
+template <class Int>
+WEFT_HOST_DEVICE constexpr Int most(Int a, Int b) {
+  return a < b ? b : a;
+}
+
+}  // namespace weft::cuda

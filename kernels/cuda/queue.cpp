@@ -1,0 +1,33 @@
+#include "weft/kernels/cuda/queue.h"
+
+#include "weft/runtime/cuda/cuda_device.h"
+#include "weft/runtime/error.h"
+
+namespace weft::cuda {
+
+Workspace::Workspace(Device& device) : device_(device.shared_from_this(), &CudaDevice::from(device)) {}
+
+cudaStream_t Workspace::stream() const { return device_->stream(); }
+
+std::byte* Workspace::block(size_t index, size_t bytes) {
+  if (index >= blocks_.size()) blocks_.resize(index + 1);
+  Block& block = blocks_[index];
+  const bool capturing = device_->graphs().capturing();
+  if (!block.memory || block.bytes < bytes) {
+    check(!capturing, "a kernel needs {} more bytes of scratch memory while it is being captured; run it once first.",
+          bytes - block.bytes);
+    block.memory.reset();
+    block = {device_->allocate(bytes), bytes};
+  }
+  if (capturing) captured_.insert(block.memory);
+  return block.memory.get();
+}
+
+unsigned grid_size(int64_t blocks) {
+  check(blocks <= INT32_MAX, "a kernel needs {} blocks, and a grid holds {}; use smaller tensors.", blocks, INT32_MAX);
+  return static_cast<unsigned>(blocks);
+}
+
+void check_launch(cudaError_t status) { check_cuda(status, "launching a kernel"); }
+
+}  // namespace weft::cuda

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <memory>
+#include <set>
+#include <vector>
+
+#include "weft/runtime/device.h"
+#include "weft/runtime/view.h"
+
+namespace weft {
+class CudaDevice;
+}
+
+namespace weft::cuda {
+
+/// A rank's scratch memory: numbered blocks that only grow.
+class Workspace {
+ public:
+  explicit Workspace(Device& device);
+
+  cudaStream_t stream() const;
+
+  /// Block number `index`, with room for `bytes`. It can't grow while the stream is being captured.
+  std::byte* block(size_t index, size_t bytes);
+
+ private:
+  struct Block {
+    std::shared_ptr<std::byte> memory;
+    size_t bytes = 0;
+  };
+
+  std::shared_ptr<CudaDevice> device_;
+  std::vector<Block> blocks_;
+  std::set<std::shared_ptr<std::byte>> captured_;  ///< Graphs point into these, even once they are outgrown.
+};
+
+/// Where one call of Kernels sends its launches and finds its scratch memory.
+class Queue {
+ public:
+  explicit Queue(Workspace& workspace) : workspace_(&workspace) {}
+
+  operator cudaStream_t() const { return workspace_->stream(); }
+
+  /// Uninitialised, and apart from all else that this Queue has given out. A copy of a Queue borrows: what the copy
+  /// gives out, the original may give out again.
+  void* scratch(size_t bytes) { return workspace_->block(taken_++, bytes); }
+  View scratch(int64_t rows, int64_t cols, DType dtype = DType::f32) {
+    return {scratch(rows * cols * size_of(dtype)), rows, cols, cols, dtype};
+  }
+
+ private:
+  Workspace* workspace_;
+  size_t taken_ = 0;
+};
+
+/// Each throws an Error: for more blocks than a grid holds, and for a launch that failed.
+unsigned grid_size(int64_t blocks);
+void check_launch(cudaError_t status);
+
+}  // namespace weft::cuda

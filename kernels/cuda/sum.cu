@@ -1,0 +1,57 @@
+// A long sum is cut into pieces whose results are summed in turn. The cuts depend on the shape alone, so the bits
+// repeat.
+
+#include "weft/kernels/cuda/grids.cuh"
+#include "weft/kernels/cuda/launchers.h"
+
+namespace weft::cuda {
+namespace {
+
+constexpr int64_t kSummedCols = 16384;  // By one team.
+constexpr int64_t kSummedRows = 32;     // By one thread.
+
+__device__ Pack load_term(const View& in, int64_t row, int64_t col, SumOptions options) {
+  const Pack pack = load(in, row, col);
+  return options.squares ? pack * pack : pack;
+}
+
+/// Element (r, c) of `out` is the sum of row r's c-th run of kSummedCols.
+__global__ void __launch_bounds__(kBlockThreads) sum_across_kernel(View in, View out, SumOptions options) {
+  const Runs runs{out.cols, kSummedCols};
+  const View run = runs.of(in, team_index());
+  Pack total{};
+  for_my_packs(run.cols, [&](int64_t col) { total = total + load_term(run, 0, col, options); });
+  const float result = reduce_team(sum_of(total), Plus{});
+  if (leads_team()) store_one(runs.cell_of(out, team_index()), 0, 0, result);
+}
+
+/// Row r of `out` is the sum of the r-th run of kSummedRows rows.
+__global__ void __launch_bounds__(kBlockThreads) sum_down_kernel(View in, View out, SumOptions options) {
+  const Position at = pack_position(out.cols);
+  if (at.row >= out.rows) return;
+  const View run = part_of(in, at.row * kSummedRows, at.col, kSummedRows, kPack);
+  Pack total{};
+#pragma unroll 4
+  for (int64_t row = 0; row < run.rows; ++row) total = total + load_term(run, row, 0, options);
+  store(out, at.row, at.col, total);
+}
+
+}  // namespace
+
+void sum(Queue queue, View in, View out, SumOptions options) {
+  if (out.size() == 0) return;
+  if (out.cols > 1) {
+    const View partial = in.rows > kSummedRows ? queue.scratch(ceil_div(in.rows, kSummedRows), in.cols) : out;
+    launch(queue, sum_down_kernel, pack_grid(partial.rows, partial.cols), in, partial, options);
+    if (partial.rows > 1) sum(queue, partial, out, {});
+    return;
+  }
+
+  if (out.rows == 1 && in.stride == in.cols) in = {in.data, 1, in.size(), in.size(), in.dtype};
+  const bool finishes = in.rows <= out.rows && in.cols <= kSummedCols;
+  const View partial = finishes ? out : queue.scratch(in.rows, ceil_div(in.cols, kSummedCols));
+  launch(queue, sum_across_kernel, team_grid(partial.size(), least(in.cols, kSummedCols)), in, partial, options);
+  if (!finishes) sum(queue, partial, out, {});
+}
+
+}  // namespace weft::cuda
