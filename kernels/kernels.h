@@ -130,6 +130,7 @@ struct KernelOptions {
   int threads = 0;                                  ///< CPU threads for each rank; 0 shares out the cores.
   LinearKernels linear = LinearKernels::automatic;  ///< On CUDA, whose GEMM runs.
   bool deterministic = false;                       ///< On CUDA, rules out library kernels whose bits vary.
+  bool spin = false;  ///< Idle CPU threads may poll; `launch` sets it if each thread has a core.
 };
 
 /// The kernels of `device`'s kind. `options.threads` must be at least 1.

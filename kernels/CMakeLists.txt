@@ -1,0 +1,19 @@
+set(cpu_sources cpu/attention.cpp cpu/attention_backward.cpp cpu/attention_plan.cpp cpu/gemm.cpp cpu/map.cpp
+                cpu/multiply.cpp cpu/norm.cpp cpu/pack.cpp cpu/random.cpp cpu/rope.cpp cpu/rows.cpp cpu/sum.cpp
+                cpu/vocabulary.cpp)
+
+weft_library(kernels
+  SOURCES kernels.cpp cpu/simd.cpp cpu/thread_pool.cpp cpu/workers.cpp ${cpu_sources}
+  PUBLIC weft_runtime)
+
+# Optimised in every build type. The two -fno flags let loops with sqrtf and with selections vectorise; they change
+# no result.
+set(cpu_options -O3 -fopenmp-simd -ffp-contract=fast -fno-math-errno -fno-trapping-math -U_GLIBCXX_ASSERTIONS)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND cpu_options -mavx2 -mfma)
+endif()
+set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS "${cpu_options}")
+
+if(NOT WEFT_HAS_CUDA)
+  target_sources(weft_kernels PRIVATE no_cuda.cpp)
+endif()

@@ -1,0 +1,193 @@
+#include "weft/kernels/cpu/attention_plan.h"
+#include "weft/kernels/cpu/cpu_kernels.h"
+#include "weft/kernels/cpu/simd.h"
+
+namespace weft::cpu {
+namespace {
+
+/// One head's block of queries, in each operand.
+struct QueryBlock {
+  Range positions;
+  View q;
+  View out;
+  View grad_out;
+  View grad_q;
+  const float* log_sum_exp;
+};
+
+/// What the softmax's gradient needs of each query in a block.
+struct SoftmaxGradient {
+  /// Replaces `scores` by their probabilities, and the probabilities' gradients, `grads`, by the scores'.
+  void apply(View scores, View grads, float scale) const {
+    for (int64_t key = 0; key < scores.rows; ++key) {
+      float* const p = scores.row<float>(key);
+      float* const grad = grads.row<float>(key);
+      for_lanes(kQueryBlock, [&](int64_t i) {
+        p[i] = formulas::power_of_two(scale * formulas::kLog2E * p[i] - log2_sum[i]);
+        grad[i] = scale * p[i] * (grad[i] - mean_grad[i]);
+      });
+    }
+  }
+
+  alignas(kCacheLine) float log2_sum[kQueryBlock] = {};
+  alignas(kCacheLine) float mean_grad[kQueryBlock] = {};  ///< Of the probabilities' gradients: grad_out · out.
+};
+
+/// A matrix packed for both of the products that it is in.
+struct TwoWayFactor {
+  TwoWayFactor(Scratch& scratch, int64_t rows, int64_t cols, DType dtype)
+      : by_rows(Factor::packed(scratch, rows, cols, dtype)), by_columns(Factor::packed(scratch, cols, rows, dtype)) {}
+
+  void pack(const View& source, int64_t first_row = 0) const {
+    pack_rows(source, by_rows.after_lines(first_row));
+    pack_columns(source, by_columns.after_depth(first_row));
+  }
+
+  Factor by_rows;
+  Factor by_columns;
+};
+
+/// The rows of a task's sums: dK of the rotated keys, then dV, each in whole strips.
+int64_t rows_of_sums(const AttentionPlan& plan) { return 2 * round_up(plan.seq(), kStrip); }
+Range value_rows(const View& sums, Range keys) { return {sums.rows / 2 + keys.begin, sums.rows / 2 + keys.end}; }
+
+/// One thread's buffers for the backward pass.
+class AttentionBackward {
+ public:
+  AttentionBackward(const AttentionPlan& plan, Scratch& scratch)
+      : plan_(plan),
+        stage_(plan.stage(scratch)),
+        keys_(scratch, plan.seq(), plan.head_dim(), plan.dtype()),
+        values_(Factor::packed(scratch, plan.seq(), plan.head_dim(), plan.dtype())),
+        queries_(scratch, kQueryBlock, plan.head_dim(), plan.dtype()),
+        grad_out_(scratch, kQueryBlock, plan.head_dim(), plan.dtype()),
+        scores_(scratch.matrix(kKeyBlock, kQueryBlock)),
+        grad_scores_(scratch.matrix(kKeyBlock, kQueryBlock)),
+        rounded_(scratch.matrix(kKeyBlock, kQueryBlock, DType::bf16)),
+        grad_by_query_(Factor::packed(scratch, kQueryBlock, kKeyBlock, plan.dtype())),
+        grad_q_(scratch.matrix(kQueryBlock, plan.padded_head_dim())),
+        own_sums_(scratch.matrix(plan.parts() == 1 ? rows_of_sums(plan) : 0, plan.padded_head_dim())) {}
+
+  const View& own_sums() const { return own_sums_; }
+  const AttentionPlan::Stage& stage() const { return stage_; }
+
+  void set_keys(const View& k, const View& v) const {
+    for_pieces({0, plan_.seq()}, kKeyBlock,
+               [&](Range keys) { keys_.pack(plan_.rotated(rows_of(k, keys), keys, stage_), keys.begin); });
+    pack_rows(v, values_);
+  }
+
+  /// Writes the block's grad_q, and adds its share of dK and dV to `sums`.
+  void differentiate(const QueryBlock& block, const View& sums) const {
+    const Range queries = block.positions;
+    if (queries.size() < kQueryBlock) {
+      for (const Factor& factor : {queries_.by_rows, grad_out_.by_rows}) {
+        std::fill_n(factor.data, factor.address(kQueryBlock) - factor.data, std::byte{});
+      }
+    }
+    queries_.pack(plan_.rotated(block.q, queries, stage_));
+    grad_out_.pack(block.grad_out);
+    const SoftmaxGradient softmax = softmax_gradient(block);
+    const Range seen = plan_.keys_seen_by(queries);
+    for_pieces(seen, kKeyBlock, [&](Range keys) {
+      const View scores = rows_of(scores_, {0, keys.size()});
+      const View grads = rows_of(grad_scores_, {0, keys.size()});
+      multiply(keys_.by_rows.after_lines(keys.begin), queries_.by_rows, plan_.head_dim(), scores);
+      multiply(values_.after_lines(keys.begin), grad_out_.by_rows, plan_.head_dim(), grads);
+      plan_.mask(scores, keys, queries);
+      vectorized([&] { softmax.apply(scores, grads, plan_.scale()); });
+      multiply(by_key(scores), grad_out_.by_columns, queries.size(),
+               accumulating(rows_of(sums, value_rows(sums, keys))));
+      multiply(by_key(grads), queries_.by_columns, queries.size(), accumulating(rows_of(sums, keys)));
+      pack_columns(grads, grad_by_query_);
+      multiply(grad_by_query_, keys_.by_columns.after_depth(keys.begin), keys.size(),
+               accumulating(grad_q_, keys.begin != seen.begin));
+    });
+    plan_.store_unrotated(block.grad_q, grad_q_, queries, stage_);
+  }
+
+ private:
+  SoftmaxGradient softmax_gradient(const QueryBlock& block) const {
+    SoftmaxGradient result;
+    vectorized([&] {
+      const Range cols{0, plan_.head_dim()};
+      for (int64_t query = 0; query < block.q.rows; ++query) {
+        const float* const out = load(block.out, query, cols, stage_.rows.row<float>(0));
+        const float* const grad = load(block.grad_out, query, cols, stage_.rows.row<float>(1));
+        result.mean_grad[query] = sum_of(cols.size(), [&](int64_t i) { return out[i] * grad[i]; });
+        result.log2_sum[query] = block.log_sum_exp[query] * formulas::kLog2E;
+      }
+    });
+    return result;
+  }
+
+  /// A block of scores as a left factor with a line for each key.
+  Factor by_key(const View& block) const {
+    if (plan_.dtype() == DType::f32) return Factor::in_place(block);
+    store(rows_of(rounded_, {0, block.rows}), block);
+    return Factor::in_place(rounded_);
+  }
+
+  const AttentionPlan& plan_;
+  AttentionPlan::Stage stage_;
+  TwoWayFactor keys_;
+  Factor values_;  ///< seq lines, head_dim deep
+  TwoWayFactor queries_;
+  TwoWayFactor grad_out_;
+  View scores_;  ///< [kKeyBlock, kQueryBlock], like the next two
+  View grad_scores_;
+  View rounded_;
+  Factor grad_by_query_;  ///< kQueryBlock lines, kKeyBlock deep
+  View grad_q_;           ///< [kQueryBlock, head_dim]
+  View own_sums_;
+};
+
+}  // namespace
+
+void CpuKernels::attention_backward(View grad_out, View q, View k, View v, View rope_table, View out, View log_sum_exp,
+                                    View grad_q, View grad_k, View grad_v, AttentionOptions options) {
+  if (k.size() == 0) return;
+  const AttentionPlan plan(q, k, rope_table, options, workers_.threads());
+  const Range all{0, plan.seq()};
+  const auto kv_head = [&](const View& x, const AttentionPlan::Task& task) {
+    return plan.head_of(x, task, task.kv_head, all);
+  };
+  const auto finish = [&](const AttentionPlan::Task& task, const View& sums, const AttentionPlan::Stage& stage) {
+    plan.store_unrotated(kv_head(grad_k, task), sums, all, stage);
+    store(kv_head(grad_v, task), rows_of(sums, value_rows(sums, all)));
+  };
+
+  // The parts of one KV head keep separate sums, which are then added in order.
+  const int64_t rows = rows_of_sums(plan);
+  const View shared = workers_.shared_matrix(plan.parts() > 1 ? plan.tasks() * rows : 0, plan.padded_head_dim());
+  const auto shared_sums = [&](int64_t index) { return rows_of(shared, {index * rows, (index + 1) * rows}); };
+
+  workers_.run(
+      plan.tasks(), [&](Scratch& scratch) { return AttentionBackward(plan, scratch); },
+      [&](int64_t index, const AttentionBackward& backward) {
+        const AttentionPlan::Task task = plan.task(index);
+        const View sums = plan.parts() > 1 ? shared_sums(index) : backward.own_sums();
+        set_to_zero(sums);
+        backward.set_keys(kv_head(k, task), kv_head(v, task));
+        plan.for_query_blocks(task, [&](int64_t head, Range queries) {
+          const auto block = [&](const View& x) { return plan.head_of(x, task, head, queries); };
+          backward.differentiate({queries, block(q), block(out), block(grad_out), block(grad_q),
+                                  plan.statistics_of(log_sum_exp, task, head) + queries.begin},
+                                 sums);
+        });
+        if (plan.parts() == 1) finish(task, sums, backward.stage());
+      });
+  if (plan.parts() == 1) return;
+
+  workers_.run(
+      plan.tasks() / plan.parts(), [&](Scratch& scratch) { return plan.stage(scratch); },
+      [&](int64_t whole, const AttentionPlan::Stage& stage) {
+        const int64_t first = whole * plan.parts();
+        for (int64_t part = 1; part < plan.parts(); ++part) {
+          store(accumulating(shared_sums(first)), shared_sums(first + part));
+        }
+        finish(plan.task(first), shared_sums(first), stage);
+      });
+}
+
+}  // namespace weft::cpu

@@ -1,0 +1,131 @@
+#include <array>
+#include <cstring>
+#include <utility>
+
+#include "weft/kernels/cpu/cpu_kernels.h"
+#include "weft/kernels/cpu/runs.h"
+#include "weft/kernels/cpu/simd.h"
+#include "weft/runtime/error.h"
+
+namespace weft::cpu {
+namespace {
+
+constexpr size_t kMostOperands = 12;
+
+/// A formula's operands, ready to be indexed by the rows and columns of the first output.
+struct MapOperands {
+  MapOperands(std::span<const View> operands, size_t inputs) : inputs(inputs), count(operands.size()) {
+    const View& shape = operands[inputs];
+    const bool flat = std::ranges::all_of(operands, [&](const View& view) {
+      return view.size() <= 1 || (view.size() == shape.size() && view.stride == view.cols);
+    });
+    for (size_t i = 0; i < count; ++i) {
+      views[i] = flat ? flattened(operands[i]) : operands[i];
+      if (views[i].rows == 1) views[i].stride = 0;
+    }
+  }
+
+  const View& shape() const { return views[inputs]; }
+  bool repeats_along_row(size_t input) const { return views[input].cols != shape().cols; }
+
+  std::array<View, kMostOperands> views;
+  size_t inputs;
+  size_t count;
+};
+
+/// Applies a formula to `count` elements. `runs` are its inputs, then its outputs.
+using RunFunction = void (*)(const void* formula, float* const* runs, int64_t count);
+
+template <class F, size_t... In>
+auto evaluate(const F& formula, float* const* runs, int64_t i, std::index_sequence<In...> /*inputs*/) {
+  return formula(runs[In][i]...);
+}
+
+template <class F>
+constexpr size_t kOutputsOf = decltype(evaluate(F{}, nullptr, 0, std::make_index_sequence<F::kInputs>{}))::kCount;
+
+template <class F>
+void apply_to_run(const void* erased, float* const* pointers, int64_t count) {
+  vectorized([&] {
+    // Local copies, which the compiler knows that the stores can't change.
+    const F formula = *static_cast<const F*>(erased);
+    std::array<float*, F::kInputs + kOutputsOf<F>> runs;
+    std::copy_n(pointers, runs.size(), runs.begin());
+    for_lanes(count, [&](int64_t i) {
+      const auto result = evaluate(formula, runs.data(), i, std::make_index_sequence<F::kInputs>{});
+      for (size_t out = 0; out < kOutputsOf<F>; ++out) runs[F::kInputs + out][i] = result.value[out];
+    });
+  });
+}
+
+void map_runs(const MapOperands& operands, Range part, const void* formula, RunFunction apply) {
+  const Runs runs(operands.shape());
+  std::array<RunBuffer, kMostOperands> buffers;
+  std::array<float*, kMostOperands> pointers;
+  std::array<const std::byte*, kMostOperands> repeated{};  // The element that a buffer is full of.
+  for (size_t i = 0; i < kMostOperands; ++i) pointers[i] = buffers[i].values;
+
+  runs.for_each(part, [&](int64_t row, Range cols) {
+    for (size_t i = 0; i < operands.count; ++i) {
+      const View& view = operands.views[i];
+      float* const buffer = buffers[i].values;
+      if (i >= operands.inputs) {
+        if (view) pointers[i] = destination(view, row, cols, buffer);
+      } else if (!operands.repeats_along_row(i)) {
+        pointers[i] = const_cast<float*>(load(view, row, cols, buffer));
+      } else if (std::exchange(repeated[i], address_of(view, row, 0)) != address_of(view, row, 0)) {
+        std::fill_n(buffer, runs.length(), float{*load(view, row, {0, 1}, buffer)});
+      }
+    }
+    apply(formula, pointers.data(), cols.size());
+    for (size_t i = operands.inputs; i < operands.count; ++i) {
+      if (operands.views[i]) store(operands.views[i], row, cols, pointers[i]);
+    }
+  });
+}
+
+/// Identity between equal types, which floats can't carry for every bit pattern.
+void copy_runs(const MapOperands& operands, Range part) {
+  const View& from = operands.views[0];
+  const View& to = operands.views[1];
+  const int64_t size = size_of(to.dtype);
+  Runs(to).for_each(part, [&](int64_t row, Range cols) {
+    if (operands.repeats_along_row(0)) {
+      for (int64_t col = cols.begin; col < cols.end; ++col) {
+        std::memcpy(address_of(to, row, col), address_of(from, row, 0), size);
+      }
+    } else {
+      std::memmove(address_of(to, row, cols.begin), address_of(from, row, cols.begin), cols.size() * size);
+    }
+  });
+}
+
+}  // namespace
+
+void CpuKernels::map(const Formula& formula, std::span<const View> views) {
+  struct Erased {
+    const void* formula;
+    RunFunction apply;
+    size_t inputs;
+    size_t outputs;
+  };
+  const Erased erased = std::visit(
+      []<class F>(const F& alternative) {
+        static_assert(F::kInputs + kOutputsOf<F> <= kMostOperands);
+        return Erased{&alternative, apply_to_run<F>, F::kInputs, kOutputsOf<F>};
+      },
+      formula);
+  check(views.size() > erased.inputs && views.size() <= erased.inputs + erased.outputs,
+        "map: {} operands for a formula with {} inputs and {} outputs.", views.size(), erased.inputs, erased.outputs);
+  if (views[erased.inputs].size() == 0) return;
+
+  const MapOperands operands(views, erased.inputs);
+  const bool copies =
+      std::holds_alternative<formulas::Identity>(formula) && views[0].dtype == views[1].dtype && !views[1].accumulate;
+  const Runs runs(operands.shape());
+  workers_.split(runs.count(), runs.length(), [&](Range part) {
+    copies ? copy_runs(operands, part) : map_runs(operands, part, erased.formula, erased.apply);
+  });
+}
+
+}  // namespace weft::cpu

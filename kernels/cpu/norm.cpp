@@ -1,0 +1,97 @@
+#include "weft/kernels/cpu/cpu_kernels.h"
+#include "weft/kernels/cpu/rows.h"
+#include "weft/kernels/cpu/simd.h"
+#include "weft/kernels/row_formulas.h"
+
+namespace weft::cpu {
+namespace {
+
+/// Room for one normalised run of each operand.
+struct NormBuffers {
+  NormBuffers(Scratch& scratch, int64_t width)
+      : weight(scratch.take<float>(width)),
+        x(scratch.take<float>(width)),
+        other(scratch.take<float>(width)),
+        result(scratch.take<float>(width)) {}
+
+  float* weight;
+  float* x;
+  float* other;
+  float* result;
+};
+
+/// Calls body(task, buffers, weights, row, run, cols) for each normalised run, with the rows cut into `tasks`.
+template <class Body>
+void for_normalised_runs(Workers& workers, int64_t tasks, const View& x, const View& weight, const Body& body) {
+  const int64_t width = weight.cols;
+  if (x.size() == 0) return;
+  workers.run(
+      tasks, [&](Scratch& scratch) { return NormBuffers(scratch, width); },
+      [&](int64_t task, NormBuffers buffers) {
+        const float* const weights = load(weight, 0, {0, width}, buffers.weight);
+        const Range rows = part_of(x.rows, task, tasks);
+        vectorized([&] {
+          for (int64_t row = rows.begin; row < rows.end; ++row) {
+            for (int64_t run = 0; run * width < x.cols; ++run) {
+              body(task, buffers, weights, row, run, Range{run * width, (run + 1) * width});
+            }
+          }
+        });
+      });
+}
+
+}  // namespace
+
+void CpuKernels::rms_norm(View x, View residual, View weight, View total, View out, View inverse_rms,
+                          NormOptions options) {
+  const auto forward = [&](int64_t /*task*/, NormBuffers buffers, const float* w, int64_t row, int64_t run,
+                           Range cols) {
+    const int64_t width = cols.size();
+    const float* values = load(x, row, cols, buffers.x);
+    if (residual) {
+      const float* const addend = load(residual, row, cols, buffers.other);
+      float* const sum = destination(total, row, cols, buffers.result);
+      for_lanes(width, [&](int64_t i) { sum[i] = values[i] + addend[i]; });
+      store(total, row, cols, sum);
+      values = load(total, row, cols, buffers.x);
+    }
+    const float squares = sum_of(width, [&](int64_t i) { return values[i] * values[i]; });
+    const float scale = formulas::inverse_rms(squares, width, options.epsilon);
+    inverse_rms.row<float>(row)[run] = scale;
+    float* const result = destination(out, row, cols, buffers.result);
+    for_lanes(width, [&](int64_t i) { result[i] = formulas::rms_norm(values[i], w[i], scale); });
+    store(out, row, cols, result);
+  };
+  for_normalised_runs(workers_, workers_.tasks_for(x.rows, x.size()), x, weight, forward);
+}
+
+void CpuKernels::rms_norm_backward(View grad_out, View x, View weight, View inverse_rms, View grad_x,
+                                   View grad_weight) {
+  const int64_t tasks = workers_.tasks_for(x.rows, x.size());
+  const View partial_sums = workers_.shared_matrix(tasks, weight.cols);
+  set_to_zero(partial_sums);
+  const auto backward = [&](int64_t task, NormBuffers buffers, const float* w, int64_t row, int64_t run, Range cols) {
+    const int64_t width = cols.size();
+    const float* const values = load(x, row, cols, buffers.x);
+    const float* const grad = load(grad_out, row, cols, buffers.other);
+    const float scale = inverse_rms.row<float>(row)[run];
+    const auto share = [&](int64_t i) { return formulas::rms_norm_grad_weight(grad[i], values[i], scale); };
+    if (grad_weight) {
+      float* const sums = partial_sums.row<float>(task);
+      for_lanes(width, [&](int64_t i) { sums[i] += share(i); });
+    }
+    if (!grad_x) return;
+    const float projection = sum_of(width, [&](int64_t i) { return share(i) * w[i]; }) / static_cast<float>(width);
+    float* const result = destination(grad_x, row, cols, buffers.result);
+    for_lanes(width,
+              [&](int64_t i) { result[i] = formulas::rms_norm_grad_x(grad[i], values[i], w[i], scale, projection); });
+    store(grad_x, row, cols, result);
+  };
+  for_normalised_runs(workers_, tasks, x, weight, backward);
+  if (!grad_weight) return;
+  const View first = rows_of(partial_sums, {0, 1});
+  for (int64_t task = 1; task < tasks; ++task) store(accumulating(first), rows_of(partial_sums, {task, task + 1}));
+  store(grad_weight, first);
+}
+
+}  // namespace weft::cpu

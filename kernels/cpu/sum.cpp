@@ -1,0 +1,71 @@
+#include <numeric>
+
+#include "weft/kernels/cpu/cpu_kernels.h"
+#include "weft/kernels/cpu/runs.h"
+#include "weft/kernels/cpu/simd.h"
+
+// A run is summed in floats and the runs in doubles, so that the error does not grow with the size.
+
+namespace weft::cpu {
+namespace {
+
+double sum_runs(const View& in, Range part, bool squares) {
+  double total = 0;
+  vectorized([&] {
+    RunBuffer buffer;
+    Runs(in).for_each(part, [&](int64_t row, Range cols) {
+      const float* const x = load(in, row, cols, buffer.values);
+      total += sum_of(cols.size(), [&](int64_t i) { return squares ? x[i] * x[i] : x[i]; });
+    });
+  });
+  return total;
+}
+
+void store_total(const View& out, int64_t row, double total) {
+  const auto value = static_cast<float>(total);
+  store(out, row, {0, 1}, &value);
+}
+
+void sum_columns(const View& in, Range cols, const View& out, bool squares) {
+  vectorized([&] {
+    double totals[kRun] = {};
+    RunBuffer buffer;
+    for (int64_t row = 0; row < in.rows; ++row) {
+      const float* const x = load(in, row, cols, buffer.values);
+      for_lanes(cols.size(), [&](int64_t i) { totals[i] += squares ? x[i] * x[i] : x[i]; });
+    }
+    for_lanes(cols.size(), [&](int64_t i) { buffer.values[i] = static_cast<float>(totals[i]); });
+    store(out, 0, cols, buffer.values);
+  });
+}
+
+}  // namespace
+
+void CpuKernels::sum(View in, View out, SumOptions options) {
+  if (out.size() == 1) {
+    const View flat = flattened(in);
+    const Runs runs(flat);
+    const int64_t tasks = workers_.tasks_for(runs.count(), in.size());
+    auto* const totals = static_cast<double*>(workers_.shared_matrix(tasks, 2).data);
+    workers_.run(tasks, [&](int64_t task) {
+      totals[task] = sum_runs(flat, part_of(runs.count(), task, tasks), options.squares);
+    });
+    store_total(out, 0, std::accumulate(totals, totals + tasks, 0.0));
+  } else if (out.cols == 1) {
+    workers_.split(out.rows, in.cols, [&](Range rows) {
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        const View one = rows_of(in, {row, row + 1});
+        store_total(out, row, sum_runs(one, {0, Runs(one).count()}, options.squares));
+      }
+    });
+  } else {
+    constexpr int64_t kGrain = 128;
+    const int64_t tasks = workers_.tasks_for(ceil_div(out.cols, kGrain), in.size());
+    workers_.run(tasks, [&](int64_t task) {
+      for_pieces(part_of(out.cols, task, tasks, kGrain), kRun,
+                 [&](Range cols) { sum_columns(in, cols, out, options.squares); });
+    });
+  }
+}
+
+}  // namespace weft::cpu

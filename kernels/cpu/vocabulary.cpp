@@ -1,0 +1,113 @@
+#include <array>
+
+#include "weft/kernels/cpu/cpu_kernels.h"
+#include "weft/kernels/cpu/rows.h"
+#include "weft/kernels/cpu/simd.h"
+#include "weft/kernels/row_formulas.h"
+#include "weft/runtime/error.h"
+
+namespace weft::cpu {
+namespace {
+
+int64_t id_at(const View& ids, int64_t row) { return *ids.row<int32_t>(row); }
+bool holds(Range range, int64_t index) { return range.begin <= index && index < range.end; }
+
+void check_ids(const char* what, const View& ids, int64_t least, VocabularyShard shard) {
+  for (int64_t row = 0; row < ids.rows; ++row) {
+    if (!holds({least, shard.size}, id_at(ids, row))) {
+      fail("{} {} is outside the vocabulary of {}; use data made with this model's tokenizer.", what, id_at(ids, row),
+           shard.size);
+    }
+  }
+}
+
+void check_tokens(const View& ids, VocabularyShard shard) { check_ids("token id", ids, 0, shard); }
+void check_targets(const View& ids, VocabularyShard shard) { check_ids("target", ids, INT32_MIN, shard); }
+
+void store_row(const View& from, int64_t from_row, const View& to, int64_t to_row) {
+  RunBuffer buffer;
+  for_pieces({0, to.cols}, kRun,
+             [&](Range cols) { store(to, to_row, cols, load(from, from_row, cols, buffer.values)); });
+}
+
+/// `target` counts from the first of the `logits`, and need not be among them.
+formulas::LogitSummary summarize_run(const float* logits, int64_t count, int64_t target) {
+  float largest = -INFINITY;
+#pragma omp simd reduction(max : largest)
+  for (int64_t i = 0; i < count; ++i) largest = logits[i] > largest ? logits[i] : largest;
+  const float origin = largest > -INFINITY ? largest : 0.0F;
+  return {largest, sum_of(count, [&](int64_t i) { return formulas::exponential(logits[i] - origin); }),
+          holds({0, count}, target) ? logits[target] : 0.0F};
+}
+
+}  // namespace
+
+void CpuKernels::embedding(View ids, View table, View out, VocabularyShard shard) {
+  check_tokens(ids, shard);
+  workers_.split(out.rows, out.cols, [&](Range rows) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const int64_t local = id_at(ids, row) - shard.first;
+      holds({0, table.rows}, local) ? store_row(table, local, out, row) : set_to_zero(rows_of(out, {row, row + 1}));
+    }
+  });
+}
+
+void CpuKernels::embedding_backward(View grad_out, View ids, View grad_table, VocabularyShard shard) {
+  check_tokens(ids, shard);
+  // Each task owns some of the table's rows, and adds to them in the order of the tokens.
+  workers_.split(grad_table.rows, grad_table.cols, [&](Range owned) {
+    if (!grad_table.accumulate) set_to_zero(rows_of(grad_table, owned));
+    for (int64_t row = 0; row < ids.rows; ++row) {
+      const int64_t local = id_at(ids, row) - shard.first;
+      if (holds(owned, local)) store_row(grad_out, row, accumulating(grad_table), local);
+    }
+  });
+}
+
+void CpuKernels::logit_statistics(View logits, View targets, View statistics, VocabularyShard shard) {
+  check_targets(targets, shard);
+  workers_.split(targets.rows, logits.cols, [&](Range rows) {
+    vectorized([&] {
+      constexpr int64_t kLongRun = 8 * kRun;  // Spreads the cost of the reductions across lanes.
+      alignas(kCacheLine) float buffer[kLongRun];
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        const int64_t target = id_at(targets, row) - shard.first;
+        formulas::LogitSummary summary{-INFINITY, 0, 0};
+        for_pieces({0, logits.cols}, kLongRun, [&](Range cols) {
+          summary = merge(summary, summarize_run(load(logits, row, cols, buffer), cols.size(), target - cols.begin));
+        });
+        std::ranges::copy(std::array{summary.largest, summary.sum, summary.target_logit}, statistics.row<float>(row));
+      }
+    });
+  });
+}
+
+void CpuKernels::cross_entropy(View logits, View targets, View statistics, View grad_loss, View losses,
+                               View grad_logits, VocabularyShard shard) {
+  check_targets(targets, shard);
+  const auto write_gradient = [&](int64_t row, formulas::LogitSummary summary) {
+    const int64_t target = id_at(targets, row) - shard.first;
+    const float scale = *grad_loss.row<float>(0);
+    RunBuffer buffer;
+    for_pieces({0, logits.cols}, kRun, [&](Range cols) {
+      const float* const from = load(logits, row, cols, buffer.values);
+      float* const to = destination(grad_logits, row, cols, buffer.values);
+      const bool has_target = holds(cols, target);
+      const float target_logit = has_target ? from[target - cols.begin] : 0.0F;
+      for_lanes(cols.size(), [&](int64_t i) { to[i] = cross_entropy_grad(summary, from[i], false, scale); });
+      if (has_target) to[target - cols.begin] = cross_entropy_grad(summary, target_logit, true, scale);
+      store(grad_logits, row, cols, to);
+    });
+  };
+  workers_.split(targets.rows, grad_logits.cols + 1, [&](Range rows) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const bool counted = id_at(targets, row) >= 0;
+      const formulas::LogitSummary summary = formulas::summarize(statistics, row, targets.rows);
+      *losses.row<float>(row) = counted ? summary.loss() : 0.0F;
+      if (!grad_logits) continue;
+      counted ? vectorized([&] { write_gradient(row, summary); }) : set_to_zero(rows_of(grad_logits, {row, row + 1}));
+    }
+  });
+}
+
+}  // namespace weft::cpu

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "weft/kernels/kernels.h"
+
+namespace weft {
+
+/// The kernels of a CUDA device. An Error in a build without CUDA.
+std::unique_ptr<Kernels> make_cuda_kernels(Device& device, const KernelOptions& options);
+
+}  // namespace weft
