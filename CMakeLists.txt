@@ -16,6 +16,7 @@ include(cmake/cuda.cmake)
 # Each folder depends only on those before it.
 add_subdirectory(runtime)
 add_subdirectory(kernels)
+add_subdirectory(mesh)
 add_subdirectory(models)
 
 if(WEFT_HAS_CUDA AND WEFT_CUDA_HOST)

@@ -17,7 +17,7 @@ struct TensorTransfer {
 };
 
 /// Emits one collective over the ranks of `mesh`, as an instruction named like "all_gather(dp)" and labelled with the
-/// recorder's scope. Outside a recording it has finished on return.
+/// recorder's scope. Outside a recording it has finished on return. On one rank it is only a copy, if that.
 void emit_collective(const DeviceMesh& mesh, Collective::Kind kind, std::span<const TensorTransfer> transfers,
                      int peer = 0);
 

@@ -10,7 +10,12 @@
 
 namespace weft {
 
+class Device;
+
 using Deadline = std::chrono::steady_clock::time_point;
+
+/// `timeout` from now. It may be infinite.
+Deadline deadline_after(std::chrono::duration<double> timeout);
 
 /// One tensor's part in a collective: contiguous device memory on this rank.
 struct Transfer {
@@ -37,11 +42,12 @@ struct Collective {
   Kind kind = Kind::all_reduce;
   std::vector<Transfer> transfers;
   int peer = 0;
-  std::string label;  ///< What it is for, such as a module's path. Ranks must agree on it, and errors quote it.
+  std::string label;  ///< What it is for, such as a module's path. Errors quote it.
 };
 
 /// Moves data within a group of ranks. All of them start the same collectives in the same order, each from its own
-/// thread; a send and its receive involve only their two ranks.
+/// thread, with the same labels; a send and its receive involve only their two ranks, and their labels may differ.
+/// Ranks that send to each other start their sends and receives with no wait or other collective in between.
 class Communicator {
  public:
   using Ticket = uint64_t;
@@ -51,17 +57,35 @@ class Communicator {
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
-  /// Starts `collective` behind the work queued on the compute stream, without waiting for other ranks.
+  /// Starts `collective` behind the work queued on the compute stream. Only NCCL may wait here for the other ranks.
   /// The object and its buffers must stay as they are until the wait. Several may be in flight.
   virtual Ticket start(const Collective& collective) = 0;
 
   /// Once this returns, work queued on the compute stream sees the outputs and may overwrite the inputs. It needs the
   /// other ranks to have started the collective, not to wait for it, and tickets may be waited for in any order.
-  /// Throws if the deadline passes, a peer has failed, or ranks disagree about the collective.
+  /// Throws if the deadline passes, a peer has failed, or ranks disagree about the collective. An error
+  /// from here or from `start` abandons all that is in flight, and ends the launch.
   virtual void wait(Ticket ticket, Deadline deadline) = 0;
 
   /// Called by every rank: a communicator over those that gave the same `color`, ordered by `key`.
   virtual std::unique_ptr<Communicator> split(int color, int key, Deadline deadline) = 0;
+
+  /// For an error between a start and its wait, before unwinding frees anything: once this returns, nobody touches
+  /// the buffers of the collectives in flight. The communicator is then of no further use.
+  virtual void abandon() noexcept {}
+
+  /// Every rank's last call, on the communicator that the others were split from, when all has gone well.
+  virtual void close(Deadline /*deadline*/) {}
 };
+
+/// "all_gather"
+const char* name_of(Collective::Kind kind);
+
+inline bool is_point_to_point(Collective::Kind kind) {
+  return kind == Collective::Kind::send || kind == Collective::Kind::receive;
+}
+
+/// A group of one rank, whose collectives are copies on `device`'s compute stream.
+std::unique_ptr<Communicator> make_solo_communicator(Device& device);
 
 }  // namespace weft

@@ -21,9 +21,14 @@ struct MeshAxis {
 /// Outermost axis first: ranks that differ only in the last axis are neighbours.
 using MeshShape = std::vector<MeshAxis>;
 
+inline constexpr int kMaxMeshRanks = 1 << 20;
+inline constexpr int kMaxMeshAxes = 8;
+
 /// Reads "dp=2,tp=2".
 MeshShape parse_mesh_shape(std::string_view text);
 std::string to_string(const MeshShape& shape);
+/// The number of ranks. An error unless the axes have distinct names and positive sizes, within the limits above.
+int rank_count(const MeshShape& shape);
 
 /// What one rank works with.
 struct RankResources {
@@ -76,6 +81,8 @@ class DeviceMesh {
  private:
   struct State;
   struct Selection;
+
+  DeviceMesh select(MeshShape shape, std::vector<std::vector<int>> root_axes) const;
 
   std::shared_ptr<State> state_;
   std::shared_ptr<const Selection> selection_;

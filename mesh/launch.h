@@ -15,6 +15,9 @@ struct LaunchOptions {
   std::chrono::duration<double> timeout = std::chrono::minutes(10);  ///< How long a rank waits for the others.
 };
 
+/// The most ranks that one process runs as threads.
+inline constexpr int kMaxThreadRanks = 256;
+
 /// Calls `body` once for each rank of the mesh, each on a thread of its own: on the CPU, on a GPU each over NCCL, or
 /// as fake devices on one GPU when ranks outnumber GPUs. An exception on one rank ends them all and is rethrown here.
 void launch(const MeshShape& shape, const LaunchOptions& options, const std::function<void(DeviceMesh)>& body);
