@@ -15,3 +15,4 @@ function(weft_test name)
 endfunction()
 
 add_subdirectory(runtime)
+add_subdirectory(kernels)

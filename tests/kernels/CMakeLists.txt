@@ -1,0 +1,16 @@
+find_package(Eigen3 3.4 REQUIRED NO_MODULE)
+
+weft_test(kernels
+  SOURCES attention_test.cpp gemm_test.cpp map_test.cpp reference.cpp rig.cpp row_test.cpp thread_pool_test.cpp
+  LIBRARIES weft_mesh Eigen3::Eigen)
+
+# Eigen is a hundred times slower unoptimised, and the references aren't what the sanitizers are there to check.
+set_source_files_properties(reference.cpp PROPERTIES COMPILE_OPTIONS "-O1;-g0;-fno-sanitize=all")
+
+# The CPU kernels again, as they run on older processors.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  foreach(isa avx2 avx512)
+    add_test(NAME kernels_on_${isa} COMMAND kernels_test --gtest_filter=*/cpu)
+    set_tests_properties(kernels_on_${isa} PROPERTIES ENVIRONMENT WEFT_MAX_ISA=${isa})
+  endforeach()
+endif()

@@ -1,0 +1,182 @@
+#include <array>
+
+#include "tests/kernels/rig.h"
+#include "tests/support/errors.h"
+
+namespace weft::testing {
+namespace {
+
+WEFT_DEVICE_SUITE(NormKernel);
+WEFT_DEVICE_SUITE(RopeKernel);
+WEFT_DEVICE_SUITE(EmbeddingKernel);
+WEFT_DEVICE_SUITE(LossKernel);
+
+/// Rows, runs in a row, and a run's width.
+constexpr std::array<int64_t, 3> kNormShapes[] = {{0, 1, 8},  {3, 0, 8}, {2, 1, 1},    {5, 1, 37},
+                                                  {9, 3, 16}, {4, 5, 6}, {33, 1, 1032}};
+constexpr float kEpsilon = 0.01F;
+
+TEST_P(NormKernel, NormalisesRowsOrHeads) {
+  for_each_rig(launch_options(), [](Rig& rig) {
+    for (const auto [rows, runs, width] : kNormShapes) {
+      const Array x = rig.input(rows, runs * width), weight = rig.input(1, width);
+      const Array out = rig.output(rows, runs * width), inverse_rms = rig.output(rows, runs, DType::f32);
+      rig->rms_norm(x, {}, weight, {}, out, inverse_rms, {kEpsilon});
+      const reference::Norm expected = reference::rms_norm(x.initial(), weight.initial(), x.initial(), kEpsilon);
+      EXPECT_TRUE(is_near(out, expected.out));
+      EXPECT_TRUE(is_near(inverse_rms, expected.inverse_rms));
+    }
+  });
+}
+
+TEST_P(NormKernel, AddsTheResidualAndNormalisesTheRoundedTotal) {
+  for_each_rig(launch_options(), [](Rig& rig) {
+    for (const auto [rows, runs, width] : kNormShapes) {
+      const int64_t cols = runs * width;
+      const Array x = rig.input(rows, cols), residual = rig.input(rows, cols), weight = rig.input(1, width);
+      const Array total = rig.output(rows, cols), out = rig.output(rows, cols);
+      rig->rms_norm(x, residual, weight, total, out, rig.output(rows, runs, DType::f32), {kEpsilon});
+      EXPECT_TRUE(is_near(total, x.initial() + residual.initial(), 0));
+      EXPECT_TRUE(is_near(out, reference::rms_norm(total.read(), weight.initial(), x.initial(), kEpsilon).out));
+    }
+  });
+}
+
+TEST_P(NormKernel, GivesEitherGradientOrBoth) {
+  for_each_rig(launch_options(), [](Rig& rig) {
+    for (const auto [rows, runs, width] : kNormShapes) {
+      const Array x = rig.input(rows, runs * width), weight = rig.input(1, width), grad = rig.input(rows, runs * width);
+      const reference::Norm expected = reference::rms_norm(x.initial(), weight.initial(), grad.initial(), kEpsilon);
+      const Array inverse_rms = rig.array(expected.inverse_rms, DType::f32);
+      const auto backward = [&](View grad_x, View grad_weight) {
+        rig->rms_norm_backward(grad, x, weight, inverse_rms, grad_x, grad_weight);
+      };
+      const double tolerance = width == 1 ? 1e-4 : 2e-6;  // All but epsilon's share of grad_x cancels.
+      rig.expect_writes_and_adds(expected.grad_x, rig.dtype, [&](View out) { backward(out, {}); }, tolerance);
+      rig.expect_writes_and_adds(expected.grad_weight, rig.dtype, [&](View out) { backward({}, out); });
+      const Array grad_x = rig.output(rows, runs * width), grad_weight = rig.output(1, width, DType::f32);
+      backward(grad_x, grad_weight);
+      EXPECT_TRUE(is_near(grad_x, expected.grad_x, tolerance));
+      EXPECT_TRUE(is_near(grad_weight, expected.grad_weight));
+    }
+  });
+}
+
+TEST_P(RopeKernel, RotatesByPositionInEitherDirectionAndInPlace) {
+  for_each_rig(launch_options(), [](Rig& rig) {
+    for (const auto [rows, heads, dim] : {std::array{0, 2, 4}, {3, 0, 4}, {9, 3, 2}, {20, 2, 38}, {70, 2, 256}}) {
+      const Array table = rig.array(reference::rope_table(13, dim), DType::f32);
+      const Array x = rig.input(rows, heads * dim), out = rig.output(rows, heads * dim);
+      rig->rope(x, table, out, {});
+      EXPECT_TRUE(is_near(out, reference::rope(x.initial(), table.initial(), {})));
+      const RopeOptions options{.first_token = 31, .inverse = true};
+      rig->rope(x, table, x, options);
+      EXPECT_TRUE(is_near(x, reference::rope(x.initial(), table.initial(), options)));
+    }
+  });
+}
+
+Array make_ids(Rig& rig, int64_t rows, int64_t vocabulary, bool ignore_some = false) {
+  Matrix ids(rows, 1);
+  for (int64_t row = 0; row < rows; ++row) {
+    ids(row, 0) = ignore_some && row % 4 == 2 ? -100 : double((vocabulary - 1 + row * row * 7919) % vocabulary);
+  }
+  return rig.array(ids, DType::i32);
+}
+
+TEST_P(EmbeddingKernel, LooksUpAndSumsTheRowsOfItsShard) {
+  for_each_rig(launch_options(), [](Rig& rig) {
+    constexpr int64_t kVocabulary = 70;
+    for (const auto [tokens, first, held, cols] :
+         {std::array{0, 0, 70, 5}, {9, 70, 0, 5}, {150, 0, 70, 8}, {60, 20, 31, 37}, {20, 3, 67, 530}}) {
+      const VocabularyShard shard{first, kVocabulary};
+      const Array ids = make_ids(rig, tokens, kVocabulary), table = rig.input(held, cols);
+      const Array out = rig.output(tokens, cols), grad = rig.input(tokens, cols);
+      const Matrix chosen = reference::one_hot(ids.initial(), first, held);
+      rig->embedding(ids, table, out, shard);
+      EXPECT_TRUE(is_near(out, reference::product(chosen, table.initial(), {}), 0));
+      rig.expect_writes_and_adds(reference::product(chosen, grad.initial(), {.transpose_a = true}), DType::f32,
+                                 [&](View grad_table) { rig->embedding_backward(grad, ids, grad_table, shard); });
+    }
+  });
+}
+
+/// An Error on the CPU, and NaN in `result` on CUDA.
+void expect_refusal(const Rig& rig, const std::string& id, const Array& result, const std::function<void()>& kernel) {
+  if (rig.device().kind() == DeviceKind::cpu) {
+    EXPECT_TRUE(fails_with({id, "vocabulary of 10"}, kernel));
+  } else {
+    kernel();
+    EXPECT_TRUE(std::isnan(result.read()(0, 0)));
+  }
+}
+
+TEST_P(EmbeddingKernel, RefusesAnIdOutsideTheVocabulary) {
+  for_each_rig(launch_options(), [](Rig& rig) {
+    for (const int id : {12, -1}) {
+      const Array ids = rig.array(Matrix(1, 1, id), DType::i32), table = rig.input(5, 4), out = rig.input(1, 4);
+      expect_refusal(rig, std::to_string(id), out, [&] { rig->embedding(ids, table, out, {0, 10}); });
+    }
+  });
+}
+
+/// Checks the loss and its gradient with the vocabulary cut at `cuts`, which begin with 0 and end with its size.
+void expect_loss(Rig& rig, const Matrix& values, const Array& targets, const std::vector<int64_t>& cuts) {
+  const int64_t rows = values.rows;
+  const int64_t shards = std::ssize(cuts) - 1;
+  const Matrix whole = rig.array(values, rig.dtype).initial();
+  const reference::Loss expected = reference::cross_entropy(whole, targets.initial(), 0.5);
+  const auto part = [&](const Matrix& x, int64_t i) {
+    return reference::block(x, 0, cuts[i], rows, cuts[i + 1] - cuts[i]);
+  };
+
+  const Array statistics = rig.output(shards * rows, 3, DType::f32);
+  std::vector<Array> logits;
+  for (int64_t i = 0; i < shards; ++i) {
+    logits.push_back(rig.array(part(whole, i), rig.dtype));
+    const View all = statistics;
+    rig->logit_statistics(logits[i], targets, {all.row<float>(i * rows), rows, 3, all.stride}, {cuts[i], values.cols});
+  }
+  for (int64_t i = 0; i < shards; ++i) {
+    // The gradient is first left out, then written apart, then written over the logits.
+    const Array apart = rig.output(rows, cuts[i + 1] - cuts[i]);
+    for (const View grad_logits : {View{}, apart.view(), logits[i].view()}) {
+      const Array losses = rig.output(rows, 1, DType::f32);
+      rig->cross_entropy(logits[i], targets, statistics, rig.scalar(0.5), losses, grad_logits, {cuts[i], values.cols});
+      EXPECT_TRUE(is_near(losses, expected.losses));
+    }
+    EXPECT_TRUE(is_near(apart, part(expected.grad_logits, i), 1e-5));
+    EXPECT_EQ(logits[i].read().values, apart.read().values);
+  }
+}
+
+TEST_P(LossKernel, MatchesTheWholeSoftmaxHoweverTheVocabularyIsCut) {
+  for_each_rig(launch_options(), [](Rig& rig) {
+    expect_loss(rig, Matrix(0, 9), make_ids(rig, 0, 9), {0, 9});
+    expect_loss(rig, rig.random(23, 37, 5), make_ids(rig, 23, 37, true), {0, 37});
+    expect_loss(rig, rig.random(23, 37, 5), make_ids(rig, 23, 37, true), {0, 0, 16, 17, 37, 37});
+    expect_loss(rig, rig.random(7, 5000, 5), make_ids(rig, 7, 5000, true), {0, 5000});
+  });
+}
+
+TEST_P(LossKernel, TakesHugeLogitsAndOnesThatAreMaskedOut) {
+  for_each_rig(launch_options(), [](Rig& rig) {
+    Matrix logits = rig.random(6, 40, 20) + Matrix(1, 1, 1000);
+    for (int64_t col = 0; col < 20; ++col) logits(0, col) = -INFINITY;
+    expect_loss(rig, logits, make_ids(rig, 6, 40), {0, 18, 40});
+  });
+}
+
+TEST_P(LossKernel, RefusesATargetPastTheVocabulary) {
+  for_each_rig(launch_options(), [](Rig& rig) {
+    const Array logits = rig.input(1, 10), targets = rig.array(Matrix(1, 1, 12), DType::i32);
+    const Array statistics = rig.output(1, 3, DType::f32), loss = rig.scalar(0);
+    expect_refusal(rig, "12", loss, [&] {
+      rig->logit_statistics(logits, targets, statistics, {0, 10});
+      rig->cross_entropy(logits, targets, statistics, rig.scalar(1), loss, {}, {0, 10});
+    });
+  });
+}
+
+}  // namespace
+}  // namespace weft::testing
