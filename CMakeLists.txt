@@ -17,6 +17,7 @@ include(cmake/cuda.cmake)
 add_subdirectory(runtime)
 add_subdirectory(kernels)
 add_subdirectory(mesh)
+add_subdirectory(train)
 add_subdirectory(models)
 
 if(WEFT_HAS_CUDA AND WEFT_CUDA_HOST)

@@ -1,3 +1,6 @@
+find_package(nlohmann_json 3.9 REQUIRED)
+
 weft_library(models
-  SOURCES llama_config.cpp
-  PUBLIC weft_runtime)
+  SOURCES config_json.cpp hugging_face.cpp llama_config.cpp presets.cpp
+  PUBLIC weft_train
+  PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

@@ -19,6 +19,8 @@ struct RopeScaling {
   double low_frequency_factor = 1;
   double high_frequency_factor = 4;
   int64_t original_positions = 8192;
+
+  bool operator==(const RopeScaling&) const = default;
 };
 
 /// The shape of a Llama, Mistral, Qwen2 or Qwen3 model.
@@ -48,6 +50,8 @@ struct LlamaConfig {
   /// The angle for each position by which pair i of a head turns: head_dim / 2 values, scaled.
   std::vector<double> rope_frequencies() const;
   int64_t parameter_count() const;
+
+  bool operator==(const LlamaConfig&) const = default;
 };
 
 }  // namespace weft

@@ -16,3 +16,5 @@ endfunction()
 
 add_subdirectory(runtime)
 add_subdirectory(kernels)
+add_subdirectory(train)
+add_subdirectory(models)

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "weft/models/llama_config.h"
+#include "weft/runtime/dtype.h"
+
+namespace weft {
+
+/// Keys of weft's own in a config.json, true where present.
+inline constexpr const char* kExportedKey = "weft_export";         ///< weft wrote the folder, so it may replace it.
+inline constexpr const char* kReadsBytesKey = "weft_reads_bytes";  ///< The model was trained on the bytes of text.
+
+/// Reads a Hugging Face config.json, old or new, as transformers does. A setting that would change the result and that
+/// weft doesn't implement is refused by name. `source` is what errors call the file.
+LlamaConfig parse_llama_config(std::string_view text, const std::string& source);
+
+/// A config.json that old and new releases of transformers read as `config`, with weights in `dtype`. Keys of
+/// `original` that weft has no use for, such as the special tokens, are kept.
+std::string llama_config_json(const LlamaConfig& config, DType dtype, std::string_view original = "{}");
+
+/// Reads and writes such a key in the text of a config.json.
+bool config_flag(std::string_view text, const char* key);
+std::string with_config_flag(std::string_view text, const char* key, bool value);
+
+}  // namespace weft

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "weft/models/llama_config.h"
+#include "weft/train/io/tensor_store.h"
+
+namespace weft {
+
+inline constexpr const char* kConfigFile = "config.json";
+inline constexpr const char* kWeightsFile = "model.safetensors";
+inline constexpr const char* kWeightsIndexFile = "model.safetensors.index.json";
+
+/// The model's parameters, by their paths in the module. A tied head isn't one.
+std::vector<TensorSpec> llama_tensors(const LlamaConfig& config, DType dtype = DType::f32);
+/// What transformers calls the parameter at `path`.
+std::string hugging_face_name(const std::string& path);
+
+/// Whether a file of this name goes wherever the weights go: the tokenizer's, and the settings for generation.
+bool travels_with_weights(std::string_view name);
+
+/// A model as it is before training.
+struct LlamaSource {
+  LlamaConfig config;
+  StringMap files;                     ///< The contents of config.json and of the files that travel with the weights.
+  std::optional<TensorStore> weights;  ///< By path in the module, all checked against `config`. None for fresh weights.
+
+  bool has_tokenizer() const;
+  /// Whether the bytes of text are tokens to this model: it is fresh, has a vocabulary of bytes, or was trained on
+  /// them.
+  bool reads_bytes() const;
+};
+
+/// Opens a Hugging Face folder, a config.json alone or a preset. No weights are read into memory.
+LlamaSource open_llama(const std::string& folder_config_or_preset);
+
+/// The weights in a Hugging Face folder, by path in the module. A missing, misshapen or surplus tensor is an error.
+TensorStore open_llama_weights(const std::string& folder, const LlamaConfig& config);
+
+}  // namespace weft

@@ -1,0 +1,51 @@
+#include "weft/models/presets.h"
+
+#include <fmt/core.h>
+
+namespace weft {
+namespace {
+
+struct Preset {
+  std::string_view name;
+  int vocab_size, hidden_size, intermediate_size, layers, heads, kv_heads;
+  const char* settings;
+};
+
+constexpr const char* kPlainLlama = R"("model_type": "llama", "rms_norm_eps": 1e-5, "max_position_embeddings": 8192)";
+constexpr const char* kLlama3 =
+    R"("model_type": "llama", "rms_norm_eps": 1e-5, "max_position_embeddings": 8192, "rope_theta": 5e5)";
+constexpr const char* kQwen2 =
+    R"("model_type": "qwen2", "max_position_embeddings": 32768, "rope_theta": 1e6, "tie_word_embeddings": true)";
+
+constexpr Preset kPresets[] = {
+    {"tiny", 256, 128, 384, 4, 4, 2, kPlainLlama},
+    {"small", 8192, 512, 1408, 6, 8, 4, kPlainLlama},
+    {"medium", 32000, 768, 2048, 12, 12, 4, kPlainLlama},
+    {"large", 128256, 2048, 8192, 16, 32, 8, kPlainLlama},
+    {"qwen2.5-0.5b", 151936, 896, 4864, 24, 14, 2, kQwen2},
+    {"qwen2.5-1.5b", 151936, 1536, 8960, 28, 12, 2, kQwen2},
+    {"llama3-8b", 128256, 4096, 14336, 32, 32, 8, kLlama3},
+    {"llama3-70b", 128256, 8192, 28672, 80, 64, 8, kLlama3},
+    {"llama3-405b", 128256, 16384, 53248, 126, 128, 8, kLlama3},
+};
+
+}  // namespace
+
+std::optional<std::string> preset_config_json(std::string_view name) {
+  for (const Preset& preset : kPresets) {
+    if (preset.name != name) continue;
+    return fmt::format(R"({{"vocab_size": {}, "hidden_size": {}, "intermediate_size": {}, "num_hidden_layers": {}, )"
+                       R"("num_attention_heads": {}, "num_key_value_heads": {}, {}}})",
+                       preset.vocab_size, preset.hidden_size, preset.intermediate_size, preset.layers, preset.heads,
+                       preset.kv_heads, preset.settings);
+  }
+  return std::nullopt;
+}
+
+std::string preset_names() {
+  std::string names;
+  for (const Preset& preset : kPresets) names.append(names.empty() ? "" : ", ").append(preset.name);
+  return names;
+}
+
+}  // namespace weft

@@ -1,0 +1,14 @@
+find_package(nlohmann_json 3.9 REQUIRED)
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+find_library(XXHASH_LIBRARY xxhash REQUIRED)
+
+weft_library(train
+  SOURCES schedule.cpp
+          checkpoint/checkpoint.cpp checkpoint/manifest.cpp
+          data/permutation.cpp data/token_file.cpp data/token_formats.cpp data/token_stream.cpp
+          io/checksum.cpp io/convert.cpp io/file.cpp io/json.cpp io/region.cpp io/safetensors.cpp io/tensor_store.cpp
+  PUBLIC weft_runtime
+  PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> ${XXHASH_LIBRARY})
+target_include_directories(weft_train PRIVATE ${XXHASH_INCLUDE_DIR})
+# Its loops must be vectorised to keep up with a disk.
+set_source_files_properties(io/convert.cpp PROPERTIES COMPILE_OPTIONS -O3)

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "weft/runtime/error.h"
+#include "weft/train/io/tensor_store.h"
+
+namespace weft {
+
+/// A checkpoint that a later release wrote. It isn't damaged, so it is never passed over.
+class NewerCheckpointError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// What a checkpoint's manifest.json says. docs/checkpoints.md describes the format.
+struct Manifest {
+  static constexpr int kVersion = 1;
+  static constexpr const char* kFileName = "manifest.json";
+
+  struct File {
+    std::string name;
+    int64_t bytes = 0;
+    std::string checksum;
+  };
+
+  int64_t step = 0;
+  StringMap attributes;
+  std::vector<File> shards;       ///< Safetensors files.
+  std::vector<File> attachments;  ///< Any others.
+
+  static Manifest parse(std::string_view text, const std::string& source);
+  std::string to_json() const;
+};
+
+/// How a shard file's metadata places one of its entries in the whole tensor.
+std::string describe_piece(const Shape& shape, const Region& region);
+
+/// One saved step, for reading.
+class Checkpoint {
+ public:
+  /// Reads only the manifest.
+  explicit Checkpoint(std::string folder);
+
+  const std::string& folder() const { return folder_; }
+  int64_t step() const { return manifest_.step; }
+  /// Throws if the checkpoint was saved without it.
+  const std::string& attribute(const std::string& key) const;
+  /// The attached files' contents, by name.
+  StringMap attachments() const;
+  TensorStore tensors() const;
+
+  /// Throws unless the files have their recorded sizes and checksums. `parts` callers may share the work.
+  void verify(int part = 0, int parts = 1) const;
+
+ private:
+  std::string folder_;
+  Manifest manifest_;
+};
+
+/// "step-00000120"
+std::string checkpoint_name(int64_t step);
+/// The steps that have a checkpoint in `folder`, newest first.
+std::vector<int64_t> checkpoint_steps(const std::string& folder);
+
+/// Told which checkpoint was passed over, and why.
+using DamageReport = std::function<void(const std::string& folder, const std::string& reason)>;
+/// Why this part of a checkpoint doesn't verify; empty if it does.
+std::string find_damage(const std::string& folder, int part = 0, int parts = 1);
+
+/// The newest of the checkpoints in `folder` in which `inspect` finds no damage. Nothing if there are none at all, and
+/// an error if all are damaged.
+std::optional<Checkpoint> newest_checkpoint(const std::string& folder, const DamageReport& report,
+                                            const std::function<std::string(const std::string&)>& inspect);
+
+/// The verified checkpoint at `path`, or the newest whole one in it.
+Checkpoint open_checkpoint(const std::string& path, const DamageReport& report = {});
+
+}  // namespace weft

@@ -1,0 +1,157 @@
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstring>
+
+#include "weft/runtime/error.h"
+#include "weft/train/data/token_file.h"
+
+namespace weft {
+namespace {
+
+using namespace std::string_view_literals;
+
+constexpr std::string_view kNumpyMagic = "\x93NUMPY";
+constexpr std::string_view kMegatronMagic = "MMIDIDX\0\0"sv;
+constexpr int32_t kShardMagic16 = 20240520, kShardMagic32 = 20240801;
+
+/// `count` tokens that take up all of `file` from `offset` on.
+TokenFile tokens_filling(const MappedFile& file, int64_t offset, int64_t count, TokenType type) {
+  const int64_t bytes = file.size() - offset;
+  check(bytes >= 0 && bytes % type.bytes == 0 && bytes / type.bytes == count,
+        "{} should hold {} tokens of {} bytes after {} bytes of header, but it has {} bytes in all. Copy or make it "
+        "again.",
+        file.path(), count, type.bytes, offset, file.size());
+  return {file, offset, count, type};
+}
+
+/// 256 int32s, of which the first are the magic, the version and the count.
+TokenFile open_llm_c_shard(const MappedFile& file) {
+  const auto [magic, version, count] = file.number_at<std::array<int32_t, 3>>(0);
+  const bool wide = magic == kShardMagic32;
+  check(version == (wide ? 7 : 1), "{} is an llm.c shard of version {}, and weft reads version {}.", file.path(),
+        version, wide ? 7 : 1);
+  return tokens_filling(file, 1024, count, {wide ? 4 : 2});
+}
+
+/// What follows `key` in a NumPy header, which is a Python dict, between the next `open` and `close`.
+std::string_view numpy_field(std::string_view header, std::string_view key, char open, char close) {
+  const size_t found = header.find(key);
+  const size_t begin = found == std::string_view::npos ? found : header.find(open, found + key.size());
+  if (begin == std::string_view::npos) return {};
+  return header.substr(begin + 1, header.find(close, begin + 1) - begin - 1);
+}
+
+TokenFile open_numpy(const MappedFile& file) {
+  const bool first_version = file.number_at<uint8_t>(6) == 1;
+  const int64_t start = first_version ? 10 : 12;
+  const int64_t length = first_version ? file.number_at<uint16_t>(8) : file.number_at<uint32_t>(8);
+  check(length <= UINT16_MAX, "{} is damaged: its header claims {} bytes.", file.path(), length);
+  const std::string header(file.window(start, length).text());
+
+  const std::string_view type = numpy_field(header, "'descr'", '\'', '\'');
+  check(type.size() == 3 && (type[0] == '<' || type[0] == '|') && (type[1] == 'u' || type[1] == 'i') &&
+            "1248"sv.find(type[2]) != std::string_view::npos,
+        "{} holds values of type '{:.20}', but tokens are little-endian integers; save it with .astype('<u4').",
+        file.path(), type);
+
+  const std::string_view shape = numpy_field(header, "'shape'", '(', ')');
+  int64_t count = 1;
+  int dimensions = 0;
+  for (size_t at = 0; (at = shape.find_first_not_of(", ", at)) != std::string_view::npos; ++dimensions) {
+    int64_t extent = 0;
+    const auto [end, error] = std::from_chars(shape.data() + at, shape.data() + shape.size(), extent);
+    check(error == std::errc{} && !__builtin_mul_overflow(count, extent, &count),
+          "{} is damaged: no array has the shape ({:.60}).", file.path(), shape);
+    at = end - shape.data();
+  }
+  check(dimensions < 2 || numpy_field(header, "'fortran_order'", ':', ',').ends_with("False"),
+        "{} is in Fortran order; save it with numpy.ascontiguousarray.", file.path());
+  return tokens_filling(file, start + length, count, {type[2] - '0', type[1] == 'i'});
+}
+
+/// Only the ends of the index's tables are read, so that opening takes the same time at any size.
+TokenFile open_megatron(const std::string& prefix) {
+  constexpr int64_t kTables = 34;
+  constexpr TokenType kTypes[] = {{0}, {1}, {1, true}, {2, true}, {4, true}, {8, true}, {0}, {0}, {2}};
+  const MappedFile index(prefix + ".idx");
+  check(index.head(9) == kMegatronMagic && index.number_at<uint64_t>(9) == 1,
+        "{} is not a Megatron index of version 1.", index.path());
+  const auto code = index.number_at<uint8_t>(17);
+  check(code < std::size(kTypes) && kTypes[code].bytes > 0, "{} gives the type code {}, but tokens are integers.",
+        index.path(), +code);
+  const TokenType type = kTypes[code];
+
+  const auto [sequences, boundaries] = index.number_at<std::array<int64_t, 2>>(18);
+  check(sequences >= 1 && sequences <= index.size() && boundaries >= 1 && boundaries <= index.size() &&
+            kTables + 12 * sequences + 8 * boundaries <= index.size(),
+        "{} is damaged: {} bytes don't hold {} sequences and {} document boundaries. Copy or make it again.",
+        index.path(), index.size(), sequences, boundaries);
+  const int64_t offsets = kTables + 4 * sequences, documents = offsets + 8 * sequences;
+  const auto first_document = index.number_at<int64_t>(documents);
+  const auto last_document = index.number_at<int64_t>(documents + 8 * (boundaries - 1));
+  check(first_document == 0 && last_document == sequences,
+        "{} is damaged: it has {} sequences, but its document table runs from {} to {}. Make it again.", index.path(),
+        sequences, first_document, last_document);
+
+  const auto last_offset = index.number_at<int64_t>(documents - 8);
+  const auto last_length = index.number_at<int32_t>(offsets - 4);
+  check(index.number_at<int64_t>(offsets) == 0 && last_offset >= 0 && last_offset < INT64_MAX / 2 && last_length >= 0,
+        "{} is damaged: its sequences don't lie end to end from byte 0. Make it again.", index.path());
+  return tokens_filling(MappedFile(prefix + ".bin"), 0, last_offset / type.bytes + last_length, type);
+}
+
+std::string without_carriage_returns(const TokenFile& text) {
+  constexpr int64_t kMaxBytes = int64_t{1} << 30;
+  check(text.size <= kMaxBytes,
+        "{} has Windows line ends, which weft converts in files of up to 1 GiB; run dos2unix on it.", text.file.path());
+  const MappedFile::Window window = text.file.window(text.offset, text.size);
+  std::string_view rest = window.text();
+  std::string result;
+  result.reserve(rest.size());
+  for (size_t end = 0; (end = rest.find("\r\n")) != std::string_view::npos; rest.remove_prefix(end + 1)) {
+    result += rest.substr(0, end);
+  }
+  return result += rest;
+}
+
+/// The bytes of the text, the same whether or not an editor has added a byte-order mark and Windows line ends.
+TokenFile open_text(const MappedFile& file, std::string_view head) {
+  check(!head.starts_with("\xFF\xFE") && !head.starts_with("\xFE\xFF"), "{} is text in UTF-16; save it as UTF-8.",
+        file.path());
+  check(
+      !file.path().ends_with(".bin") && head.find('\0') == std::string_view::npos,
+      "{} is neither text nor a token file with a header. Unpack it if it is compressed; if it holds bare tokens, give "
+      "their width: --token-bits 16 (as nanoGPT writes them) or 32.",
+      file.path());
+  const int64_t offset = head.starts_with("\xEF\xBB\xBF") ? 3 : 0;
+  TokenFile text{file, offset, file.size() - offset, {1}, /*is_text=*/true};
+  if (head.find("\r\n") != std::string_view::npos) {
+    text.rewritten = std::make_shared<const std::string>(without_carriage_returns(text));
+    text.size = std::ssize(*text.rewritten);
+  }
+  return text;
+}
+
+}  // namespace
+
+TokenFile open_token_file(const std::string& path, std::optional<TokenType> headerless) {
+  if (!is_file(path) && is_file(path + ".idx")) return open_megatron(path);
+  if (path.ends_with(".idx") || path.ends_with(".bin")) {
+    const std::string prefix = path.substr(0, path.size() - 4);
+    if (is_file(prefix + ".idx")) return open_megatron(prefix);
+  }
+
+  const MappedFile file(path);
+  check(file.size() > 0, "{} is empty.", path);
+  const std::string head = file.head(64 << 10);
+  const int32_t magic = file.size() >= 4 ? file.number_at<int32_t>(0) : 0;
+  if (magic == kShardMagic16 || magic == kShardMagic32) return open_llm_c_shard(file);
+  if (head.starts_with(kNumpyMagic)) return open_numpy(file);
+  if (!headerless || path.ends_with(".txt")) return open_text(file, head);
+  check(file.size() % headerless->bytes == 0, "{} has {} bytes, which is no whole number of {}-bit tokens.", path,
+        file.size(), 8 * headerless->bytes);
+  return {file, 0, file.size() / headerless->bytes, *headerless};
+}
+
+}  // namespace weft

@@ -1,0 +1,57 @@
+#include "weft/train/data/token_stream.h"
+
+#include <algorithm>
+
+#include "weft/runtime/dtype.h"
+#include "weft/runtime/error.h"
+#include "weft/train/io/checksum.h"
+
+namespace weft {
+
+TokenStream::TokenStream(const std::vector<std::string>& paths, const TokenStreamOptions& options)
+    : vocab_size_(options.vocab_size) {
+  check(!paths.empty(), "a token stream needs at least one file.");
+  for (const std::string& path : paths) {
+    TokenFile file = open_token_file(path, options.headerless);
+    // A wildcard over a Megatron data set names it twice in a row, as .bin and as .idx.
+    if (path.ends_with(".idx") && !files_.empty() && files_.back().file.path() == file.file.path()) continue;
+    ends_.push_back((ends_.empty() ? 0 : ends_.back()) + file.size);
+    files_.push_back(std::move(file));
+    if (files_.back().is_text != is_text()) {
+      fail("{} is text and {} holds tokens; give files of one kind.", is_text() ? paths[0] : path,
+           is_text() ? path : paths[0]);
+    }
+  }
+}
+
+std::string TokenStream::name() const {
+  const std::string& first = files_.front().file.path();
+  return files_.size() == 1 ? first : fmt::format("{} and {} more", first, files_.size() - 1);
+}
+
+void TokenStream::read(int64_t first, std::span<int32_t> tokens) const {
+  if (first < 0 || std::ssize(tokens) > size() - first) {
+    fail("{} tokens from offset {} lie outside the {} of {}.", tokens.size(), first, size(), name());
+  }
+  for (auto index = std::ranges::upper_bound(ends_, first) - ends_.begin(); !tokens.empty(); ++index) {
+    const int64_t left = ends_[index] - first, count = std::min(left, std::ssize(tokens));
+    files_[index].read(files_[index].size - left, tokens.first(count), vocab_size_);
+    first += count;
+    tokens = tokens.subspan(count);
+  }
+}
+
+std::string TokenStream::fingerprint() const {
+  constexpr int64_t kBlock = 1 << 14, kMostBlocks = 256;
+  const int64_t blocks = std::min(ceil_div(size(), kBlock), kMostBlocks);
+  Checksum checksum;
+  checksum.add(std::to_string(size()));
+  std::vector<int32_t> tokens(std::min(kBlock, size()));
+  for (int64_t block = 0; block < blocks; ++block) {
+    read(block * (size() - std::ssize(tokens)) / std::max<int64_t>(blocks - 1, 1), tokens);
+    checksum.add(std::as_bytes(std::span(tokens)));
+  }
+  return checksum.hex();
+}
+
+}  // namespace weft

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string_view>
+
+#include "weft/runtime/dtype.h"
+
+namespace weft {
+
+/// What safetensors calls `dtype`: "F32", "BF16" or "I32".
+const char* stored_name_of(DType dtype);
+
+/// The bytes in an element of a safetensors type; nothing for a name that isn't one.
+std::optional<int64_t> stored_size_of(std::string_view stored);
+
+/// Converts `count` elements between buffers of any alignment.
+using Conversion = void (*)(const std::byte* from, std::byte* to, int64_t count);
+
+/// From a safetensors type to `dtype`. Floats round to nearest. Null where there is no such conversion.
+Conversion find_conversion(std::string_view stored, DType dtype);
+
+}  // namespace weft

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "weft/runtime/shape.h"
+
+namespace weft {
+
+/// A box within a tensor: the indices that it spans in each dimension. Its elements are stored in row-major order.
+using Region = std::vector<Range>;
+
+Region whole_region(const Shape& shape);
+Shape shape_of(const Region& region);
+Region intersection(const Region& a, const Region& b);
+
+/// Cuts `region` along its first dimension into parts of about `elements` each, so that a tensor of any size can pass
+/// through a small buffer. Gives nothing for an empty region.
+std::vector<Region> split_region(const Region& region, int64_t elements = 1 << 18);
+
+/// From the first to the last element of `part`, which isn't empty, in the storage of `outer`, which contains it.
+Range span_within(const Region& part, const Region& outer);
+
+/// Calls `visit(index in a, index in b, count)` for each stretch of elements that both regions hold and that is
+/// contiguous in the storage of both.
+void for_each_shared_run(const Region& a, const Region& b, const std::function<void(int64_t, int64_t, int64_t)>& visit);
+
+}  // namespace weft

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "weft/runtime/tensor.h"
+#include "weft/train/io/safetensors.h"
+
+namespace weft {
+
+/// Named tensors on disk, each in one or more pieces that may lie in different files. Any region of one can be read
+/// without touching the rest, which is what lets any mesh load what any other has saved.
+class TensorStore {
+ public:
+  /// `source` is what errors call the store.
+  explicit TensorStore(std::string source = {}) : source_(std::move(source)) {}
+
+  /// Adds the entry `name` of `file` as the piece that starts at `origin` in a tensor of `shape`.
+  void add_piece(const SafetensorsFile& file, const std::string& name, const Shape& shape, const Shape& origin);
+  /// Adds the entry `name` of `file` as a whole tensor.
+  void add(const SafetensorsFile& file, const std::string& name);
+  void rename(const std::string& from, const std::string& to);
+  void erase(const std::string& name) { tensors_.erase(name); }
+
+  const std::string& source() const { return source_; }
+  std::vector<std::string> names() const;
+  bool contains(const std::string& name) const { return tensors_.contains(name); }
+  const Shape& shape(const std::string& name) const { return find(name).shape; }
+
+  /// Throws unless the store holds every element of a tensor of this name and shape, in a type that converts to its
+  /// own.
+  void require(const TensorSpec& tensor) const;
+  /// Copies `region` of a tensor that `require` has accepted to host memory, as `dtype`.
+  void read(const std::string& name, const Region& region, std::byte* elements, DType dtype) const;
+  /// Overwrites `destination`, which is contiguous, with `region` of the tensor, through a small buffer.
+  void read(const std::string& name, const Region& region, const Tensor& destination) const;
+
+  /// A hash of a few rows of each of these float tensors, which tells sets of weights apart without reading them.
+  std::string fingerprint(const std::vector<std::string>& names) const;
+
+ private:
+  struct Piece {
+    MappedFile file;
+    std::string type;
+    Region region;
+    int64_t offset;
+  };
+
+  struct Stored {
+    Shape shape;
+    std::vector<Piece> pieces;
+  };
+
+  const Stored& find(const std::string& name) const;
+
+  std::string source_;
+  std::map<std::string, Stored> tensors_;
+};
+
+}  // namespace weft
