@@ -1,5 +1,6 @@
 # Finds the CUDA toolkit and NCCL. Where both are present it sets WEFT_HAS_CUDA, and defines the targets weft::cudart,
-# weft::cublasLt and weft::nccl. With WEFT_CUDA_HOST those are the doubles in tests/cuda_host, and nvcc compiles nothing.
+# weft::cublasLt, weft::nccl and weft::cudnn; WEFT_HAS_CUDNN says whether the last has anything in it. With
+# WEFT_CUDA_HOST those are the doubles in tests/cuda_host, and nvcc compiles nothing.
 
 set(WEFT_HAS_CUDA OFF)
 if(WEFT_CUDA OR WEFT_CUDA_HOST)
@@ -8,8 +9,16 @@ if(WEFT_CUDA OR WEFT_CUDA_HOST)
     message(STATUS "weft: building without CUDA, as no toolkit of version 12 or later was found")
     return()
   endif()
-  find_path(WEFT_NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} $ENV{NCCL_ROOT}/include)
-  find_library(WEFT_NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${CUDAToolkit_LIBRARY_DIR} $ENV{NCCL_ROOT}/lib)
+  # PyTorch's wheels bring NCCL and cuDNN with their headers. They are the last place to look.
+  execute_process(COMMAND python3 -c "import nvidia; print(*nvidia.__path__, sep=';', end='')"
+                  OUTPUT_VARIABLE wheels ERROR_QUIET)
+  function(weft_find_nvidia name version)
+    string(TOUPPER ${name} NAME)
+    set(places HINTS $ENV{${NAME}_ROOT} ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_LIBRARY_DIR} PATHS ${wheels})
+    find_path(WEFT_${NAME}_INCLUDE_DIR ${name}.h ${places} PATH_SUFFIXES include ${name}/include)
+    find_library(WEFT_${NAME}_LIBRARY NAMES lib${name}.so.${version} ${places} PATH_SUFFIXES lib ${name}/lib)
+  endfunction()
+  weft_find_nvidia(nccl 2)
   if(NOT WEFT_NCCL_INCLUDE_DIR OR NOT WEFT_NCCL_LIBRARY)
     message(WARNING "weft: building without CUDA, as NCCL was not found. Install libnccl-dev, or set NCCL_ROOT.")
     return()
@@ -19,7 +28,7 @@ else()
   return()
 endif()
 
-foreach(library cudart cublasLt nccl)
+foreach(library cudart cublasLt nccl cudnn)
   add_library(weft_${library} INTERFACE)
   add_library(weft::${library} ALIAS weft_${library})
   target_include_directories(weft_${library} SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS} ${WEFT_NCCL_INCLUDE_DIR})
@@ -27,6 +36,7 @@ foreach(library cudart cublasLt nccl)
   target_link_libraries(weft_${library} INTERFACE ${CMAKE_DL_LIBS})
 endforeach()
 
+set(WEFT_HAS_CUDNN ON)
 if(NOT WEFT_CUDA_HOST)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
@@ -39,6 +49,17 @@ if(NOT WEFT_CUDA_HOST)
   target_link_libraries(weft_cudart INTERFACE CUDA::cudart)
   target_link_libraries(weft_cublasLt INTERFACE CUDA::cublasLt)
   target_link_libraries(weft_nccl INTERFACE ${WEFT_NCCL_LIBRARY})
+
+  weft_find_nvidia(cudnn 9)
+  find_path(WEFT_CUDNN_FRONTEND_DIR cudnn_frontend.h HINTS ${PROJECT_BINARY_DIR}/cudnn-frontend/include NO_DEFAULT_PATH)
+  if(WEFT_CUDNN_INCLUDE_DIR AND WEFT_CUDNN_LIBRARY AND WEFT_CUDNN_FRONTEND_DIR)
+    target_include_directories(weft_cudnn SYSTEM INTERFACE ${WEFT_CUDNN_INCLUDE_DIR} ${WEFT_CUDNN_FRONTEND_DIR})
+    target_compile_definitions(weft_cudnn INTERFACE CUDNN_FRONTEND_SKIP_JSON_LIB)
+    target_link_libraries(weft_cudnn INTERFACE ${WEFT_CUDNN_LIBRARY})
+  else()
+    message(NOTICE "weft: attention on CUDA will not use cuDNN, as it or its frontend was not found. See docs/cuda.md.")
+    set(WEFT_HAS_CUDNN OFF)
+  endif()
 endif()
 
 # weft_cuda_kernels(<folder> <file.cu>...) adds kernels to weft_<folder>.

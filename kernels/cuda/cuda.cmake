@@ -1,5 +1,14 @@
 weft_cuda_kernels(kernels
   cuda/attention.cu cuda/attention_backward.cu cuda/embedding.cu cuda/gemm.cu cuda/loss.cu cuda/map.cu cuda/norm.cu
   cuda/random.cu cuda/rope.cu cuda/sum.cu)
-target_sources(weft_kernels PRIVATE cuda/cublas_gemm.cpp cuda/cuda_kernels.cpp cuda/queue.cpp cuda/no_cudnn.cpp)
+target_sources(weft_kernels PRIVATE cuda/cublas_gemm.cpp cuda/cuda_kernels.cpp cuda/queue.cpp)
 target_link_libraries(weft_kernels PRIVATE weft::cudart weft::cublasLt)
+
+if(WEFT_HAS_CUDNN)
+  target_sources(weft_kernels PRIVATE cuda/cudnn_attention.cpp)
+  target_link_libraries(weft_kernels PRIVATE weft::cudnn)
+  # The frontend only describes work for the GPU, and optimising it would take a minute.
+  set_source_files_properties(cuda/cudnn_attention.cpp PROPERTIES COMPILE_OPTIONS -O0)
+else()
+  target_sources(weft_kernels PRIVATE cuda/no_cudnn.cpp)
+endif()

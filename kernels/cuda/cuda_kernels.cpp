@@ -44,7 +44,7 @@ class CudaKernels final : public Kernels {
     cuda::Queue call = queue();
     cuda::Attention operands{q, k, v, out, log_sum_exp.row<float>(0), options};
     prepare(call, operands, rope_table);
-    if (!cudnn_ || !cudnn_->forward(call, operands)) cuda::attention(call, operands);
+    if (!cudnn_ || !cudnn_->run(call, operands)) cuda::attention(call, operands);
   }
 
   void attention_backward(View grad_out, View q, View k, View v, View rope_table, View out, View log_sum_exp,
@@ -53,7 +53,7 @@ class CudaKernels final : public Kernels {
     cuda::Queue call = queue();
     cuda::Attention operands{q, k, v, out, log_sum_exp.row<float>(0), options, grad_out, grad_q, grad_k, grad_v};
     prepare(call, operands, rope_table);
-    if (!cudnn_ || !cudnn_->backward(call, operands)) cuda::attention_backward(call, operands);
+    if (!cudnn_ || !cudnn_->run(call, operands)) cuda::attention_backward(call, operands);
     if (!rope_table) return;
     for (const View& grad : {grad_q, grad_k}) cuda::rope(call, grad, rope_table, grad, {.inverse = true});
   }

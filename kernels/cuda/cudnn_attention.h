@@ -6,17 +6,17 @@
 
 namespace weft::cuda {
 
-/// cuDNN's fused attention, for bf16. Each call returns false, having queued nothing, for a problem that cuDNN has no
-/// kernel for. Its statistics are the same as ours, so either direction may be ours while the other is cuDNN's.
+/// cuDNN's fused attention, for bf16, on one stream. Its statistics are the same as ours, so either direction may be
+/// ours while the other is cuDNN's. Going backward its sums come in no fixed order, so their last bits vary.
 class CudnnAttention {
  public:
   virtual ~CudnnAttention() = default;
-  virtual bool forward(Queue queue, const Attention& operands) = 0;
-  /// Its sums come in no fixed order, so their last bits vary from run to run.
-  virtual bool backward(Queue queue, const Attention& operands) = 0;
+
+  /// Goes backward if there are gradients. Returns false, having queued nothing, if cuDNN has no kernel for the job.
+  virtual bool run(Queue queue, const Attention& operands) = 0;
 };
 
-/// Null in a build without cuDNN.
+/// Null in a build without cuDNN, and with one older than 9.16.
 std::unique_ptr<CudnnAttention> make_cudnn_attention();
 
 }  // namespace weft::cuda

@@ -8,7 +8,8 @@ namespace weft::cuda {
 namespace {
 
 template <class F, size_t... I>
-__device__ auto apply_at(const F& formula, const Pack* inputs, int element, std::index_sequence<I...> /*inputs*/) {
+WEFT_HOST_DEVICE auto apply_at(const F& formula, const Pack* inputs, int element,
+                               std::index_sequence<I...> /*inputs*/) {
   return formula(inputs[I].value[element]...);
 }
 

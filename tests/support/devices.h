@@ -29,7 +29,10 @@ class DeviceTest : public ::testing::TestWithParam<Backend> {
   }
 
   static LaunchOptions launch_options() {
-    return {.device = GetParam().device, .kernels = {.linear = GetParam().linear}, .timeout = std::chrono::minutes(2)};
+    // cuda_custom runs no library's kernels, so that ours are tested on the shapes that cuDNN would take.
+    const KernelOptions kernels{.linear = GetParam().linear,
+                                .deterministic = GetParam().linear == LinearKernels::custom};
+    return {.device = GetParam().device, .kernels = kernels, .timeout = std::chrono::minutes(2)};
   }
 
   static void on_mesh(const MeshShape& shape, const std::function<void(DeviceMesh)>& body) {
