@@ -1,0 +1,227 @@
+#include <algorithm>
+#include <deque>
+#include <numeric>
+#include <utility>
+
+#include "weft/mesh/cuda/backends.h"
+#include "weft/mesh/cuda/nccl_calls.h"
+#include "weft/mesh/cuda/nccl_session.h"
+#include "weft/mesh/routes.h"
+#include "weft/runtime/error.h"
+
+namespace weft {
+namespace {
+
+using Kind = Collective::Kind;
+
+/// What a rank tells its peers about the collective that it is starting.
+struct Signature {
+  explicit Signature(const Collective& collective) {
+    const bool paired = is_point_to_point(collective.kind);
+    const std::string description = describe(collective);
+    hash = std::hash<std::string>{}(paired ? describe({Kind::send, collective.transfers}) : description);
+    description.copy(text, sizeof text - 1);
+  }
+
+  size_t hash = 0;
+  char text[1008] = {};
+  int color = 0, key = 0;  ///< Of a split.
+};
+
+/// NCCL hangs or corrupts memory when ranks disagree, so outside a graph they first compare signatures, which the host
+/// waits for. A graph holds only the collectives themselves: it repeats a run that was checked.
+class NcclCommunicator final : public Communicator {
+ public:
+  NcclCommunicator(std::shared_ptr<NcclSession> session, ncclComm_t handle, std::vector<int> members)
+      : session_(std::move(session)),
+        handle_(handle),
+        members_(std::move(members)),
+        rank_(static_cast<int>(std::ranges::find(members_, session_->rank()) - members_.begin())) {}
+
+  ~NcclCommunicator() override { abandon(); }
+
+  int rank() const override { return rank_; }
+  int size() const override { return static_cast<int>(members_.size()); }
+
+  Ticket start(const Collective& collective) override {
+    const Ticket ticket = std::ranges::find(flights_, nullptr, &Flight::collective) - flights_.begin();
+    session_->guarded([&] {
+      check_well_formed(collective, rank_, size());
+      const bool paired = is_point_to_point(collective.kind);
+      if (!paired || unissued_.empty()) session_->issue_postponed();
+      if (!paired && !device_.graphs().capturing()) compare_with_all(collective, Signature(collective));
+
+      if (ticket == flights_.size()) flights_.emplace_back();
+      flights_[ticket].collective = &collective;
+      unissued_.push_back(&flights_[ticket]);
+      fence_.order(device_.stream(), stream_);
+      // A send holds the stream until its receive runs, so two ranks that send to each other need both in one group.
+      paired ? session_->postpone([this] { issue_paired(); }) : issue();
+    });
+    return ticket;
+  }
+
+  /// Only the compute stream waits here. Where the host waits, the session's timeout holds.
+  void wait(Ticket ticket, Deadline /*deadline*/) override {
+    session_->guarded([&] {
+      check(ticket < flights_.size() && flights_[ticket].collective,
+            "wait: no collective with this ticket is in flight.");
+      session_->issue_postponed();
+      flights_[ticket].done.block(device_.stream());
+      flights_[ticket].collective = nullptr;
+    });
+  }
+
+  std::unique_ptr<Communicator> split(int color, int key, Deadline /*deadline*/) override {
+    std::unique_ptr<Communicator> result;
+    session_->guarded([&] {
+      session_->issue_postponed();
+      const Collective meeting{.kind = Kind::all_gather, .label = "a new communicator"};
+      Signature mine(meeting);
+      mine.color = color;
+      mine.key = key;
+      const std::vector<Signature> all = compare_with_all(meeting, mine);  // This leaves nothing outstanding.
+
+      std::vector<int> fellows;
+      for (int rank = 0; rank < size(); ++rank) {
+        if (all[rank].color == color) fellows.push_back(rank);
+      }
+      const int nccl_color = fellows.size() == 1 ? NCCL_SPLIT_NOCOLOR : fellows.front();
+      std::ranges::stable_sort(fellows, {}, [&](int rank) { return all[rank].key; });
+      for (int& fellow : fellows) fellow = members_[fellow];
+      session_->awaiting({peers(), describe(meeting), false}, [&] {
+        ncclComm_t child = session_->split(handle_, nccl_color, key);
+        result = child ? std::make_unique<NcclCommunicator>(session_, child, fellows) : make_solo_communicator(device_);
+      });
+    });
+    return result;
+  }
+
+  void abandon() noexcept override {
+    if (busy()) session_->abort();
+  }
+
+  void close(Deadline /*deadline*/) override {
+    session_->guarded([&] {
+      check(!busy(), "rank {} started a collective and never waited for it.", session_->rank());
+      session_->close();
+    });
+  }
+
+ private:
+  struct Flight {
+    const Collective* collective = nullptr;  ///< Null while the flight is free.
+    Event done;
+  };
+
+  bool busy() const { return std::ranges::count(flights_, nullptr, &Flight::collective) < std::ssize(flights_); }
+
+  std::vector<int> peers() const {
+    std::vector<int> peers = members_;
+    std::erase(peers, session_->rank());
+    return peers;
+  }
+
+  void issue() {
+    session_->issue(handle_, [&] {
+      for (const Flight* flight : unissued_) call_nccl(*flight->collective, rank_, size(), handle_, stream_);
+    });
+    for (Flight* flight : unissued_) flight->done.record(stream_);
+    unissued_.clear();
+  }
+
+  void issue_paired() {
+    if (!device_.graphs().capturing()) compare_with_senders();
+    issue();
+  }
+
+  /// Copies `signatures` to the GPU, lets `calls` move them between ranks, and copies them back.
+  void exchange(std::vector<Signature>& signatures, const NcclSession::Awaited& awaited,
+                const std::function<void(Signature*)>& calls) {
+    const size_t bytes = signatures.size() * sizeof(Signature);
+    const auto memory = device_.allocate(bytes);
+    device_.upload(memory.get(), signatures.data(), bytes);
+    // With all earlier work done, whatever time passes from here on is a peer's.
+    fence_.order(stream_, device_.stream());
+    device_.synchronize();
+    session_->awaiting(awaited, [&] {
+      session_->issue(handle_, [&] { calls(reinterpret_cast<Signature*>(memory.get())); });
+      fence_.order(stream_, device_.stream());
+      device_.download(signatures.data(), memory.get(), bytes);
+    });
+  }
+
+  void check_match(const Signature& theirs, int peer, const Signature& mine) const {
+    if (theirs.hash == mine.hash) return;
+    fail("{}", describe_mismatch(members_[peer], theirs.text, session_->rank(), mine.text));
+  }
+
+  std::vector<Signature> compare_with_all(const Collective& collective, const Signature& mine) {
+    std::vector<Signature> all(size(), mine);
+    exchange(all, {peers(), describe(collective)}, [&](Signature* slots) {
+      check_nccl(ncclAllGather(slots + rank_, slots, sizeof(Signature), ncclUint8, handle_, stream_));
+    });
+    for (int peer = 0; peer < size(); ++peer) check_match(all[peer], peer, mine);
+    return all;
+  }
+
+  void compare_with_senders() {
+    NcclSession::Awaited awaited{.what = describe(*unissued_.front()->collective), .together = false};
+    std::vector<Signature> signatures;
+    for (const Flight* flight : unissued_) {
+      signatures.emplace_back(*flight->collective);
+      const int peer = members_[flight->collective->peer];
+      if (std::ranges::count(awaited.ranks, peer) == 0) awaited.ranks.push_back(peer);
+    }
+    exchange(signatures, awaited, [&](Signature* slot) {
+      for (const Flight* flight : unissued_) {
+        const int peer = flight->collective->peer;
+        check_nccl(flight->collective->kind == Kind::send
+                       ? ncclSend(slot++, sizeof(Signature), ncclUint8, peer, handle_, stream_)
+                       : ncclRecv(slot++, sizeof(Signature), ncclUint8, peer, handle_, stream_));
+      }
+    });
+    for (size_t i = 0; i < unissued_.size(); ++i) {
+      check_match(signatures[i], unissued_[i]->collective->peer, Signature(*unissued_[i]->collective));
+    }
+  }
+
+  std::shared_ptr<NcclSession> session_;
+  CudaDevice& device_ = session_->device();
+  cudaStream_t stream_ = device_.communication_stream();
+  ncclComm_t handle_;
+  std::vector<int> members_;  ///< Their ranks in the job.
+  int rank_;
+  std::deque<Flight> flights_;  ///< A ticket is an index.
+  std::vector<Flight*> unissued_;
+  Event fence_;
+};
+
+}  // namespace
+
+std::string nccl_unique_id() {
+  ncclUniqueId id;
+  check_nccl(ncclGetUniqueId(&id));
+  return {id.internal, sizeof id.internal};
+}
+
+std::unique_ptr<Communicator> make_nccl_communicator(Device& device, const std::string& unique_id, int rank,
+                                                     const std::shared_ptr<Job>& job,
+                                                     std::chrono::duration<double> timeout) {
+  if (job->size() == 1) return make_solo_communicator(device);
+  ncclUniqueId id;
+  check(unique_id.size() == sizeof id.internal, "an NCCL id has {} bytes, not {}.", sizeof id.internal,
+        unique_id.size());
+  unique_id.copy(id.internal, sizeof id.internal);
+
+  std::vector<int> members(job->size());
+  std::iota(members.begin(), members.end(), 0);
+  NcclSession::Awaited awaited{members, "connecting over NCCL", false};
+  std::erase(awaited.ranks, rank);
+  const auto session = std::make_shared<NcclSession>(device, rank, job, timeout);
+  ncclComm_t world = nullptr;
+  session->awaiting(awaited, [&] { world = session->connect(id); });
+  return std::make_unique<NcclCommunicator>(session, world, std::move(members));
+}
+
+}  // namespace weft

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <nccl.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "weft/mesh/job.h"
+#include "weft/runtime/cuda/cuda_device.h"
+
+namespace weft {
+
+/// Throws unless `status` is success, or says that the call is still in progress.
+void check_nccl(ncclResult_t status);
+
+/// One rank's NCCL communicators, which live and die together. They are non-blocking, so the thread is never inside
+/// NCCL for long, and the session is the device's watchdog: any wait of the host can end in an abort.
+class NcclSession {
+ public:
+  /// Whom the host is waiting for, and in what.
+  struct Awaited {
+    std::vector<int> ranks;  ///< In the job.
+    std::string what;
+    bool together = true;  ///< Whether none of the ranks can be done with it before this one.
+  };
+
+  NcclSession(Device& device, int rank, std::shared_ptr<Job> job, std::chrono::duration<double> timeout);
+  NcclSession(const NcclSession&) = delete;
+  NcclSession& operator=(const NcclSession&) = delete;
+  ~NcclSession();
+
+  CudaDevice& device() const { return *device_; }
+  int rank() const { return rank_; }
+
+  /// Each is called by all the ranks concerned. The session owns the result.
+  ncclComm_t connect(const ncclUniqueId& id);
+  ncclComm_t split(ncclComm_t parent, int color, int key);
+
+  /// Makes the NCCL calls in `calls` as one group. On return its kernel is on the stream.
+  void issue(ncclComm_t communicator, const std::function<void()>& calls);
+
+  /// Calls `body`, and names `awaited` if one of its waits is in vain.
+  void awaiting(const Awaited& awaited, const std::function<void()>& body);
+  /// Calls `body`. An error from it ends the job and the session.
+  void guarded(const std::function<void()>& body);
+
+  /// Keeps `issue` for the next call of `issue_postponed`.
+  void postpone(std::function<void()> issue) { postponed_ = std::move(issue); }
+  void issue_postponed();
+
+  void abort() noexcept;
+  void close();
+
+ private:
+  /// Waits until no call on `communicator` is in progress.
+  void settle(ncclComm_t communicator);
+  void watch(std::chrono::duration<double> waited);
+
+  std::shared_ptr<CudaDevice> device_;
+  int rank_;
+  std::shared_ptr<Job> job_;
+  std::chrono::duration<double> timeout_;
+  std::vector<ncclComm_t> communicators_;
+  ncclComm_t child_ = nullptr;  ///< NCCL writes the result of a split here, later, from a thread of its own.
+  const Awaited* awaited_ = nullptr;
+  std::function<void()> postponed_;
+  bool ended_ = false;
+};
+
+}  // namespace weft

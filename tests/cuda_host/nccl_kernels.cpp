@@ -1,0 +1,143 @@
+#include "tests/cuda_host/nccl_kernels.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "weft/runtime/dtype.h"
+
+namespace weft::cuda_host {
+namespace {
+
+using CallKind = NcclCall::Kind;
+using Bytes = std::vector<std::byte>;
+
+size_t bytes_of(const NcclCall& call) {
+  return call.count * (call.type == ncclUint8 ? 1 : call.type == ncclBfloat16 ? 2 : 4);
+}
+
+Bytes read(const void* data, size_t offset, size_t bytes) {
+  const std::byte* first = static_cast<const std::byte*>(data) + offset;
+  return {first, first + bytes};
+}
+
+/// Piece `piece` of every input, summed as a ring does: starting from some rank, and rounded at each hop.
+Bytes ring_sum(const std::vector<std::shared_ptr<NcclCall>>& calls, size_t piece) {
+  const NcclCall& any = *calls[0];
+  require(any.type == ncclFloat32 || any.type == ncclBfloat16, "only sums of floats are modelled.");
+  const auto input = [&](size_t hop) {
+    return read(calls[(piece + hop) % calls.size()]->input, piece * bytes_of(any), bytes_of(any));
+  };
+  Bytes sum = input(1);
+  for (size_t hop = 2; hop <= calls.size(); ++hop) {
+    const Bytes next = input(hop);
+    for (size_t i = 0; i < any.count; ++i) {
+      if (any.type == ncclFloat32) {
+        reinterpret_cast<float*>(sum.data())[i] += reinterpret_cast<const float*>(next.data())[i];
+      } else {
+        BFloat16& value = reinterpret_cast<BFloat16*>(sum.data())[i];
+        value = to_bfloat16(to_float(value) + to_float(reinterpret_cast<const BFloat16*>(next.data())[i]));
+      }
+    }
+  }
+  return sum;
+}
+
+void run_collective(const std::vector<std::shared_ptr<NcclCall>>& calls) {
+  const NcclCall& first = *calls[0];
+  for (const auto& call : calls) {
+    require(
+        call->kind == first.kind && call->count == first.count && call->type == first.type && call->root == first.root,
+        "ranks made different NCCL calls, or gave different counts, types or roots.");
+  }
+  Bytes result;
+  if (first.kind == CallKind::all_gather) {
+    for (const auto& call : calls) std::ranges::copy(read(call->input, 0, bytes_of(first)), back_inserter(result));
+  } else if (first.kind == CallKind::broadcast) {
+    result = read(calls[first.root]->input, 0, bytes_of(first));
+  } else if (first.kind != CallKind::reduce_scatter) {
+    result = ring_sum(calls, 0);
+  }
+  for (int rank = 0; rank < std::ssize(calls); ++rank) {
+    if (first.kind == CallKind::reduce_scatter) result = ring_sum(calls, rank);
+    if (first.kind != CallKind::reduce || rank == first.root) {
+      std::ranges::copy(result, static_cast<std::byte*>(calls[rank]->output));
+    }
+    calls[rank]->done = true;
+  }
+}
+
+std::shared_ptr<NcclCall> take_oldest(Clique::Queue& queue) {
+  auto call = std::move(queue.front());
+  queue.pop_front();
+  return call;
+}
+
+/// Brings a call to its partners, and runs it if it is the last of them.
+void arrive(const Endpoint& endpoint, const std::shared_ptr<NcclCall>& call) {
+  Clique& clique = *endpoint.clique;
+  if (call->kind == CallKind::send || call->kind == CallKind::receive) {
+    const bool sending = call->kind == CallKind::send;
+    const auto pair = sending ? std::pair(endpoint.rank, call->root) : std::pair(call->root, endpoint.rank);
+    (sending ? clique.sends : clique.receives)[pair].push_back(call);
+    if (clique.sends[pair].empty() || clique.receives[pair].empty()) return;
+    const auto send = take_oldest(clique.sends[pair]), receive = take_oldest(clique.receives[pair]);
+    require(send->count == receive->count && send->type == receive->type, "a send and its receive differ.");
+    std::memcpy(receive->output, send->input, bytes_of(*send));
+    send->done = receive->done = true;
+    return;
+  }
+  clique.collectives[endpoint.rank].push_back(call);
+  for (int rank = 0; rank < clique.size; ++rank) {
+    if (clique.collectives[rank].empty()) return;
+  }
+  std::vector<std::shared_ptr<NcclCall>> calls(clique.size);
+  for (int rank = 0; rank < clique.size; ++rank) calls[rank] = take_oldest(clique.collectives[rank]);
+  run_collective(calls);
+}
+
+}  // namespace
+
+void abort_kernels(Endpoint& endpoint) {
+  endpoint.aborted = true;
+  Clique& clique = *endpoint.clique;
+  clique.collectives.erase(endpoint.rank);
+  std::erase_if(clique.sends, [&](const auto& queue) { return queue.first.first == endpoint.rank; });
+  std::erase_if(clique.receives, [&](const auto& queue) { return queue.first.second == endpoint.rank; });
+}
+
+void check_buffers(const Endpoint& endpoint, const NcclCall& call) {
+  const bool root = call.root == endpoint.rank;
+  const bool reads = call.kind != CallKind::receive && (call.kind != CallKind::broadcast || root);
+  const bool writes = call.kind != CallKind::send && (call.kind != CallKind::reduce || root);
+  const size_t piece = bytes_of(call), whole = piece * endpoint.clique->size;
+  const size_t input_bytes = call.kind == CallKind::reduce_scatter ? whole : piece;
+  const size_t output_bytes = call.kind == CallKind::all_gather ? whole : piece;
+  const auto on_gpu = [&](const void* address, size_t bytes) {
+    const Block* block = machine().block_of(address, bytes);
+    return block && block->kind == Block::Kind::device && block->gpu == endpoint.gpu;
+  };
+  require((!reads || on_gpu(call.input, input_bytes)) && (!writes || on_gpu(call.output, output_bytes)),
+          "an NCCL buffer is not on the communicator's GPU.");
+
+  const auto *input = static_cast<const std::byte*>(call.input), *output = static_cast<const std::byte*>(call.output);
+  if (!reads || !writes || input + input_bytes <= output || output + output_bytes <= input) return;
+  const size_t own = endpoint.rank * piece;
+  require(input + (input_bytes > piece ? own : 0) == output + (output_bytes > piece ? own : 0),
+          "NCCL buffers overlap, and not at the in-place offset.");
+}
+
+Step make_nccl_kernel(std::shared_ptr<Endpoint> endpoint, std::vector<NcclCall> calls) {
+  static std::set<int> busy_gpus;
+  return [endpoint = std::move(endpoint), calls = std::move(calls), running = Clique::Queue()]() mutable {
+    if (running.empty() && endpoint->aborted) return true;
+    if (running.empty()) {
+      require(busy_gpus.insert(endpoint->gpu).second, "two NCCL kernels ran at once on one GPU, which can deadlock.");
+      for (const NcclCall& call : calls) arrive(*endpoint, running.emplace_back(std::make_shared<NcclCall>(call)));
+    }
+    if (!endpoint->aborted && !std::ranges::all_of(running, &NcclCall::done)) return false;
+    busy_gpus.erase(endpoint->gpu);
+    return true;
+  };
+}
+
+}  // namespace weft::cuda_host

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <nccl.h>
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "tests/cuda_host/machine.h"
+
+namespace weft::cuda_host {
+
+/// One NCCL call on one rank.
+struct NcclCall {
+  enum class Kind { all_gather, reduce_scatter, all_reduce, reduce, broadcast, send, receive };
+
+  Kind kind;
+  const void* input;
+  void* output;
+  size_t count;
+  ncclDataType_t type;
+  int root;  ///< Or the peer.
+  bool done = false;
+};
+
+/// What the ranks of one communicator share.
+struct Clique {
+  using Queue = std::deque<std::shared_ptr<NcclCall>>;
+
+  struct Split {
+    std::string name;
+    int arrived = 0;
+    std::map<int, std::set<std::pair<int, int>>> members;  ///< By color, their keys and ranks.
+  };
+
+  int size = 0;
+  std::map<int, int> gpus;  ///< Of the ranks that have joined.
+  std::map<int, Split> splits;
+
+  // The calls of running kernels that still lack a partner.
+  std::map<int, Queue> collectives;
+  std::map<std::pair<int, int>, Queue> sends, receives;  ///< By sender and receiver.
+};
+
+/// One rank's end of a communicator. Kernels and graphs keep it alive.
+struct Endpoint {
+  std::shared_ptr<Clique> clique;
+  int rank = 0;
+  int gpu = 0;
+  bool aborted = false;
+};
+
+/// Checks that the buffers are on the rank's GPU, and either apart or in place at the documented offset.
+void check_buffers(const Endpoint& endpoint, const NcclCall& call);
+
+/// A group's kernel. It holds its stream until the peers' kernels run too, or it is aborted.
+Step make_nccl_kernel(std::shared_ptr<Endpoint> endpoint, std::vector<NcclCall> calls);
+
+/// Makes a rank's kernels quit. Its peers' go on waiting.
+void abort_kernels(Endpoint& endpoint);
+
+}  // namespace weft::cuda_host

@@ -1,0 +1,208 @@
+// Streams, events and graphs.
+
+#include "tests/cuda_host/streams.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "tests/cuda_host/machine.h"
+
+struct CUgraph_st {
+  struct Node {
+    weft::cuda_host::Step step;
+    int lane = 0;
+    std::set<size_t> after;
+  };
+  std::vector<Node> nodes;
+};
+
+struct CUgraphExec_st : CUgraph_st {};
+
+struct weft::cuda_host::Capture {
+  CUgraph_st graph;
+  std::map<cudaStream_t, std::set<size_t>> frontiers;  ///< Of the streams that have joined, as nodes.
+  cudaError_t status = cudaSuccess;
+
+  cudaError_t spoil(cudaError_t cause) {
+    status = cudaErrorStreamCaptureInvalidated;
+    return cause;
+  }
+
+  /// Whether every node leads to one of `last`.
+  bool ends_in(std::set<size_t> last) const {
+    for (size_t node = graph.nodes.size(); node-- > 0;) {
+      if (!last.contains(node)) return false;
+      last.insert(graph.nodes[node].after.begin(), graph.nodes[node].after.end());
+    }
+    return true;
+  }
+};
+
+struct CUevent_st {
+  int gpu = 0;
+  weft::cuda_host::Frontier frontier;
+  std::weak_ptr<weft::cuda_host::Capture> capture;
+  std::optional<std::set<size_t>> nodes;  ///< If it was last recorded in a capture.
+};
+
+namespace weft::cuda_host {
+namespace {
+
+thread_local std::weak_ptr<Capture> capture_of_thread;
+
+}  // namespace
+
+bool spoils_capture() {
+  const auto capture = capture_of_thread.lock();
+  if (capture) capture->spoil(cudaErrorStreamCaptureUnsupported);
+  return capture != nullptr;
+}
+
+cudaError_t submit(cudaStream_t stream, Step step) {
+  if (!machine().streams.contains(stream)) return cudaErrorInvalidResourceHandle;
+  if (const auto& capture = stream->capture) {
+    std::set<size_t>& frontier = capture->frontiers[stream];
+    capture->graph.nodes.push_back({std::move(step), stream->lane, frontier});
+    frontier = {capture->graph.nodes.size() - 1};
+    return capture->status;
+  }
+  stream->frontier = {machine().add(std::move(step), stream->lane, stream->frontier)};
+  return cudaSuccess;
+}
+
+cudaError_t enqueue(cudaStream_t stream, std::function<void()> work) {
+  const auto lock = lock_machine();
+  if (stream == nullptr || stream->gpu != current_gpu()) return cudaErrorInvalidResourceHandle;
+  return submit(stream, at_once(std::move(work)));
+}
+
+}  // namespace weft::cuda_host
+
+using namespace weft::cuda_host;
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* pStream, unsigned /*flags*/, int /*priority*/) {
+  const auto lock = lock_machine();
+  static int lanes = 0;
+  machine().streams.insert(*pStream = new CUstream_st{current_gpu(), ++lanes});
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  const auto lock = lock_machine();
+  machine().streams.erase(stream);
+  delete stream;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  const auto lock = lock_machine();
+  if (spoils_capture()) return cudaErrorStreamCaptureUnsupported;
+  machine().wait_until([frontier = stream->frontier] { return reached(frontier); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  const auto lock = lock_machine();
+  if (spoils_capture()) return cudaErrorStreamCaptureUnsupported;
+  Frontier all;
+  for (cudaStream_t stream : machine().streams) {
+    if (stream->gpu == current_gpu()) all.insert(stream->frontier.begin(), stream->frontier.end());
+  }
+  machine().wait_until([&] { return reached(all); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  *event = new CUevent_st{current_gpu()};
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  const auto lock = lock_machine();
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  const auto lock = lock_machine();
+  if (event->gpu != stream->gpu) return cudaErrorInvalidResourceHandle;
+  *event = {event->gpu, stream->frontier, stream->capture};
+  if (stream->capture) event->nodes = stream->capture->frontiers[stream];
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  const auto lock = lock_machine();
+  const auto capture = event->capture.lock();
+  if (stream->capture && stream->capture != capture) return stream->capture->spoil(cudaErrorStreamCaptureIsolation);
+  if (!event->nodes) {
+    stream->frontier.insert(event->frontier.begin(), event->frontier.end());
+    return cudaSuccess;
+  }
+  if (!capture) return cudaErrorCapturedEvent;
+  stream->capture = capture;
+  capture->frontiers[stream].insert(event->nodes->begin(), event->nodes->end());
+  return capture->status;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  const auto lock = lock_machine();
+  if (spoils_capture()) return cudaErrorStreamCaptureUnsupported;
+  if (event->nodes) return cudaErrorCapturedEvent;
+  const auto done = [&] { return reached(event->frontier); };
+  return done() || (!machine().one_in(4) && machine().run_until(done)) ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
+  const auto lock = lock_machine();
+  require(mode == cudaStreamCaptureModeThreadLocal,
+          "a capture that isn't thread-local restricts other ranks' threads.");
+  if (stream->capture) return cudaErrorIllegalState;
+  capture_of_thread = stream->capture = std::make_shared<Capture>();
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* pGraph) {
+  const auto lock = lock_machine();
+  const auto capture = stream->capture;
+  *pGraph = nullptr;
+  if (!capture || capture != capture_of_thread.lock()) return cudaErrorStreamCaptureWrongThread;
+  const bool joined = capture->ends_in(capture->frontiers[stream]);
+  for (const auto& member : capture->frontiers) member.first->capture = nullptr;
+  if (capture->status != cudaSuccess) return capture->status;
+  if (!joined) return cudaErrorStreamCaptureUnjoined;
+  *pGraph = new CUgraph_st(std::move(capture->graph));
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* pGraphExec, cudaGraph_t graph, unsigned long long /*flags*/) {
+  const auto lock = lock_machine();
+  *pGraphExec = new CUgraphExec_st{*graph};
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream) {
+  const auto lock = lock_machine();
+  if (stream->capture) return stream->capture->spoil(cudaErrorStreamCaptureUnsupported);
+  std::vector<std::shared_ptr<Task>> tasks;
+  for (const auto& [step, lane, after] : graphExec->nodes) {
+    Frontier earlier = stream->frontier;
+    for (const size_t node : after) earlier.insert(tasks[node]);
+    tasks.push_back(machine().add(step, lane, earlier));
+  }
+  stream->frontier.insert(tasks.begin(), tasks.end());
+  return submit(stream, at_once([] {}));
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  const auto lock = lock_machine();
+  delete graph;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graphExec) {
+  const auto lock = lock_machine();
+  delete graphExec;
+  return cudaSuccess;
+}
