@@ -1,14 +1,15 @@
 set(cpu_sources cpu/attention.cpp cpu/attention_backward.cpp cpu/attention_plan.cpp cpu/gemm.cpp cpu/map.cpp
                 cpu/multiply.cpp cpu/norm.cpp cpu/pack.cpp cpu/random.cpp cpu/rope.cpp cpu/rows.cpp cpu/sum.cpp
-                cpu/vocabulary.cpp)
+                cpu/thread_pool.cpp cpu/vocabulary.cpp cpu/workers.cpp)
 
 weft_library(kernels
-  SOURCES kernels.cpp cpu/simd.cpp cpu/thread_pool.cpp cpu/workers.cpp ${cpu_sources}
+  SOURCES kernels.cpp cpu/simd.cpp ${cpu_sources}
   PUBLIC weft_runtime)
+target_compile_options(weft_kernels PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fopenmp-simd>)
 
 # Optimised in every build type. The two -fno flags let loops with sqrtf and with selections vectorise; they change
 # no result.
-set(cpu_options -O3 -fopenmp-simd -ffp-contract=fast -fno-math-errno -fno-trapping-math -U_GLIBCXX_ASSERTIONS)
+set(cpu_options -O3 -ffp-contract=fast -fno-math-errno -fno-trapping-math -U_GLIBCXX_ASSERTIONS)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND cpu_options -mavx2 -mfma)
 endif()

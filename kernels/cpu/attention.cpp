@@ -1,5 +1,6 @@
 #include "weft/kernels/cpu/attention_plan.h"
 #include "weft/kernels/cpu/cpu_kernels.h"
+#include "weft/kernels/cpu/lookahead.h"
 #include "weft/kernels/cpu/simd.h"
 
 namespace weft::cpu {
@@ -9,29 +10,30 @@ namespace {
 struct RunningSoftmax {
   RunningSoftmax() { std::ranges::fill(largest, -INFINITY); }
 
-  /// Replaces `scores` by their weights, 2^(rate * score - largest), and sets `decay` to what the earlier weights
-  /// must be multiplied by now that `largest` has grown.
-  void absorb(View scores, float rate) {
-    alignas(kCacheLine) float origin[kQueryBlock];
+  /// Replaces a panel of `scores` by their weights, 2^(rate * score - largest), and sets `decay` to what the earlier
+  /// weights must be multiplied by now that `largest` has grown.
+  void absorb(View scores, int64_t first, float rate) {
+    alignas(kCacheLine) float origin[kPanel];
+    alignas(kCacheLine) float added[kPanel] = {};
     std::ranges::fill(origin, -INFINITY);
     for (int64_t key = 0; key < scores.rows; ++key) {
-      const float* const row = scores.row<float>(key);
-      for_lanes(kQueryBlock, [&](int64_t i) { origin[i] = row[i] > origin[i] ? row[i] : origin[i]; });
+      const float* const row = scores.row<float>(key) + first;
+      for_lanes(kPanel, [&](int64_t i) { origin[i] = larger(origin[i], row[i]); });
     }
-    for_lanes(kQueryBlock, [&](int64_t i) {
-      const float grown = std::max(largest[i], rate * origin[i]);
+    for_lanes(kPanel, [&](int64_t i) {
+      const float grown = larger(largest[first + i], rate * origin[i]);
       origin[i] = grown > -INFINITY ? grown : 0.0F;
-      decay[i] = formulas::power_of_two(largest[i] - origin[i]);
-      largest[i] = grown;
-      sum[i] *= decay[i];
+      decay[first + i] = formulas::power_of_two(largest[first + i] - origin[i]);
+      largest[first + i] = grown;
     });
     for (int64_t key = 0; key < scores.rows; ++key) {
-      float* const row = scores.row<float>(key);
-      for_lanes(kQueryBlock, [&](int64_t i) {
+      float* const row = scores.row<float>(key) + first;
+      for_lanes(kPanel, [&](int64_t i) {
         row[i] = formulas::power_of_two(rate * row[i] - origin[i]);
-        sum[i] += row[i];
+        added[i] += row[i];
       });
     }
+    for_lanes(kPanel, [&](int64_t i) { sum[first + i] = sum[first + i] * decay[first + i] + added[i]; });
   }
 
   alignas(kCacheLine) float largest[kQueryBlock];
@@ -57,7 +59,7 @@ class AttentionForward {
         values_(Factor::packed(scratch, plan.head_dim(), plan.seq(), plan.dtype())),
         queries_(Factor::packed(scratch, kQueryBlock, plan.head_dim(), plan.dtype())),
         weights_(Factor::packed(scratch, kQueryBlock, kKeyBlock, plan.dtype())),
-        scores_(scratch.matrix(kKeyBlock, kQueryBlock)),
+        scores_(scratch.matrix(kKeyBlock, plan.query_block())),
         sums_(scratch.matrix(kQueryBlock, plan.padded_head_dim())) {}
 
   void set_keys(const View& k, const View& v) const {
@@ -67,29 +69,30 @@ class AttentionForward {
     pack_columns(v, values_);
   }
 
-  void attend(const View& q, Range queries, const View& out, float* log_sum_exp) const {
-    if (queries.size() < kQueryBlock)
-      std::fill_n(queries_.data, queries_.address(kQueryBlock) - queries_.data, std::byte{});
+  void attend(const View& q, Range queries, const View& out, float* log_sum_exp, const Lookahead& lookahead) const {
     pack_rows(plan_.rotated(q, queries, stage_), queries_);
     RunningSoftmax softmax;
+    const View sums = rows_of(sums_, {0, queries.size()});
     const Range seen = plan_.keys_seen_by(queries);
     for_pieces(seen, kKeyBlock, [&](Range keys) {
       const bool first = keys.begin == seen.begin;
-      const View scores = rows_of(scores_, {0, keys.size()});
-      multiply(keys_.after_lines(keys.begin), queries_, plan_.head_dim(), scores);
+      const View scores = block_of(scores_, {0, keys.size()}, {0, queries.size()});
+      multiply(keys_.after_lines(keys.begin), queries_, plan_.head_dim(), scores,
+               first ? lookahead.lines() : Addresses{});
       plan_.mask(scores, keys, queries);
       vectorized([&] {
-        softmax.absorb(scores, plan_.scale() * formulas::kLog2E);
-        if (!first) scale_rows(sums_, softmax.decay);
+        for (int64_t i = 0; i < queries.size(); i += kPanel)
+          softmax.absorb(scores, i, plan_.scale() * formulas::kLog2E);
+        if (!first) scale_rows(sums, softmax.decay);
       });
       pack_columns(scores, weights_);
-      multiply(weights_, values_.after_depth(keys.begin), keys.size(), accumulating(sums_, !first));
+      multiply(weights_, values_.after_depth(keys.begin), keys.size(), accumulating(sums, !first));
     });
     vectorized([&] {
-      for_lanes(kQueryBlock, [&](int64_t i) { softmax.decay[i] = 1.0F / softmax.sum[i]; });
-      scale_rows(sums_, softmax.decay);
+      for_lanes(queries.size(), [&](int64_t i) { softmax.decay[i] = 1.0F / softmax.sum[i]; });
+      scale_rows(sums, softmax.decay);
     });
-    store(out, sums_);
+    store(out, sums);
     for (int64_t i = 0; i < queries.size(); ++i) {
       log_sum_exp[i] = softmax.largest[i] * formulas::kLn2 + logf(softmax.sum[i]);
     }
@@ -118,9 +121,12 @@ void CpuKernels::attention(View q, View k, View v, View rope_table, View out, Vi
         const AttentionPlan::Task task = plan.task(index);
         const auto kv_head = [&](const View& x) { return plan.head_of(x, task, task.kv_head, {0, plan.seq()}); };
         forward.set_keys(kv_head(k), kv_head(v));
-        plan.for_query_blocks(task, [&](int64_t head, Range queries) {
-          forward.attend(plan.head_of(q, task, head, queries), queries, plan.head_of(out, task, head, queries),
-                         plan.statistics_of(log_sum_exp, task, head) + queries.begin);
+        plan.for_query_blocks(task, [&](AttentionPlan::Queries queries, AttentionPlan::Queries next) {
+          Lookahead lookahead;
+          lookahead.add(plan.head_of(out, task, queries));
+          lookahead.add(plan.head_of(q, task, next));
+          forward.attend(plan.head_of(q, task, queries), queries.positions, plan.head_of(out, task, queries),
+                         plan.statistics_of(log_sum_exp, task, queries), lookahead);
         });
       });
 }

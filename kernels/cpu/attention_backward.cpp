@@ -1,5 +1,6 @@
 #include "weft/kernels/cpu/attention_plan.h"
 #include "weft/kernels/cpu/cpu_kernels.h"
+#include "weft/kernels/cpu/lookahead.h"
 #include "weft/kernels/cpu/simd.h"
 
 namespace weft::cpu {
@@ -19,12 +20,15 @@ struct QueryBlock {
 struct SoftmaxGradient {
   /// Replaces `scores` by their probabilities, and the probabilities' gradients, `grads`, by the scores'.
   void apply(View scores, View grads, float scale) const {
+    const int64_t width = round_up(scores.cols, kPanel);
+    const float rate = scale * formulas::kLog2E;
     for (int64_t key = 0; key < scores.rows; ++key) {
       float* const p = scores.row<float>(key);
       float* const grad = grads.row<float>(key);
-      for_lanes(kQueryBlock, [&](int64_t i) {
-        p[i] = formulas::power_of_two(scale * formulas::kLog2E * p[i] - log2_sum[i]);
-        grad[i] = scale * p[i] * (grad[i] - mean_grad[i]);
+      for_lanes(width, [&](int64_t i) {
+        const float probability = formulas::power_of_two(rate * p[i] - log2_sum[i]);
+        p[i] = probability;
+        grad[i] = scale * probability * (grad[i] - mean_grad[i]);
       });
     }
   }
@@ -61,15 +65,14 @@ class AttentionBackward {
         values_(Factor::packed(scratch, plan.seq(), plan.head_dim(), plan.dtype())),
         queries_(scratch, kQueryBlock, plan.head_dim(), plan.dtype()),
         grad_out_(scratch, kQueryBlock, plan.head_dim(), plan.dtype()),
-        scores_(scratch.matrix(kKeyBlock, kQueryBlock)),
-        grad_scores_(scratch.matrix(kKeyBlock, kQueryBlock)),
-        rounded_(scratch.matrix(kKeyBlock, kQueryBlock, DType::bf16)),
+        scores_(scratch.matrix(kKeyBlock, plan.query_block())),
+        grad_scores_(scratch.matrix(kKeyBlock, plan.query_block())),
+        rounded_(scratch.matrix(kKeyBlock, plan.query_block(), DType::bf16)),
         grad_by_query_(Factor::packed(scratch, kQueryBlock, kKeyBlock, plan.dtype())),
         grad_q_(scratch.matrix(kQueryBlock, plan.padded_head_dim())),
         own_sums_(scratch.matrix(plan.parts() == 1 ? rows_of_sums(plan) : 0, plan.padded_head_dim())) {}
 
   const View& own_sums() const { return own_sums_; }
-  const AttentionPlan::Stage& stage() const { return stage_; }
 
   void set_keys(const View& k, const View& v) const {
     for_pieces({0, plan_.seq()}, kKeyBlock,
@@ -78,21 +81,18 @@ class AttentionBackward {
   }
 
   /// Writes the block's grad_q, and adds its share of dK and dV to `sums`.
-  void differentiate(const QueryBlock& block, const View& sums) const {
+  void differentiate(const QueryBlock& block, const View& sums, const Lookahead& lookahead) const {
     const Range queries = block.positions;
-    if (queries.size() < kQueryBlock) {
-      for (const Factor& factor : {queries_.by_rows, grad_out_.by_rows}) {
-        std::fill_n(factor.data, factor.address(kQueryBlock) - factor.data, std::byte{});
-      }
-    }
     queries_.pack(plan_.rotated(block.q, queries, stage_));
     grad_out_.pack(block.grad_out);
     const SoftmaxGradient softmax = softmax_gradient(block);
     const Range seen = plan_.keys_seen_by(queries);
     for_pieces(seen, kKeyBlock, [&](Range keys) {
-      const View scores = rows_of(scores_, {0, keys.size()});
-      const View grads = rows_of(grad_scores_, {0, keys.size()});
-      multiply(keys_.by_rows.after_lines(keys.begin), queries_.by_rows, plan_.head_dim(), scores);
+      const bool first = keys.begin == seen.begin;
+      const View scores = block_of(scores_, {0, keys.size()}, {0, queries.size()});
+      const View grads = block_of(grad_scores_, {0, keys.size()}, {0, queries.size()});
+      multiply(keys_.by_rows.after_lines(keys.begin), queries_.by_rows, plan_.head_dim(), scores,
+               first ? lookahead.lines() : Addresses{});
       multiply(values_.after_lines(keys.begin), grad_out_.by_rows, plan_.head_dim(), grads);
       plan_.mask(scores, keys, queries);
       vectorized([&] { softmax.apply(scores, grads, plan_.scale()); });
@@ -101,20 +101,21 @@ class AttentionBackward {
       multiply(by_key(grads), queries_.by_columns, queries.size(), accumulating(rows_of(sums, keys)));
       pack_columns(grads, grad_by_query_);
       multiply(grad_by_query_, keys_.by_columns.after_depth(keys.begin), keys.size(),
-               accumulating(grad_q_, keys.begin != seen.begin));
+               accumulating(rows_of(grad_q_, {0, queries.size()}), !first));
     });
-    plan_.store_unrotated(block.grad_q, grad_q_, queries, stage_);
+    plan_.store_unrotated(block.grad_q, grad_q_, queries);
   }
 
  private:
   SoftmaxGradient softmax_gradient(const QueryBlock& block) const {
     SoftmaxGradient result;
+    const View out = load(block.out, stage_.floats);
+    const View grad_out = load(block.grad_out, grad_q_);
     vectorized([&] {
-      const Range cols{0, plan_.head_dim()};
-      for (int64_t query = 0; query < block.q.rows; ++query) {
-        const float* const out = load(block.out, query, cols, stage_.rows.row<float>(0));
-        const float* const grad = load(block.grad_out, query, cols, stage_.rows.row<float>(1));
-        result.mean_grad[query] = sum_of(cols.size(), [&](int64_t i) { return out[i] * grad[i]; });
+      for (int64_t query = 0; query < out.rows; ++query) {
+        const float* const values = out.row<float>(query);
+        const float* const grad = grad_out.row<float>(query);
+        result.mean_grad[query] = sum_of(out.cols, [&](int64_t i) { return values[i] * grad[i]; });
         result.log2_sum[query] = block.log_sum_exp[query] * formulas::kLog2E;
       }
     });
@@ -124,7 +125,7 @@ class AttentionBackward {
   /// A block of scores as a left factor with a line for each key.
   Factor by_key(const View& block) const {
     if (plan_.dtype() == DType::f32) return Factor::in_place(block);
-    store(rows_of(rounded_, {0, block.rows}), block);
+    store(block_of(rounded_, {0, block.rows}, {0, round_up(block.cols, kPanel)}), block);
     return Factor::in_place(rounded_);
   }
 
@@ -152,8 +153,8 @@ void CpuKernels::attention_backward(View grad_out, View q, View k, View v, View 
   const auto kv_head = [&](const View& x, const AttentionPlan::Task& task) {
     return plan.head_of(x, task, task.kv_head, all);
   };
-  const auto finish = [&](const AttentionPlan::Task& task, const View& sums, const AttentionPlan::Stage& stage) {
-    plan.store_unrotated(kv_head(grad_k, task), sums, all, stage);
+  const auto finish = [&](const AttentionPlan::Task& task, const View& sums) {
+    plan.store_unrotated(kv_head(grad_k, task), sums, all);
     store(kv_head(grad_v, task), rows_of(sums, value_rows(sums, all)));
   };
 
@@ -169,25 +170,26 @@ void CpuKernels::attention_backward(View grad_out, View q, View k, View v, View 
         const View sums = plan.parts() > 1 ? shared_sums(index) : backward.own_sums();
         set_to_zero(sums);
         backward.set_keys(kv_head(k, task), kv_head(v, task));
-        plan.for_query_blocks(task, [&](int64_t head, Range queries) {
-          const auto block = [&](const View& x) { return plan.head_of(x, task, head, queries); };
-          backward.differentiate({queries, block(q), block(out), block(grad_out), block(grad_q),
-                                  plan.statistics_of(log_sum_exp, task, head) + queries.begin},
-                                 sums);
+        plan.for_query_blocks(task, [&](AttentionPlan::Queries queries, AttentionPlan::Queries next) {
+          const auto block = [&](const View& x) { return plan.head_of(x, task, queries); };
+          Lookahead lookahead;
+          lookahead.add(block(grad_q));
+          for (const View& x : {q, grad_out, out}) lookahead.add(plan.head_of(x, task, next));
+          backward.differentiate({queries.positions, block(q), block(out), block(grad_out), block(grad_q),
+                                  plan.statistics_of(log_sum_exp, task, queries)},
+                                 sums, lookahead);
         });
-        if (plan.parts() == 1) finish(task, sums, backward.stage());
+        if (plan.parts() == 1) finish(task, sums);
       });
   if (plan.parts() == 1) return;
 
-  workers_.run(
-      plan.tasks() / plan.parts(), [&](Scratch& scratch) { return plan.stage(scratch); },
-      [&](int64_t whole, const AttentionPlan::Stage& stage) {
-        const int64_t first = whole * plan.parts();
-        for (int64_t part = 1; part < plan.parts(); ++part) {
-          store(accumulating(shared_sums(first)), shared_sums(first + part));
-        }
-        finish(plan.task(first), shared_sums(first), stage);
-      });
+  workers_.run(plan.tasks() / plan.parts(), [&](int64_t whole) {
+    const int64_t first = whole * plan.parts();
+    for (int64_t part = 1; part < plan.parts(); ++part) {
+      store(accumulating(shared_sums(first)), shared_sums(first + part));
+    }
+    finish(plan.task(first), shared_sums(first));
+  });
 }
 
 }  // namespace weft::cpu

@@ -14,11 +14,13 @@ AttentionPlan::AttentionPlan(const View& q, const View& k, const View& rope_tabl
       dtype_(factor_type(q.dtype)),
       sequences_(q.rows / options.seq),
       heads_(q.cols / options.head_dim),
-      kv_heads_(k.cols / options.head_dim) {
+      kv_heads_(k.cols / options.head_dim),
+      // Half of a block on the diagonal is masked, which matters more than its size where sequences are short.
+      query_block_(options.seq <= 512 ? kQueryBlock / 2 : kQueryBlock) {
   // Each part packs the keys again, so take no more than share out evenly, or nearly so.
   const int64_t wholes = tasks();
   parts_ = std::min({threads / std::gcd(wholes, int64_t{threads}), ceil_div(int64_t{4} * threads, wholes),
-                     ceil_div(seq(), kQueryBlock)});
+                     ceil_div(seq(), query_block_)});
 }
 
 Range AttentionPlan::keys_seen_by(Range queries) const {
@@ -27,19 +29,20 @@ Range AttentionPlan::keys_seen_by(Range queries) const {
 }
 
 void AttentionPlan::mask(const View& scores, Range keys, Range queries) const {
-  if (formulas::keys_seen_by(options_, queries.end - 1).begin <= keys.begin &&
-      keys.end <= formulas::keys_seen_by(options_, queries.begin).end) {
-    return;
-  }
-  vectorized([&] {
-    for (int64_t key = keys.begin; key < keys.end; ++key) {
-      const formulas::Interval seeing = formulas::queries_seeing(options_, key);
+  const auto mask_keys = [&, options = options_](Range masked) {
+    const auto width = static_cast<int32_t>(round_up(queries.size(), kPanel));
+    for (int64_t key = std::max(masked.begin, keys.begin); key < std::min(masked.end, keys.end); ++key) {
+      const formulas::Interval seeing = formulas::queries_seeing(options, key);
       const auto begin = static_cast<int32_t>(seeing.begin - queries.begin);
       const auto end = static_cast<int32_t>(seeing.end - queries.begin);
       float* const row = scores.row<float>(key - keys.begin);
 #pragma omp simd
-      for (int32_t i = 0; i < int32_t{kQueryBlock}; ++i) row[i] = begin <= i && i < end ? row[i] : -INFINITY;
+      for (int32_t i = 0; i < width; ++i) row[i] = begin <= i && i < end ? row[i] : -INFINITY;
     }
+  };
+  vectorized([&] {
+    mask_keys({0, formulas::keys_seen_by(options_, queries.end - 1).begin});
+    mask_keys({formulas::keys_seen_by(options_, queries.begin).end, seq()});
   });
 }
 
@@ -50,16 +53,17 @@ View AttentionPlan::head_of(const View& x, const Task& task, int64_t head, Range
 
 View AttentionPlan::rotated(const View& head, Range positions, const Stage& stage) const {
   if (!rope_table_) return head;
-  const View result = rows_of(stage.rows, {0, head.rows});
-  rotate_heads(head, rope_table_, result, {.first_token = positions.begin}, stage.buffer);
-  return result;
+  const View floats = rotate_head(head, rope_table_, {.first_token = positions.begin}, stage.floats);
+  if (dtype_ == DType::f32) return floats;
+  const View rounded = rows_of(stage.rounded, {0, head.rows});
+  store(rounded, floats);
+  return rounded;
 }
 
-void AttentionPlan::store_unrotated(const View& out, const View& gradient, Range positions, const Stage& stage) const {
+void AttentionPlan::store_unrotated(const View& out, const View& gradient, Range positions) const {
   const View head = block_of(gradient, {0, out.rows}, {0, out.cols});
-  if (rope_table_)
-    rotate_heads(head, rope_table_, head, {.first_token = positions.begin, .inverse = true}, stage.buffer);
-  store(out, head);
+  store(out,
+        rope_table_ ? rotate_head(head, rope_table_, {.first_token = positions.begin, .inverse = true}, head) : head);
 }
 
 }  // namespace weft::cpu

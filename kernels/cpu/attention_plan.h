@@ -10,7 +10,7 @@
 namespace weft::cpu {
 
 inline constexpr int64_t kKeyBlock = 64;
-inline constexpr int64_t kQueryBlock = 32;
+inline constexpr int64_t kQueryBlock = 64;  ///< At most.
 
 /// The shapes of one call, its cutting into tasks, and the steps that forward and backward share.
 class AttentionPlan {
@@ -21,10 +21,15 @@ class AttentionPlan {
     int64_t part;  ///< Where there are too few KV heads for the threads, each one's queries are dealt to `parts()`.
   };
 
+  struct Queries {
+    int64_t head;
+    Range positions;
+  };
+
   /// Room to rotate a block of one head.
   struct Stage {
-    View rows;
-    float* buffer;
+    View floats;
+    View rounded;
   };
 
   AttentionPlan(const View& q, const View& k, const View& rope_table, const AttentionOptions& options, int threads);
@@ -33,6 +38,7 @@ class AttentionPlan {
   int64_t head_dim() const { return options_.head_dim; }
   int64_t padded_head_dim() const { return round_up(head_dim(), kPanel); }
   float scale() const { return formulas::score_scale(options_); }
+  int64_t query_block() const { return query_block_; }
   DType dtype() const { return dtype_; }  ///< Of the factors.
 
   int64_t parts() const { return parts_; }
@@ -40,19 +46,23 @@ class AttentionPlan {
   Task task(int64_t index) const { return {index / parts_ / kv_heads_, index / parts_ % kv_heads_, index % parts_}; }
 
   Stage stage(Scratch& scratch) const {
-    return {scratch.matrix(std::max(kKeyBlock, kQueryBlock), head_dim()), scratch.take<float>(head_dim())};
+    constexpr int64_t kRows = std::max(kKeyBlock, kQueryBlock);
+    return {scratch.matrix(kRows, head_dim()), scratch.matrix(kRows, head_dim(), DType::bf16)};
   }
 
-  /// Calls body(head, queries) for each of the task's blocks of queries.
+  /// Calls body(block, next) for each of the task's blocks of queries. After the last, `next` has no positions.
   template <class Body>
   void for_query_blocks(const Task& task, const Body& body) const {
     const formulas::Interval heads = formulas::heads_reading(options_, task.kv_head, heads_);
-    int64_t turn = 0;
-    for_pieces({0, seq()}, kQueryBlock, [&](Range queries) {
-      for (int64_t head = heads.begin; head < heads.end; ++head) {
-        if (turn++ % parts_ == task.part) body(head, queries);
-      }
-    });
+    if (heads.empty()) return;
+    const int64_t count = heads.end - heads.begin;
+    const auto block = [&](int64_t index) {
+      const int64_t begin = std::min(seq(), index / count * query_block_);
+      return Queries{heads.begin + index % count, {begin, std::min(seq(), begin + query_block_)}};
+    };
+    for (int64_t index = task.part; block(index).positions.size() > 0; index += parts_) {
+      body(block(index), block(index + parts_));
+    }
   }
 
   /// The keys that any of `queries` sees, from the start of a panel.
@@ -65,12 +75,14 @@ class AttentionPlan {
   View head_of(const View& x, const Task& task, int64_t head, Range positions) const;
   /// `head`, whose rows are at `positions`, rotated into `stage` if there is a table.
   View rotated(const View& head, Range positions, const Stage& stage) const;
-  /// Writes the f32 gradient of a rotated head as that of the head itself.
-  void store_unrotated(const View& out, const View& gradient, Range positions, const Stage& stage) const;
+  /// Writes the f32 gradient of a rotated head, which it overwrites, as that of the head itself.
+  void store_unrotated(const View& out, const View& gradient, Range positions) const;
 
-  /// A head's entries of log_sum_exp, by position.
-  float* statistics_of(const View& log_sum_exp, const Task& task, int64_t head) const {
-    return log_sum_exp.row<float>(0) + (task.sequence * heads_ + head) * seq();
+  View head_of(const View& x, const Task& task, Queries queries) const {
+    return head_of(x, task, queries.head, queries.positions);
+  }
+  float* statistics_of(const View& log_sum_exp, const Task& task, Queries queries) const {
+    return log_sum_exp.row<float>(0) + (task.sequence * heads_ + queries.head) * seq() + queries.positions.begin;
   }
 
  private:
@@ -80,6 +92,7 @@ class AttentionPlan {
   int64_t sequences_;
   int64_t heads_;
   int64_t kv_heads_;
+  int64_t query_block_;
   int64_t parts_ = 1;
 };
 

@@ -16,6 +16,7 @@ struct FloatTile {
   static constexpr int kLanes = kVectorLanes;
   static constexpr int kRows = kTileRows;
   using Vector [[gnu::vector_size(kLanes * kStepBytes)]] = float;
+  using Unaligned [[gnu::vector_size(kLanes * kStepBytes), gnu::aligned(4)]] = float;
 
   static void add_product(Vector& sum, float left, const Vector& right) { sum += left * right; }
 };
@@ -32,61 +33,72 @@ struct PairTile : FloatTile<16, 8> {
 using BaselineTile = FloatTile<4, 8>;
 #endif
 
+/// A product, and how far it has got.
+struct Progress {
+  Factor left;  ///< From the tile's first row on, like `out`.
+  Factor right;
+  View out;
+  int64_t steps;
+  int64_t col;
+  Addresses upcoming;
+};
+
 template <class Tile, int kVectors>
-void multiply_tile(Factor left, Factor right, int64_t first_line, int64_t steps, View out) {
+void multiply_tile(Progress& at) {
   using Vector = typename Tile::Vector;
   const std::byte* columns[kVectors];
 #pragma GCC unroll 3
-  for (int j = 0; j < kVectors; ++j) columns[j] = right.address(first_line + j * Tile::kLanes);
+  for (int j = 0; j < kVectors; ++j) columns[j] = at.right.address(at.col + j * Tile::kLanes);
 
   Vector sums[Tile::kRows][kVectors] = {};
-  for (int64_t step = 0; step < steps; ++step, left.data += left.step_stride) {
+  const auto for_sums = [&](auto body) {
+    float* row = at.out.row<float>(0) + at.col;
+    const int64_t stride = at.out.stride;
+#pragma GCC unroll 8
+    for (int i = 0; i < Tile::kRows; ++i, row += stride) {
+#pragma GCC unroll 3
+      for (int j = 0; j < kVectors; ++j)
+        body(sums[i][j], *reinterpret_cast<typename Tile::Unaligned*>(row + j * Tile::kLanes));
+    }
+  };
+  if (at.out.accumulate) for_sums([](Vector& sum, const typename Tile::Unaligned& out) { sum = out; });
+
+  const std::byte* left = at.left.data;
+  auto upcoming = at.upcoming.begin();
+  for (int64_t offset = 0; offset < at.steps * kCacheLine; offset += kCacheLine, left += at.left.step_stride) {
+    if (upcoming != at.upcoming.end()) __builtin_prefetch(*upcoming++, 0, 2);
     Vector b[kVectors];
 #pragma GCC unroll 3
-    for (int j = 0; j < kVectors; ++j) std::memcpy(&b[j], columns[j] + step * kCacheLine, sizeof(Vector));
+    for (int j = 0; j < kVectors; ++j) std::memcpy(&b[j], columns[j] + offset, sizeof(Vector));
 #pragma GCC unroll 8
     for (int i = 0; i < Tile::kRows; ++i) {
       float a;
-      std::memcpy(&a, left.data + i * left.line_stride, sizeof a);
+      std::memcpy(&a, left + i * at.left.line_stride, sizeof a);
 #pragma GCC unroll 3
       for (int j = 0; j < kVectors; ++j) Tile::add_product(sums[i][j], a, b[j]);
     }
   }
 
-#pragma GCC unroll 8
-  for (int i = 0; i < Tile::kRows; ++i) {
-#pragma GCC unroll 3
-    for (int j = 0; j < kVectors; ++j) {
-      float* const to = out.row<float>(i) + first_line + j * Tile::kLanes;
-      Vector sum = sums[i][j];
-      if (out.accumulate) {
-        Vector old;
-        std::memcpy(&old, to, sizeof old);
-        sum += old;
-      }
-      std::memcpy(to, &sum, sizeof sum);
-    }
-  }
+  for_sums([](const Vector& sum, typename Tile::Unaligned& out) { out = sum; });
+  at.upcoming = {upcoming, at.upcoming.end()};
+  at.col += kVectors * Tile::kLanes;
 }
 
-template <class Tile>
-void multiply_tiles(Factor left, Factor right, int64_t steps, View out) {
-  const int64_t vectors = ceil_div<int64_t>(out.cols, Tile::kLanes);
+/// `call` runs its argument with the tile's instructions. A function for each tile keeps its addresses in registers.
+template <class Tile, class Call>
+void multiply_tiles(Progress at, Call call) {
+  const Factor left = at.left;
+  const View out = at.out;
   for (int64_t row = 0; row < out.rows; row += Tile::kRows) {
-    const Factor strip = left.after_lines(row);
-    const View rows = rows_of(out, {row, row + Tile::kRows});
-    for (int64_t done = 0; done < vectors;) {
-      const int64_t rest = vectors - done;
+    at.left.data = left.address(row);
+    at.out.data = out.row<float>(row);
+    for (at.col = 0; at.col < out.cols;) {
       // A single vector can't keep the multipliers busy, so four go as two and two.
-      if (rest == 1) {
-        multiply_tile<Tile, 1>(strip, right, done * Tile::kLanes, steps, rows);
-        done += 1;
-      } else if (rest == 2 || rest == 4) {
-        multiply_tile<Tile, 2>(strip, right, done * Tile::kLanes, steps, rows);
-        done += 2;
-      } else {
-        multiply_tile<Tile, 3>(strip, right, done * Tile::kLanes, steps, rows);
-        done += 3;
+      switch (ceil_div<int64_t>(out.cols - at.col, Tile::kLanes)) {
+        case 1: call([&] { multiply_tile<Tile, 1>(at); }); break;
+        case 2:
+        case 4: call([&] { multiply_tile<Tile, 2>(at); }); break;
+        default: call([&] { multiply_tile<Tile, 3>(at); });
       }
     }
   }
@@ -96,13 +108,13 @@ void multiply_tiles(Factor left, Factor right, int64_t steps, View out) {
 
 DType factor_type(DType dtype) { return isa() == Isa::avx512_bf16 ? dtype : DType::f32; }
 
-void multiply(const Factor& left, const Factor& right, int64_t depth, const View& out) {
-  const int64_t steps = steps_in(depth, right.dtype);
+void multiply(const Factor& left, const Factor& right, int64_t depth, const View& out, Addresses upcoming) {
+  const Progress start{left, right, out, steps_in(depth, right.dtype), 0, upcoming};
 #ifdef __x86_64__
-  if (right.dtype == DType::bf16) return on_avx512_bf16([&] { multiply_tiles<PairTile>(left, right, steps, out); });
-  if (isa() != Isa::baseline) return on_avx512([&] { multiply_tiles<FloatTile<16, 8>>(left, right, steps, out); });
+  if (right.dtype == DType::bf16) return multiply_tiles<PairTile>(start, [](auto tile) { on_avx512_bf16(tile); });
+  if (isa() != Isa::baseline) return multiply_tiles<FloatTile<16, 8>>(start, [](auto tile) { on_avx512(tile); });
 #endif
-  on_baseline([&] { multiply_tiles<BaselineTile>(left, right, steps, out); });
+  multiply_tiles<BaselineTile>(start, [](auto tile) { on_baseline(tile); });
 }
 
 }  // namespace weft::cpu

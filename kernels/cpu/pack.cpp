@@ -1,3 +1,7 @@
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 #include <cstring>
 #include <utility>
 
@@ -58,49 +62,64 @@ void transpose(const void* from, int64_t stride, std::byte* to) {
 void copy_padded(const View& source, const View& to) {
   if (source.size() != to.size()) std::memset(to.data, 0, to.size() * size_of(to.dtype));
   if (source.dtype == DType::f32) return store(block_of(to, {0, source.rows}, {0, source.cols}), source);
-  for (int64_t row = 0; row < source.rows; ++row) {
-    if (to.dtype == DType::f32) {
-      load(source, row, {0, source.cols}, to.row<float>(row));
-    } else {
+  if (to.dtype == DType::f32) {
+    load(source, to);
+  } else {
+    for (int64_t row = 0; row < source.rows; ++row) {
       std::memcpy(address_of(to, row, 0), address_of(source, row, 0), source.cols * size_of(to.dtype));
     }
   }
 }
 
-uint32_t half_step(uint16_t bits) { return bits; }
-uint32_t half_step(float value) { return to_bfloat16(value).bits; }
-uint32_t whole_step(uint16_t bits) { return uint32_t{bits} << 16; }
-uint32_t whole_step(float value) { return __builtin_bit_cast(uint32_t, value); }
+uint32_t float_bits(uint16_t bits) { return uint32_t{bits} << 16; }
+uint32_t float_bits(float value) { return __builtin_bit_cast(uint32_t, value); }
 
-/// Writes step(line) to one step of each of `lines`.
-template <class Step>
-void write_step(Factor to, int64_t lines, const Step& step) {
-  int64_t first = 0;
-  auto* panel = reinterpret_cast<uint32_t*>(to.data);
-  for (; first + kPanel <= lines; first += kPanel, panel += to.panel_stride / kStepBytes) {
-#pragma omp simd
-    for (int64_t i = 0; i < kPanel; ++i) panel[i] = step(first + i);
+template <class T>
+void pack_floats(View source, Factor to) {
+  for (int64_t row = 0; row < source.rows; ++row, to.data += kCacheLine) {
+    const T* values = source.row<T>(row);
+    auto* step = reinterpret_cast<uint32_t*>(to.data);
+    int64_t rest = source.cols;
+    for (; rest >= kPanel; rest -= kPanel, values += kPanel, step += to.panel_stride / kStepBytes) {
+      for_lanes(kPanel, [&](int64_t i) { step[i] = float_bits(values[i]); });
+    }
+    if (rest == 0) continue;
+    std::fill_n(step, kPanel, 0);
+    for (int64_t i = 0; i < rest; ++i) step[i] = float_bits(values[i]);
   }
-  if (first == lines) return;
-  std::fill_n(panel, kPanel, 0);
-  for (int64_t line = first; line < lines; ++line) panel[line - first] = step(line);
+}
+
+#ifdef __x86_64__
+/// The chosen ones of 16 elements from each of two rows, side by side as bf16.
+[[WEFT_AVX512_BF16]] inline __m512i load_rows(const float* low, __mmask16 low_lanes, const float* high,
+                                              __mmask16 high_lanes) {
+  return (__m512i)_mm512_cvtne2ps_pbh(_mm512_maskz_loadu_ps(high_lanes, high), _mm512_maskz_loadu_ps(low_lanes, low));
+}
+
+[[WEFT_AVX512_BF16]] inline __m512i load_rows(const BFloat16* low, __mmask16 low_lanes, const BFloat16* high,
+                                              __mmask16 high_lanes) {
+  return __builtin_shufflevector(_mm256_maskz_loadu_epi16(low_lanes, low), _mm256_maskz_loadu_epi16(high_lanes, high),
+                                 0, 1, 2, 3, 4, 5, 6, 7);
 }
 
 template <class T>
-void pack_columns_of(View source, Factor to) {
-  const int64_t rows_per_step = kStepBytes / size_of(to.dtype);
-  for (int64_t row = 0; row < source.rows; row += rows_per_step, to.data += kCacheLine) {
+[[WEFT_AVX512_BF16]] void pack_pairs(View source, Factor to) {
+  const __v32hi interleave{0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
+                           8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+  const int64_t panels = ceil_div(source.cols, kPanel);
+  const auto last_lanes = static_cast<__mmask16>(0xffff >> (panels * kPanel - source.cols));
+  for (int64_t row = 0; row < source.rows; row += 2, to.data += kCacheLine) {
     const T* const low = source.row<T>(row);
-    if (rows_per_step == 1) {
-      write_step(to, source.cols, [&](int64_t i) { return whole_step(low[i]); });
-    } else if (row + 1 == source.rows) {
-      write_step(to, source.cols, [&](int64_t i) { return half_step(low[i]); });
-    } else {
-      const T* const high = source.row<T>(row + 1);
-      write_step(to, source.cols, [&](int64_t i) { return half_step(low[i]) | half_step(high[i]) << 16; });
+    const bool paired = row + 1 < source.rows;
+    for (int64_t panel = 0; panel < panels; ++panel) {
+      const __mmask16 lanes = panel + 1 < panels ? 0xffff : last_lanes;
+      const T* const first = low + panel * kPanel;
+      const __m512i rows = load_rows(first, lanes, first + source.stride, paired ? lanes : 0);
+      _mm512_store_si512(to.data + panel * to.panel_stride, _mm512_permutexvar_epi16((__m512i)interleave, rows));
     }
   }
 }
+#endif
 
 }  // namespace
 
@@ -124,8 +143,11 @@ void pack_rows(const View& source, const Factor& to) {
 }
 
 void pack_columns(const View& source, const Factor& to) {
-  vectorized(
-      [&] { source.dtype == DType::f32 ? pack_columns_of<float>(source, to) : pack_columns_of<uint16_t>(source, to); });
+  const bool f32 = source.dtype == DType::f32;
+#ifdef __x86_64__
+  if (to.dtype == DType::bf16) return f32 ? pack_pairs<float>(source, to) : pack_pairs<BFloat16>(source, to);
+#endif
+  vectorized([&] { f32 ? pack_floats<float>(source, to) : pack_floats<uint16_t>(source, to); });
 }
 
 }  // namespace weft::cpu

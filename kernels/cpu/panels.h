@@ -18,12 +18,15 @@ inline constexpr int64_t kStepBytes = 4;
 /// The type in which this CPU multiplies operands of `dtype`.
 DType factor_type(DType dtype);
 
+using Addresses = std::span<const void* const>;
+
 inline int64_t steps_in(int64_t depth, DType dtype) { return ceil_div(depth * size_of(dtype), kStepBytes); }
 
 struct Factor {
   /// Room for a packed factor.
   static Factor packed(Scratch& scratch, int64_t lines, int64_t depth, DType dtype) {
-    const int64_t panel_bytes = steps_in(depth, dtype) * kCacheLine;
+    // An odd number of cache lines spreads the panels over the sets of the cache.
+    const int64_t panel_bytes = (steps_in(depth, dtype) | 1) * kCacheLine;
     return {scratch.take<std::byte>(ceil_div(lines, kPanel) * panel_bytes), kStepBytes, kCacheLine, panel_bytes, dtype};
   }
 
@@ -55,7 +58,7 @@ void pack_rows(const View& source, const Factor& to);
 void pack_columns(const View& source, const Factor& to);
 
 /// out (+) = left rightᵀ over `depth`. `right` is packed. `out` is f32, and is written in whole strips and panels,
-/// so it must have room for them.
-void multiply(const Factor& left, const Factor& right, int64_t depth, const View& out);
+/// so it must have room for them. Meanwhile it brings `upcoming` into the L2 cache, an address with each step.
+void multiply(const Factor& left, const Factor& right, int64_t depth, const View& out, Addresses upcoming = {});
 
 }  // namespace weft::cpu

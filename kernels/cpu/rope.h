@@ -4,7 +4,8 @@
 
 namespace weft::cpu {
 
-/// Kernels::rope on the calling thread, for any two float types. `buffer` has room for one head.
-void rotate_heads(const View& x, const View& table, const View& out, RopeOptions options, float* buffer);
+/// Kernels::rope for one head, on the calling thread. Returns the result in `buffer`, an f32 matrix at least as large
+/// as `head`, which may be `head` itself.
+View rotate_head(const View& head, const View& table, RopeOptions options, const View& buffer);
 
 }  // namespace weft::cpu

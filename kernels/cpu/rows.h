@@ -1,5 +1,8 @@
 #pragma once
 
+#include <algorithm>
+#include <cmath>
+
 #include "weft/runtime/shape.h"
 #include "weft/runtime/view.h"
 
@@ -8,10 +11,12 @@
 
 namespace weft::cpu {
 
+inline constexpr int64_t kCacheLine = 64;
+
 /// The length of a run, for kernels that may cut a row anywhere.
 inline constexpr int64_t kRun = 512;
 
-struct alignas(64) RunBuffer {
+struct alignas(kCacheLine) RunBuffer {
   float values[kRun];
 };
 
@@ -34,6 +39,9 @@ inline View accumulating(View view, bool accumulate = true) {
 /// Part of a row as floats: the view's own memory if it is f32, else `buffer`.
 [[gnu::noinline]] const float* load(const View& view, int64_t row, Range cols, float* buffer);
 
+/// The same for all of a view, with a `buffer` at least as large.
+[[gnu::noinline]] View load(const View& view, const View& buffer);
+
 /// Where to compute values for `store`: in place if that leaves it nothing to do, else in `buffer`.
 inline float* destination(const View& view, int64_t row, Range cols, float* buffer) {
   return view.dtype == DType::f32 && !view.accumulate ? view.row<float>(row) + cols.begin : buffer;
@@ -47,20 +55,40 @@ inline float* destination(const View& view, int64_t row, Range cols, float* buff
 
 void set_to_zero(const View& view);
 
-/// The sum of term(i) for i below `count`, in an order that depends only on the count and the vector width.
-template <class Term>
-float sum_of(int64_t count, const Term& term) {
-  float sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (int64_t i = 0; i < count; ++i) sum += term(i);
-  return sum;
-}
-
-/// Calls body(i) for each i below `count`. No call may touch what another writes.
+/// Calls body(i) for each i below `count`, several at once. No call may touch what another writes.
 template <class Body>
 void for_lanes(int64_t count, const Body& body) {
-#pragma GCC ivdep
+#pragma omp simd
   for (int64_t i = 0; i < count; ++i) body(i);
+}
+
+/// Combines `identity` with term(i) for each i below `count`, in an order that depends only on the count.
+template <class Combine, class Term>
+float reduce(int64_t count, float identity, const Combine& combine, const Term& term) {
+  constexpr int64_t kLanes = 16;
+  alignas(kCacheLine) float lanes[kLanes];
+  std::fill_n(lanes, kLanes, identity);
+  int64_t done = 0;
+  for (; done + kLanes <= count; done += kLanes) {
+    for_lanes(kLanes, [&](int64_t i) { lanes[i] = combine(lanes[i], term(done + i)); });
+  }
+  for_lanes(
+      4, [&](int64_t i) { lanes[i] = combine(combine(lanes[i], lanes[i + 4]), combine(lanes[i + 8], lanes[i + 12])); });
+  float result = combine(combine(lanes[0], lanes[1]), combine(lanes[2], lanes[3]));
+  for (; done < count; ++done) result = combine(result, term(done));
+  return result;
+}
+
+inline float larger(float a, float b) { return a > b ? a : b; }
+
+template <class Term>
+float sum_of(int64_t count, const Term& term) {
+  return reduce(count, 0, [](float a, float b) { return a + b; }, term);
+}
+
+template <class Term>
+float largest_of(int64_t count, const Term& term) {
+  return reduce(count, -INFINITY, [](float a, float b) { return larger(a, b); }, term);
 }
 
 }  // namespace weft::cpu

@@ -15,7 +15,8 @@ double sum_runs(const View& in, Range part, bool squares) {
     RunBuffer buffer;
     Runs(in).for_each(part, [&](int64_t row, Range cols) {
       const float* const x = load(in, row, cols, buffer.values);
-      total += sum_of(cols.size(), [&](int64_t i) { return squares ? x[i] * x[i] : x[i]; });
+      total += squares ? sum_of(cols.size(), [&](int64_t i) { return x[i] * x[i]; })
+                       : sum_of(cols.size(), [&](int64_t i) { return x[i]; });
     });
   });
   return total;

@@ -32,9 +32,7 @@ void store_row(const View& from, int64_t from_row, const View& to, int64_t to_ro
 
 /// `target` counts from the first of the `logits`, and need not be among them.
 formulas::LogitSummary summarize_run(const float* logits, int64_t count, int64_t target) {
-  float largest = -INFINITY;
-#pragma omp simd reduction(max : largest)
-  for (int64_t i = 0; i < count; ++i) largest = logits[i] > largest ? logits[i] : largest;
+  const float largest = largest_of(count, [&](int64_t i) { return logits[i]; });
   const float origin = largest > -INFINITY ? largest : 0.0F;
   return {largest, sum_of(count, [&](int64_t i) { return formulas::exponential(logits[i] - origin); }),
           holds({0, count}, target) ? logits[target] : 0.0F};

@@ -3,14 +3,13 @@
 #include <algorithm>
 #include <memory>
 
+#include "weft/kernels/cpu/rows.h"
 #include "weft/kernels/cpu/thread_pool.h"
 #include "weft/runtime/device.h"
 #include "weft/runtime/shape.h"
 #include "weft/runtime/view.h"
 
 namespace weft::cpu {
-
-inline constexpr int64_t kCacheLine = 64;
 
 /// Part `index` of `count` nearly equal parts of [0, size), cut at multiples of `grain`.
 inline Range part_of(int64_t size, int64_t index, int64_t count, int64_t grain = 1) {
