@@ -3,6 +3,10 @@ find_package(Eigen3 3.4 REQUIRED NO_MODULE)
 weft_test(kernels
   SOURCES attention_test.cpp gemm_test.cpp map_test.cpp reference.cpp rig.cpp row_test.cpp thread_pool_test.cpp
   LIBRARIES weft_mesh Eigen3::Eigen)
+if(WEFT_HAS_CUDA)
+  target_sources(kernels_test PRIVATE cuda_test.cpp)
+  target_link_libraries(kernels_test PRIVATE weft::cudart)
+endif()
 
 # Eigen is a hundred times slower unoptimised, and the references aren't what the sanitizers are there to check.
 set_source_files_properties(reference.cpp PROPERTIES COMPILE_OPTIONS "-O1;-g0;-fno-sanitize=all")

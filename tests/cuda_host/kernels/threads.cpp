@@ -70,7 +70,8 @@ struct Multiprocessor {
         threadIdx = current->index;
         current->fiber.resume();
         operands[turn ^ scramble] = current->operands;
-        require(current->instruction == lanes[scramble]->instruction, "a warp's lanes run its instructions together");
+        kernel_rule(current->instruction == lanes[scramble]->instruction,
+                    "a warp's lanes run its instructions together");
       }
       if (current->instruction == nullptr) return;
       current->instruction(operands);
@@ -82,7 +83,7 @@ struct Multiprocessor {
     do {
       for (const unsigned warp : shuffled(count / kLanes)) run_warp(warp);
       for (unsigned i = 0; i < count; ++i) {
-        require(threads[i].barrier == threads[0].barrier, "all of a block's threads come to each barrier");
+        kernel_rule(threads[i].barrier == threads[0].barrier, "all of a block's threads come to each barrier");
       }
     } while (threads[0].barrier != kFinished);
   }
@@ -95,7 +96,7 @@ struct Multiprocessor {
     std::vector<std::byte> shared(config.dynamicSmemBytes);
     memory = shared;
     const unsigned count = blockDim.x * blockDim.y * blockDim.z;
-    require(count % kLanes == 0, "blocks here are whole warps");
+    kernel_rule(count % kLanes == 0, "blocks here are whole warps");
     while (threads.size() < count) threads.emplace_back();
     for (unsigned i = 0; i < count; ++i) {
       threads[i].index = {i % blockDim.x, i / blockDim.x % blockDim.y, i / blockDim.x / blockDim.y};
@@ -123,7 +124,7 @@ void run_threads_forever() {
   for (;;) {
     multiprocessor.current->committed = 0;
     (*multiprocessor.body)();
-    require(multiprocessor.current->copies.empty(), "a thread waits for its asynchronous copies");
+    kernel_rule(multiprocessor.current->copies.empty(), "a thread waits for its asynchronous copies");
     pause_thread(nullptr, nullptr, kFinished);
   }
 }
@@ -154,8 +155,8 @@ cudaError_t launch_kernel(const cudaLaunchConfig_t& config, const void* kernel, 
   return enqueue(config.stream, [config, body = std::move(thread_body)] { multiprocessor.run_grid(config, body); });
 }
 
-void require(bool rule_holds, const char* rule) {
-  if (rule_holds) return;
+void kernel_rule(bool holds, const char* rule) {
+  if (holds) return;
   fmt::print(stderr, "Thread ({}, {}) of block {} broke a rule of CUDA: {}.\n", threadIdx.x, threadIdx.y, blockIdx.x,
              rule);
   std::abort();
@@ -169,9 +170,9 @@ void meet_warp(WarpInstruction instruction, void* operands) { pause_thread(instr
 
 void start_copy(void* shared, const void* global, int bytes) {
   const auto offset = static_cast<size_t>(static_cast<std::byte*>(shared) - block_memory());
-  require(offset < multiprocessor.memory.size(), "an asynchronous copy goes to shared memory");
-  require(offset % 16 == 0 && reinterpret_cast<uintptr_t>(global) % 16 == 0 && bytes >= 0 && bytes <= 16,
-          "an asynchronous copy moves at most 16 bytes, between aligned addresses");
+  kernel_rule(offset < multiprocessor.memory.size(), "an asynchronous copy goes to shared memory");
+  kernel_rule(offset % 16 == 0 && reinterpret_cast<uintptr_t>(global) % 16 == 0 && bytes >= 0 && bytes <= 16,
+              "an asynchronous copy moves at most 16 bytes, between aligned addresses");
   std::memset(shared, 0xff, 16);
   multiprocessor.current->copies.push_back({shared, global, bytes, multiprocessor.current->committed});
 }

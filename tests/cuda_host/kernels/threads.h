@@ -22,7 +22,7 @@ cudaError_t launch_kernel(const cudaLaunchConfig_t& config, const void* kernel, 
 
 // The rest is called by a kernel's threads.
 
-void require(bool rule_holds, const char* rule);
+void kernel_rule(bool holds, const char* rule);
 std::byte* block_memory();
 
 /// Waits until every thread of the block has come to the barrier on this `line`.

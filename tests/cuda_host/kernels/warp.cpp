@@ -48,7 +48,8 @@ struct LoadMatrices {
   static void run(auto lanes) {
     uint16_t matrices[4][8][8];
     for (int lane = 0; lane < kLanes; ++lane) {
-      require(reinterpret_cast<uintptr_t>(lanes(lane).row) % 16 == 0, "the rows of ldmatrix are aligned to 16 bytes");
+      kernel_rule(reinterpret_cast<uintptr_t>(lanes(lane).row) % 16 == 0,
+                  "the rows of ldmatrix are aligned to 16 bytes");
       std::memcpy(matrices[lane / 8][lane % 8], lanes(lane).row, 16);
     }
     for (int lane = 0; lane < kLanes; ++lane) {

@@ -1,0 +1,149 @@
+// What only the CUDA kernels have: libraries to hand work to, graphs, and sizes at which they cut their work.
+
+#include "tests/kernels/rig.h"
+#include "tests/support/errors.h"
+#include "weft/kernels/cuda/cublas_gemm.h"
+#include "weft/kernels/cuda/cudnn_attention.h"
+
+namespace weft::testing {
+namespace {
+
+using CudaKernel = DeviceTest;
+INSTANTIATE_TEST_SUITE_P(, CudaKernel, ::testing::Values(kBackends[1], kBackends[2]),
+                         ::testing::PrintToStringParamName());
+
+void with_bf16(const LaunchOptions& options, const std::function<void(Rig&)>& body) {
+  launch({{"x", 1}}, options, [&](const DeviceMesh& mesh) {
+    Rig rig(mesh.device(), options.kernels, DType::bf16, false);
+    body(rig);
+  });
+}
+
+View columns_of(View view, int64_t first, int64_t count) {
+  return {view.row<BFloat16>(0) + first, view.rows, count, view.stride, view.dtype};
+}
+
+// Our own kernels take what a library turns down, so no wrong result would show that one is never used.
+TEST_P(CudaKernel, LibrariesTakeTheShapesOfALlama) {
+  with_bf16(launch_options(), [](Rig& rig) {
+    cuda::Workspace workspace(rig.device());
+    const cuda::Queue queue(workspace);
+    cuda::CublasGemm cublas;
+    const Array x = rig.input(128, 64), w = rig.input(256, 64), bias = rig.input(1, 256), y = rig.output(128, 256);
+    const Array grad_w = rig.array(Matrix(256, 64), DType::f32);
+    EXPECT_TRUE(cublas.gemm(queue, x, w, bias, y, {.transpose_b = true}));
+    EXPECT_TRUE(cublas.gemm(queue, y, x, {}, grad_w.accumulating(), {.transpose_a = true}));
+    EXPECT_TRUE(cublas.gemm(queue, y, w, {}, x, {}));
+    rig.device().synchronize();
+
+    const auto cudnn = cuda::make_cudnn_attention();
+    if (!cudnn) GTEST_SKIP() << "no cuDNN";
+    const Array qkv = rig.input(128, 256), out = rig.output(128, 128), statistics = rig.output(128, 2, DType::f32);
+    cuda::Attention operands{columns_of(qkv, 0, 128),         columns_of(qkv, 128, 64),
+                             columns_of(qkv, 192, 64),        out,
+                             statistics.view().row<float>(0), {.seq = 128, .head_dim = 64, .group = 2}};
+    EXPECT_TRUE(cudnn->run(queue, operands));
+    const Array grad_out = rig.input(128, 128);
+    operands.grad_out = grad_out;
+    operands.grad_q = columns_of(y, 0, 128);
+    operands.grad_k = columns_of(y, 128, 64);
+    operands.grad_v = columns_of(y, 192, 64);
+    EXPECT_TRUE(cudnn->run(queue, operands));
+    rig.device().synchronize();
+  });
+}
+
+TEST_P(CudaKernel, AttendsInsideAFusedProjectionToSomeOfItsHeads) {
+  with_bf16(launch_options(), [](Rig& rig) {
+    const AttentionOptions options{.seq = 72, .head_dim = 32, .group = 4, .first_head = 6};
+    const Array qkv = rig.input(144, 256), grads = rig.output(144, 256), grad_out = rig.input(144, 64);
+    const Array out = rig.output(144, 64), statistics = rig.output(144, 2, DType::f32);
+    const View q = columns_of(qkv, 0, 64), k = columns_of(qkv, 64, 96), v = columns_of(qkv, 160, 96);
+    rig->attention(q, k, v, {}, out, statistics, options);
+    rig->attention_backward(grad_out, q, k, v, {}, out, statistics, columns_of(grads, 0, 64), columns_of(grads, 64, 96),
+                            columns_of(grads, 160, 96), options);
+
+    const auto part = [&](int64_t first, int64_t count) {
+      return reference::block(qkv.initial(), 0, first, 144, count);
+    };
+    const auto expected =
+        reference::attention(part(0, 64), part(64, 96), part(160, 96), {}, grad_out.initial(), options);
+    Matrix fused(144, 0);
+    for (int64_t row = 0; row < fused.rows; ++row) {
+      for (const Matrix* grad : {&expected.grad_q, &expected.grad_k, &expected.grad_v}) {
+        const auto first = grad->values.begin() + row * grad->cols;
+        fused.values.insert(fused.values.end(), first, first + grad->cols);
+      }
+    }
+    fused.cols = 256;
+    EXPECT_TRUE(is_near(out, expected.out, 0x1p-8));
+    EXPECT_TRUE(is_near(grads, fused, 0x1p-8));
+  });
+}
+
+TEST_P(CudaKernel, AGraphKeepsTheScratchMemoryThatLaterCallsOutgrow) {
+  with_bf16(launch_options(), [](Rig& rig) {
+    const Array small = rig.input(70, 8), large = rig.input(700, 8), out = rig.output(1, 8, DType::f32);
+    const auto replay = rig.device().make_replay([&] { rig->sum(small, out, {}); });
+    replay();
+    replay();
+    rig->sum(large, out, {});
+    replay();
+    EXPECT_TRUE(is_near(out, reference::sum(small.initial(), 1, 8, {})));
+  });
+}
+
+TEST_P(CudaKernel, SumsTheEmbeddingGradientOverSeveralLaunches) {
+  with_bf16(launch_options(), [](Rig& rig) {
+    Matrix ids(2100, 1);
+    for (int64_t row = 0; row < ids.rows; ++row) ids(row, 0) = static_cast<double>(row * row % 11);
+    const Array tokens = rig.array(ids, DType::i32), grad = rig.input(ids.rows, 8);
+    const Matrix expected = reference::product(reference::one_hot(ids, 2, 6), grad.initial(), {.transpose_a = true});
+    rig.expect_writes_and_adds(expected, DType::f32, [&](View table) {
+      rig->embedding_backward(grad, tokens, table, {.first = 2, .size = 11});
+    });
+  });
+}
+
+TEST_P(CudaKernel, NormalisesMoreRowsThanItHasTeams) {
+  with_bf16(launch_options(), [](Rig& rig) {
+    const int64_t rows = 515, cols = 2064;
+    const Array x = rig.input(rows, cols), weight = rig.input(1, cols), grad_out = rig.input(rows, cols);
+    const reference::Norm expected = reference::rms_norm(x.initial(), weight.initial(), grad_out.initial(), 1e-5);
+    const Array inverse = rig.array(expected.inverse_rms, DType::f32);
+    const Array grad_x = rig.output(rows, cols), grad_weight = rig.output(1, cols, DType::f32);
+    rig->rms_norm_backward(grad_out, x, weight, inverse, grad_x, grad_weight);
+    EXPECT_TRUE(is_near(grad_x, expected.grad_x));
+    EXPECT_TRUE(is_near(grad_weight, expected.grad_weight));
+  });
+}
+
+TEST_P(CudaKernel, ReachesRowsMoreThanTwoBillionElementsApart) {
+  with_bf16(launch_options(), [](Rig& rig) {
+    constexpr int64_t kRows = 130, kCols = 32, kStride = int64_t{1} << 24;
+    constexpr size_t kBytes = kRows * kStride * sizeof(BFloat16);
+    if (rig.device().free_bytes() < 4 * kBytes) GTEST_SKIP() << "too little memory";
+    const auto memory = rig.device().allocate(kBytes);
+    const View far{memory.get(), kRows, kCols, kStride, DType::bf16};
+    const Array x = rig.input(kRows, kCols), gram = rig.output(kCols, kCols, DType::f32);
+    rig->map(formulas::Identity{}, std::array{x.view(), far});
+    rig->gemm(far, far, {}, gram, {.transpose_a = true});
+    EXPECT_TRUE(is_near(gram, reference::product(x.initial(), x.initial(), {.transpose_a = true}), 4e-6));
+
+    const AttentionOptions options{.seq = kRows, .head_dim = kCols};
+    const Array out = rig.output(kRows, kCols), statistics = rig.output(kRows, 1, DType::f32);
+    rig->attention(far, far, far, {}, out, statistics, options);
+    const Matrix& values = x.initial();
+    EXPECT_TRUE(is_near(out, reference::attention(values, values, values, {}, values, options).out, 0x1p-8));
+  });
+}
+
+TEST_P(CudaKernel, RefusesAHeadThatIsTooLarge) {
+  with_bf16(launch_options(), [](Rig& rig) {
+    const Array x = rig.input(2, 264), out = rig.output(2, 264), statistics = rig.output(2, 1, DType::f32);
+    EXPECT_TRUE(fails_with({"256", "264"}, [&] { rig->attention(x, x, x, {}, out, statistics, {2, 264}); }));
+  });
+}
+
+}  // namespace
+}  // namespace weft::testing
