@@ -15,6 +15,18 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS "${cpu_options}")
 
+if(WEFT_ONEDNN)
+  # oneDNN's own CMake package asks for OpenCL on Debian, so its header and library are found directly.
+  find_path(DNNL_INCLUDE_DIR dnnl.hpp REQUIRED)
+  find_library(DNNL_LIBRARY dnnl REQUIRED)
+  find_package(OpenMP REQUIRED COMPONENTS CXX)
+  target_sources(weft_kernels PRIVATE cpu/onednn_gemm.cpp)
+  target_include_directories(weft_kernels SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
+  target_link_libraries(weft_kernels PRIVATE ${DNNL_LIBRARY} ${OpenMP_CXX_LIBRARIES})
+else()
+  target_sources(weft_kernels PRIVATE cpu/no_onednn.cpp)
+endif()
+
 if(WEFT_HAS_CUDA)
   include(cuda/cuda.cmake)
 else()

@@ -29,11 +29,40 @@ WEFT_HOST_DEVICE inline float uniform(uint32_t bits) {
   return (static_cast<float>(static_cast<int32_t>(bits >> 9)) + 0.5F) * 0x1p-23F;
 }
 
+/// The natural logarithm of a positive, normal x, in arithmetic that vectorises.
+WEFT_HOST_DEVICE inline float logarithm(float x) {
+  // x = 2^exponent * m, with m within a factor of sqrt(2) of 1, and log(m) = 2 atanh(s).
+  constexpr int32_t kRootOfHalf = 0x3f3504f3;
+  int32_t bits;
+  memcpy(&bits, &x, sizeof bits);
+  const int32_t exponent = (bits - kRootOfHalf) >> 23;
+  bits -= exponent * (1 << 23);
+  float m;
+  memcpy(&m, &bits, sizeof m);
+  const float s = (m - 1.0F) / (m + 1.0F);
+  const float z = s * s;
+  return static_cast<float>(exponent) * kLn2 +
+         s * (2.0F + z * (2.0F / 3 + z * (2.0F / 5 + z * (2.0F / 7 + z * (2.0F / 9)))));
+}
+
+/// The cosine and sine of 2 pi * turns, for turns in [0, 1]: Taylor's series at half the angle from pi, then doubled.
+WEFT_HOST_DEVICE inline Values<2> point_on_circle(float turns) {
+  const float half = 3.14159265F * (turns - 0.5F);
+  float cosine = 1;
+  float sine = 1;
+  for (int n = 12; n > 0; n -= 2) {
+    cosine = 1.0F - half * half * (1.0F / static_cast<float>(n * (n - 1))) * cosine;
+    sine = 1.0F - half * half * (1.0F / static_cast<float>(n * (n + 1))) * sine;
+  }
+  sine *= half;
+  return {sine * sine - cosine * cosine, -2.0F * sine * cosine};
+}
+
 /// The Box-Muller transform: two independent standard normal numbers.
 WEFT_HOST_DEVICE inline Values<2> normal_pair(uint32_t radius_bits, uint32_t angle_bits) {
-  const float radius = sqrtf(-2.0F * logf(uniform(radius_bits)));
-  const float angle = 6.28318531F * uniform(angle_bits);
-  return {radius * cosf(angle), radius * sinf(angle)};
+  const float radius = sqrtf(-2.0F * logarithm(uniform(radius_bits)));
+  const Values<2> point = point_on_circle(uniform(angle_bits));
+  return {radius * point.value[0], radius * point.value[1]};
 }
 
 /// Where a shard's element lies in the whole tensor.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "weft/kernels/cpu/library_gemm.h"
 #include "weft/kernels/cpu/workers.h"
 #include "weft/kernels/kernels.h"
 
@@ -30,6 +31,7 @@ class CpuKernels final : public Kernels {
 
  private:
   Workers workers_;
+  std::unique_ptr<LibraryGemm> library_gemm_ = make_library_gemm();
 };
 
 }  // namespace weft::cpu

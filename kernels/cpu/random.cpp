@@ -7,7 +7,7 @@
 namespace weft::cpu {
 namespace {
 
-constexpr int64_t kQuads = 16;
+constexpr int64_t kQuads = 32;
 constexpr int64_t kBatch = 4 * kQuads;
 
 /// Elements are made in whole batches, so that each goes through the same instructions wherever a shard is cut.

@@ -18,3 +18,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     set_tests_properties(kernels_on_${isa} PROPERTIES ENVIRONMENT WEFT_MAX_ISA=${isa})
   endforeach()
 endif()
+
+# And as they run on processors with AMX.
+if(WEFT_ONEDNN)
+  add_test(NAME kernels_on_onednn COMMAND kernels_test --gtest_filter=GemmKernel.*/cpu)
+  set_tests_properties(kernels_on_onednn PROPERTIES ENVIRONMENT WEFT_CPU_GEMM=onednn)
+endif()

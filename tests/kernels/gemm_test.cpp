@@ -79,9 +79,14 @@ TEST_P(GemmKernel, CoversTallAndWideOutputs) {
   });
 }
 
-TEST_P(GemmKernel, SharesALargeProductAmongThreads) {
+TEST_P(GemmKernel, SharesAProductAmongAnyNumberOfThreads) {
   if (GetParam().device != DeviceKind::cpu) GTEST_SKIP() << "the CPU's threads";
-  for_each_rig(launch_options(), [](Rig& rig) { expect_gemm(rig, {150, 170, 200}, kWeightGradient, DType::f32); });
+  const auto device = make_cpu_device();
+  for (const int threads : {2, 7, 40}) {
+    Rig rig(*device, {.threads = threads}, DType::bf16, threads == 7);
+    expect_gemm(rig, {150, 170, 200}, kWeightGradient, DType::f32);
+    expect_gemm(rig, {72, 50, 3000}, kForward, DType::bf16, true);
+  }
 }
 
 TEST_P(GemmKernel, RepeatsItsBitsWithoutAllocating) {
