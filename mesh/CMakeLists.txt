@@ -1,6 +1,6 @@
 weft_library(mesh
-  SOURCES collectives.cpp communicator.cpp device_mesh.cpp job.cpp launch.cpp mesh_shape.cpp routes.cpp sum.cpp
-          threads/host_courier.cpp threads/post.cpp threads/thread_world.cpp
+  SOURCES agreement.cpp collectives.cpp communicator.cpp device_mesh.cpp job.cpp launch.cpp mesh_shape.cpp
+          routes.cpp sum.cpp threads/host_courier.cpp threads/post.cpp threads/thread_world.cpp
   PUBLIC weft_kernels)
 set_source_files_properties(sum.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
@@ -12,3 +12,16 @@ if(WEFT_HAS_CUDA)
 else()
   target_sources(weft_mesh PRIVATE cuda/absent.cpp)
 endif()
+
+target_sources(weft_mesh PRIVATE
+  process/child.cpp process/cohort.cpp process/connect.cpp process/environment.cpp process/file_store.cpp
+  process/flight.cpp process/message_communicator.cpp process/rendezvous.cpp process/socket.cpp
+  process/store_server.cpp process/supervisor.cpp process/tcp_store.cpp)
+if(WEFT_GLOO)
+  find_package(Gloo REQUIRED)
+  target_sources(weft_mesh PRIVATE process/gloo.cpp)
+  target_link_libraries(weft_mesh PRIVATE gloo)
+else()
+  target_sources(weft_mesh PRIVATE process/no_gloo.cpp)
+endif()
+

@@ -91,6 +91,7 @@ void emit_collective(const DeviceMesh& mesh, Collective::Kind kind, std::span<co
   check_tensors(mesh, collective, transfers);
   if (mesh.size() == 1 && std::ranges::all_of(transfers, is_in_place)) return;
 
+  std::string signature = is_point_to_point(kind) ? "" : describe(collective);
   const auto runs = std::make_shared<Runs>(mesh, std::move(collective));
   if (mesh.size() == 1) {
     const auto copy = [runs](std::span<const View> views) {
@@ -105,7 +106,8 @@ void emit_collective(const DeviceMesh& mesh, Collective::Kind kind, std::span<co
                  .run = [runs](std::span<const View> views) { runs->start(views); },
                  .wait = [runs] { runs->wait(); },
                  .lane = &mesh.communicator(),
-                 .abandon = [runs] { runs->abandon(); }},
+                 .abandon = [runs] { runs->abandon(); },
+                 .signature = std::move(signature)},
                 operands);
 }
 

@@ -17,17 +17,25 @@ std::string message_of(const std::exception_ptr& error) {
 
 }  // namespace
 
-void Job::fail(const std::exception_ptr& error) {
+void Job::record(const std::exception_ptr& error, bool takes_context) {
+  const std::string message = message_of(error);
   const std::lock_guard lock(mutex_);
-  if (failed_) return;
+  const bool adds_context = takes_context_ && message.size() > message_.size() && message.ends_with(message_);
+  if (failed_ && !adds_context) return;
   error_ = error;
-  message_ = message_of(error);
+  takes_context_ = takes_context;
+  if (failed_) return;
+  message_ = message;
   failed_ = true;
   wake_all();
 }
 
+void Job::fail(const std::exception_ptr& error) { record(error, false); }
+
+void Job::note_failure(const std::string& message) { record(std::make_exception_ptr(Error(message)), true); }
+
 void Job::fail(const std::string& message) {
-  fail(std::make_exception_ptr(Error(message)));
+  note_failure(message);
   throw Error(message_);
 }
 
@@ -36,6 +44,7 @@ void Job::check() const {
 }
 
 void Job::rethrow() const {
+  const std::lock_guard lock(mutex_);
   if (failed_) std::rethrow_exception(error_);
 }
 

@@ -20,8 +20,13 @@ class Job {
 
   /// Ends every wait. Only the first error is kept, since later ones follow from it.
   void fail(const std::exception_ptr& error);
-  /// Fails with an Error, and throws.
+  /// Fails with an Error. A rank may then fail with that message after some context, such as the step, which is kept.
+  void note_failure(const std::string& message);
+  /// Does that, and throws.
   [[noreturn]] void fail(const std::string& message);
+  bool failed() const { return failed_; }
+  /// The first error's, once there is one.
+  const std::string& message() const { return message_; }
   /// Throws an Error with the first error's message, if there was one.
   void check() const;
   /// Throws the first error itself, if there was one.
@@ -44,13 +49,15 @@ class Job {
     std::condition_variable woken;
   };
 
+  void record(const std::exception_ptr& error, bool takes_context);
   void wake_all();
 
   std::vector<Rank> ranks_;
-  std::mutex mutex_;
-  std::atomic<bool> failed_ = false;  ///< Once set, the two below never change.
-  std::exception_ptr error_;
+  mutable std::mutex mutex_;
+  std::atomic<bool> failed_ = false;  ///< Once set, the message never changes.
   std::string message_;
+  std::exception_ptr error_;
+  bool takes_context_ = false;
 };
 
 }  // namespace weft

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "weft/mesh/cuda/backends.h"
+#include "weft/mesh/process/connect.h"
 #include "weft/mesh/threads/thread_world.h"
 #include "weft/runtime/error.h"
 #include "weft/runtime/host.h"
@@ -55,6 +56,10 @@ void run_rank(int rank, Job& job, const Connector& connect, const MeshShape& sha
   DeviceMesh mesh;  // Outlives the handler, so that peers hear of the error before this rank's communicators go.
   try {
     RankResources resources = connect(rank);
+    if (options.communicator) {
+      resources.world = options.communicator(std::move(resources.world), *resources.device);
+      check(resources.world != nullptr, "LaunchOptions::communicator returned no communicator.");
+    }
     resources.kernels = make_kernels(*resources.device, options.kernels);
     resources.timeout = options.timeout;
     mesh = DeviceMesh(shape, std::move(resources));
@@ -67,12 +72,25 @@ void run_rank(int rank, Job& job, const Connector& connect, const MeshShape& sha
   }
 }
 
+void run_as_process(const process::Assignment& assignment, const MeshShape& shape, LaunchOptions options,
+                    const Body& body) {
+  const DeviceKind device = options.device ? *options.device : gpu_count() > 0 ? DeviceKind::cuda : DeviceKind::cpu;
+  const std::string settings =
+      fmt::format("{} on {}", to_string(shape), device == DeviceKind::cuda ? "CUDA" : "the CPU");
+  process::Cohort cohort(assignment, settings, options.timeout);
+  options.kernels = share_cores(options.kernels, cohort.ranks_on_these_cores());
+  const auto connect = [&](int /*rank*/) { return process::connect(cohort, shape, device); };
+  run_rank(cohort.rank(), *cohort.job(), connect, shape, options, body);
+  cohort.leave();
+}
+
 }  // namespace
 
 void launch(const MeshShape& shape, const LaunchOptions& options, const Body& body) {
   const int size = rank_count(shape);
   check(options.timeout.count() > 0, "the timeout must be positive, not {} s.", options.timeout.count());
   check(options.kernels.threads >= 0, "a rank can't have {} threads.", options.kernels.threads);
+  if (const auto assignment = process::read_assignment()) return run_as_process(*assignment, shape, options, body);
   check(size <= kMaxThreadRanks, R"(mesh "{}" has {} ranks, and one process runs at most {}; use `weft launch`.)",
         to_string(shape), size, kMaxThreadRanks);
 

@@ -31,6 +31,8 @@ struct Action {
   const void* lane = nullptr;
   /// Stands in for `wait` when an error comes first: work that was started no longer touches its operands.
   std::function<void()> abandon;
+  /// Of a collective: what every rank of its lane must do at this place.
+  std::string signature;
 };
 
 /// Where an instruction stands in the model, and how freely it may move.

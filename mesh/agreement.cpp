@@ -1,0 +1,86 @@
+#include "weft/mesh/agreement.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "weft/runtime/error.h"
+
+namespace weft {
+namespace {
+
+/// Gathers `words[r]` 32-bit words of host memory from each rank r. `own` is cut or padded to this rank's number.
+std::string gather_words(const DeviceMesh& mesh, std::string own, const std::vector<int64_t>& words) {
+  own.resize(4 * words[mesh.rank()]);
+  std::string all(4 * std::reduce(words.begin(), words.end()), '\0');
+  Device& device = mesh.device();
+  const auto input = device.allocate(own.size()), output = device.allocate(all.size());
+  device.upload(input.get(), own.data(), own.size());
+  const Collective gather{.kind = Collective::Kind::all_gather,
+                          .transfers = {{input.get(), output.get(), DType::i32, words}},
+                          .label = "a comparison of the ranks"};
+  mesh.communicator().wait(mesh.communicator().start(gather), mesh.deadline());
+  device.download(all.data(), output.get(), all.size());
+  return all;
+}
+
+struct TextSummary {
+  size_t size, hash;
+  bool operator==(const TextSummary&) const = default;
+};
+
+std::string quote_line(std::string_view text, size_t begin) {
+  if (begin >= text.size()) return "nothing more";
+  return fmt::format("`{}`", text.substr(begin, text.find('\n', begin) - begin));
+}
+
+}  // namespace
+
+void check_same_on_all_ranks(const DeviceMesh& mesh, std::string_view name, std::string_view text) {
+  if (mesh.size() == 1) return;
+  const TextSummary own{text.size(), std::hash<std::string_view>()(text)};
+  std::vector<int64_t> words(mesh.size(), sizeof own / 4);
+  const std::string bytes = gather_words(mesh, {reinterpret_cast<const char*>(&own), sizeof own}, words);
+  std::vector<TextSummary> summaries(mesh.size());
+  std::memcpy(summaries.data(), bytes.data(), bytes.size());
+  const size_t other = std::ranges::find_if(summaries, [&](auto s) { return s != summaries[0]; }) - summaries.begin();
+  if (other == summaries.size()) return;
+
+  std::ranges::fill(words, 0);
+  for (const size_t rank : {size_t{0}, other}) words[rank] = ceil_div<int64_t>(summaries[rank].size, 4);
+  const std::string both = gather_words(mesh, std::string(text), words);
+  const std::vector<int> ranks = mesh.ranks();
+  fail("{}", describe_difference(name, ranks[0], both.substr(0, summaries[0].size), ranks[other],
+                                 both.substr(4 * words[0], summaries[other].size)));
+}
+
+std::string list_collectives(const Program& program, const DeviceMesh& mesh) {
+  std::string lines;
+  for (const Instruction& instruction : program) {
+    const Action& action = instruction.action;
+    if (action.lane != &mesh.communicator() || instruction.phase == Instruction::Phase::wait) continue;
+    if (!action.signature.empty()) lines += action.signature + '\n';
+  }
+  return lines;
+}
+
+void check_same_collectives(const DeviceMesh& mesh, const Program& program) {
+  const auto compare = [&](const DeviceMesh& group) {
+    check_same_on_all_ranks(group, fmt::format("the collectives over {}", to_string(group.shape())),
+                            list_collectives(program, group));
+  };
+  for (const MeshAxis& axis : mesh.shape()) compare(mesh[axis.name]);
+  if (mesh.ndim() > 1) compare(mesh);
+}
+
+std::string describe_difference(std::string_view name, int rank, std::string_view text, int other_rank,
+                                std::string_view other_text) {
+  const std::string_view same(text.begin(), std::ranges::mismatch(text, other_text).in1);
+  const size_t line = same.rfind('\n') + 1;
+  return fmt::format(
+      "ranks disagree about {}: rank {} has {}, but rank {} has {}. Start every rank with the same "
+      "program, options and files.",
+      name, rank, quote_line(text, line), other_rank, quote_line(other_text, line));
+}
+
+}  // namespace weft

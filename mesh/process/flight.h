@@ -1,0 +1,98 @@
+#pragma once
+
+#include <atomic>
+#include <future>
+#include <memory>
+#include <vector>
+
+#include "weft/mesh/process/transport.h"
+#include "weft/mesh/routes.h"
+
+namespace weft::process {
+
+/// Some of a job's ranks, as one of them sees it.
+struct Group {
+  std::shared_ptr<Transport> transport;
+  std::shared_ptr<Job> job;
+  std::vector<int> ranks;  ///< The members' ranks in the job.
+  int self = 0;
+
+  int size() const { return static_cast<int>(ranks.size()); }
+};
+
+/// A tag that depends on both numbers.
+uint64_t mix(uint64_t tag, uint64_t salt);
+
+/// Carries out one collective at a time as messages between pairs of members, straight from inputs to outputs.
+/// It keeps its scratch memory from one to the next.
+class Flight {
+ public:
+  explicit Flight(const Group& group) : group_(group), headers_(group.size()) {}
+
+  bool idle() const { return collective_ == nullptr; }
+
+  /// `tag` is the same for all parts of this collective, and no other's.
+  void start(const Collective& collective, uint64_t tag);
+  void wait(Deadline deadline);
+  /// Once the transport is shut down: returns when nothing touches the collective's buffers.
+  void abandon() noexcept { relay_ = {}; }
+
+ private:
+  /// Members send each other one of these beside the data. The data's tag depends on the fingerprint, so members that
+  /// disagree never write into each other's buffers, and those that agree need no round trip first.
+  struct Header {
+    uint64_t fingerprint;
+    char description[4088];
+  };
+
+  struct Pending {
+    int member;
+    std::unique_ptr<Transport::Message> message;
+  };
+
+  /// What this member adds up.
+  struct Sum {
+    const std::byte* own;
+    std::byte* output;
+    int64_t count;
+    DType dtype;
+  };
+
+  void exchange_headers(uint64_t tag);
+  void post_receives();
+  void post_sends();
+  void finish(Deadline deadline);
+  void share_sums(Deadline deadline);
+
+  /// Calls `visit(member, data)` with the place of each member's term of `sum`.
+  template <class Visit>
+  void place_terms(const Sum& sum, std::byte*& scratch, const Visit& visit) const;
+  template <class Visit>
+  void for_each_peer(const Visit& visit) const;
+  /// Whether members each sum a part of this route and then share the results, and which part is `member`'s.
+  bool is_shared(const Route& route) const;
+  Route part_of(const Route& route, int member) const;
+
+  const std::byte* input_of(const Route& route) const;
+  std::byte* output_of(const Route& route) const;
+  size_t bytes_of(const Route& route) const;
+  void send(int member, const void* data, size_t bytes);
+  void receive(int member, void* data, size_t bytes);
+  void await(std::vector<Pending>& messages, Deadline deadline);
+  [[noreturn]] void give_up(Transport::Outcome outcome, int member) const;
+
+  const Group& group_;
+  const Collective* collective_ = nullptr;
+  uint64_t data_tag_ = 0;
+  std::vector<Route> routes_;
+  std::vector<Header> headers_;
+  std::vector<Sum> sums_;
+  std::vector<const void*> terms_;
+  std::vector<std::byte> scratch_;
+  std::vector<Pending> header_messages_, data_messages_;
+  std::atomic<int> awaited_ = 0;
+  /// Runs a collective that has a second round, so that peers need not wait for this rank's `wait`.
+  std::future<void> relay_;
+};
+
+}  // namespace weft::process
