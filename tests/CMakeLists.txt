@@ -16,5 +16,6 @@ endfunction()
 
 add_subdirectory(runtime)
 add_subdirectory(kernels)
+add_subdirectory(mesh)
 add_subdirectory(train)
 add_subdirectory(models)

@@ -38,7 +38,7 @@ cudaError_t allocate_block(void** address, size_t bytes, Block::Kind kind, cudaS
 cudaError_t free_block(void* address, cudaStream_t stream = nullptr) {
   const auto lock = lock_machine();
   if (spoils_capture()) return cudaErrorStreamCaptureUnsupported;
-  require(machine().blocks.erase(static_cast<std::byte*>(address)) == 1, "freeing what was not allocated.");
+  insist(machine().blocks.erase(static_cast<std::byte*>(address)) == 1, "freeing what was not allocated.");
   if (stream) return submit(stream, at_once([address] { std::free(address); }));
   std::free(address);
   return cudaSuccess;
@@ -115,7 +115,7 @@ cudaError_t cudaMemsetAsync(void* devPtr, int value, size_t count, cudaStream_t 
 
 cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpyKind kind, cudaStream_t stream) {
   const auto lock = lock_machine();
-  require(kind == cudaMemcpyDefault, "only copies of the default kind are modelled.");
+  insist(kind == cudaMemcpyDefault, "only copies of the default kind are modelled.");
   const bool pageable = !machine().block_of(dst, count) || !machine().block_of(src, count);
   if (pageable && spoils_capture()) return cudaErrorStreamCaptureUnsupported;
   const cudaError_t status = submit(stream, at_once([=] { std::memcpy(dst, src, count); }));

@@ -27,7 +27,7 @@ Machine& machine() {
   return instance;
 }
 
-void require(bool condition, const char* rule) {
+void insist(bool condition, const char* rule) {
   if (condition) return;
   std::fprintf(stderr, "cuda_host: %s\n", rule);
   std::abort();
@@ -82,7 +82,7 @@ bool Machine::run_until(const std::function<bool()>& done) {
 
 void Machine::wait_until(const std::function<bool()>& done) {
   for (int naps = 0; !run_until(done); ++naps) {
-    require(naps < 20'000, "the host is blocked, with no deadline, behind work that can't finish.");
+    insist(naps < 20'000, "the host is blocked, with no deadline, behind work that can't finish.");
     mutex.unlock();
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
     mutex.lock();
@@ -95,7 +95,7 @@ const Block* Machine::block_of(const void* address, size_t bytes) const {
   if (after == blocks.begin()) return nullptr;
   const auto& [base, block] = *std::prev(after);
   if (first >= base + block.bytes) return nullptr;
-  require(first + bytes <= base + block.bytes, "an access runs past the end of an allocation.");
+  insist(first + bytes <= base + block.bytes, "an access runs past the end of an allocation.");
   return &block;
 }
 

@@ -66,7 +66,7 @@ Machine& machine();
 inline std::unique_lock<std::mutex> lock_machine() { return std::unique_lock(machine().mutex); }
 
 /// Ends the process, for what would hang or corrupt memory on a real GPU.
-void require(bool condition, const char* rule);
+void insist(bool condition, const char* rule);
 
 bool reached(const Frontier& frontier);
 

@@ -33,20 +33,20 @@ ncclComm_t join(const std::string& name, int size, int rank) {
   static std::map<std::string, std::weak_ptr<Clique>> cliques;
   auto clique = cliques[name].lock();
   if (!clique) cliques[name] = clique = std::make_shared<Clique>(Clique{size});
-  for (const auto& member : clique->gpus) require(member.second != current_gpu(), "two NCCL ranks share a GPU.");
-  require(clique->size == size && rank >= 0 && rank < size && clique->gpus.emplace(rank, current_gpu()).second,
-          "ranks disagree about a communicator's size or their places in it.");
+  for (const auto& member : clique->gpus) insist(member.second != current_gpu(), "two NCCL ranks share a GPU.");
+  insist(clique->size == size && rank >= 0 && rank < size && clique->gpus.emplace(rank, current_gpu()).second,
+         "ranks disagree about a communicator's size or their places in it.");
   return new ncclComm{std::make_shared<Endpoint>(Endpoint{clique, rank, current_gpu()}),
                       [clique] { return std::ssize(clique->gpus) == clique->size; }};
 }
 
-void require_idle(ncclComm_t communicator) {
-  require(!communicator->in_progress, "a communicator was used while its last call was in progress.");
+void insist_idle(ncclComm_t communicator) {
+  insist(!communicator->in_progress, "a communicator was used while its last call was in progress.");
 }
 
 void outlive_kernels(ncclComm_t communicator) {
-  require(machine().run_until([&] { return communicator->endpoint.use_count() == 1; }),
-          "ending a communicator waits for ever: a graph, or a kernel that can't finish, still uses it.");
+  insist(machine().run_until([&] { return communicator->endpoint.use_count() == 1; }),
+         "ending a communicator waits for ever: a graph, or a kernel that can't finish, still uses it.");
 }
 
 ncclResult_t add_call(const NcclCall& call, ncclComm_t communicator, cudaStream_t stream, ncclRedOp_t op = ncclSum) {
@@ -54,14 +54,14 @@ ncclResult_t add_call(const NcclCall& call, ncclComm_t communicator, cudaStream_
   {
     const auto lock = lock_machine();
     const Endpoint& endpoint = *communicator->endpoint;
-    require_idle(communicator);
-    require(op == ncclSum, "only sums are modelled.");
-    require(endpoint.clique->size > 1, "some versions of NCCL mishandle groups of one.");
-    require(
+    insist_idle(communicator);
+    insist(op == ncclSum, "only sums are modelled.");
+    insist(endpoint.clique->size > 1, "some versions of NCCL mishandle groups of one.");
+    insist(
         !communicator->finalized && stream->gpu == endpoint.gpu && call.root >= 0 && call.root < endpoint.clique->size,
         "an NCCL call has a finalized communicator, another GPU's stream, or no such root.");
-    require(open_group.calls.empty() || (open_group.communicator == communicator && open_group.stream == stream),
-            "only groups of one communicator and stream are modelled.");
+    insist(open_group.calls.empty() || (open_group.communicator == communicator && open_group.stream == stream),
+           "only groups of one communicator and stream are modelled.");
     check_buffers(endpoint, call);
     open_group.communicator = communicator;
     open_group.stream = stream;
@@ -85,16 +85,16 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank, ncclConfig_t* config) {
   const auto lock = lock_machine();
-  require(config && config->magic == 0xcafebeef && config->blocking == 0, "a blocking communicator can't be aborted.");
+  insist(config && config->magic == 0xcafebeef && config->blocking == 0, "a blocking communicator can't be aborted.");
   *comm = join({commId.internal, sizeof commId.internal}, nranks, rank);
   return ncclInProgress;
 }
 
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newcomm, ncclConfig_t* /*config*/) {
   const auto lock = lock_machine();
-  require_idle(comm);
-  require(reached(comm->last_kernel), "a communicator was split with a call outstanding.");
-  require(color >= 0 || color == NCCL_SPLIT_NOCOLOR, "a color is negative.");
+  insist_idle(comm);
+  insist(reached(comm->last_kernel), "a communicator was split with a call outstanding.");
+  insist(color >= 0 || color == NCCL_SPLIT_NOCOLOR, "a color is negative.");
   const std::shared_ptr<Clique> parent = comm->endpoint->clique;
   const int rank = comm->endpoint->rank;
   Clique::Split& split = parent->splits[comm->splits++];
@@ -123,7 +123,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   const auto lock = lock_machine();
-  require_idle(comm);
+  insist_idle(comm);
   outlive_kernels(comm);
   comm->finalized = true;
   comm->in_progress = at_once([] {});
@@ -132,7 +132,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   const auto lock = lock_machine();
-  require_idle(comm);
+  insist_idle(comm);
   outlive_kernels(comm);
   delete comm;
   return ncclSuccess;
@@ -160,8 +160,8 @@ ncclResult_t ncclGroupEnd() {
   std::ranges::for_each(group.aborted, ncclCommDestroy);
   if (group.calls.empty()) return ncclSuccess;
   group.communicator->in_progress = at_once([group] {
-    require(submit(group.stream, make_nccl_kernel(group.communicator->endpoint, group.calls)) == cudaSuccess,
-            "an NCCL kernel went to a destroyed stream or a spoiled capture.");
+    insist(submit(group.stream, make_nccl_kernel(group.communicator->endpoint, group.calls)) == cudaSuccess,
+           "an NCCL kernel went to a destroyed stream or a spoiled capture.");
     group.communicator->last_kernel = group.stream->frontier;
   });
   return ncclInProgress;

@@ -23,7 +23,7 @@ Bytes read(const void* data, size_t offset, size_t bytes) {
 /// Piece `piece` of every input, summed as a ring does: starting from some rank, and rounded at each hop.
 Bytes ring_sum(const std::vector<std::shared_ptr<NcclCall>>& calls, size_t piece) {
   const NcclCall& any = *calls[0];
-  require(any.type == ncclFloat32 || any.type == ncclBfloat16, "only sums of floats are modelled.");
+  insist(any.type == ncclFloat32 || any.type == ncclBfloat16, "only sums of floats are modelled.");
   const auto input = [&](size_t hop) {
     return read(calls[(piece + hop) % calls.size()]->input, piece * bytes_of(any), bytes_of(any));
   };
@@ -45,7 +45,7 @@ Bytes ring_sum(const std::vector<std::shared_ptr<NcclCall>>& calls, size_t piece
 void run_collective(const std::vector<std::shared_ptr<NcclCall>>& calls) {
   const NcclCall& first = *calls[0];
   for (const auto& call : calls) {
-    require(
+    insist(
         call->kind == first.kind && call->count == first.count && call->type == first.type && call->root == first.root,
         "ranks made different NCCL calls, or gave different counts, types or roots.");
   }
@@ -81,7 +81,7 @@ void arrive(const Endpoint& endpoint, const std::shared_ptr<NcclCall>& call) {
     (sending ? clique.sends : clique.receives)[pair].push_back(call);
     if (clique.sends[pair].empty() || clique.receives[pair].empty()) return;
     const auto send = take_oldest(clique.sends[pair]), receive = take_oldest(clique.receives[pair]);
-    require(send->count == receive->count && send->type == receive->type, "a send and its receive differ.");
+    insist(send->count == receive->count && send->type == receive->type, "a send and its receive differ.");
     std::memcpy(receive->output, send->input, bytes_of(*send));
     send->done = receive->done = true;
     return;
@@ -116,14 +116,14 @@ void check_buffers(const Endpoint& endpoint, const NcclCall& call) {
     const Block* block = machine().block_of(address, bytes);
     return block && block->kind == Block::Kind::device && block->gpu == endpoint.gpu;
   };
-  require((!reads || on_gpu(call.input, input_bytes)) && (!writes || on_gpu(call.output, output_bytes)),
-          "an NCCL buffer is not on the communicator's GPU.");
+  insist((!reads || on_gpu(call.input, input_bytes)) && (!writes || on_gpu(call.output, output_bytes)),
+         "an NCCL buffer is not on the communicator's GPU.");
 
   const auto *input = static_cast<const std::byte*>(call.input), *output = static_cast<const std::byte*>(call.output);
   if (!reads || !writes || input + input_bytes <= output || output + output_bytes <= input) return;
   const size_t own = endpoint.rank * piece;
-  require(input + (input_bytes > piece ? own : 0) == output + (output_bytes > piece ? own : 0),
-          "NCCL buffers overlap, and not at the in-place offset.");
+  insist(input + (input_bytes > piece ? own : 0) == output + (output_bytes > piece ? own : 0),
+         "NCCL buffers overlap, and not at the in-place offset.");
 }
 
 Step make_nccl_kernel(std::shared_ptr<Endpoint> endpoint, std::vector<NcclCall> calls) {
@@ -131,7 +131,7 @@ Step make_nccl_kernel(std::shared_ptr<Endpoint> endpoint, std::vector<NcclCall> 
   return [endpoint = std::move(endpoint), calls = std::move(calls), running = Clique::Queue()]() mutable {
     if (running.empty() && endpoint->aborted) return true;
     if (running.empty()) {
-      require(busy_gpus.insert(endpoint->gpu).second, "two NCCL kernels ran at once on one GPU, which can deadlock.");
+      insist(busy_gpus.insert(endpoint->gpu).second, "two NCCL kernels ran at once on one GPU, which can deadlock.");
       for (const NcclCall& call : calls) arrive(*endpoint, running.emplace_back(std::make_shared<NcclCall>(call)));
     }
     if (!endpoint->aborted && !std::ranges::all_of(running, &NcclCall::done)) return false;

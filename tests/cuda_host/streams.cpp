@@ -156,8 +156,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
   const auto lock = lock_machine();
-  require(mode == cudaStreamCaptureModeThreadLocal,
-          "a capture that isn't thread-local restricts other ranks' threads.");
+  insist(mode == cudaStreamCaptureModeThreadLocal, "a capture that isn't thread-local restricts other ranks' threads.");
   if (stream->capture) return cudaErrorIllegalState;
   capture_of_thread = stream->capture = std::make_shared<Capture>();
   return cudaSuccess;

@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "tests/support/emulated_gpus.h"
 #include "weft/mesh/launch.h"
 
 namespace weft::testing {
@@ -13,12 +14,13 @@ struct Backend {
   const char* name;
   DeviceKind device;
   LinearKernels linear;
+  int emulated_gpus = 1;  ///< With one, ranks are fake devices; with many, they use NCCL and graphs.
 
   friend void PrintTo(const Backend& backend, std::ostream* out) { *out << backend.name; }
 };
 
 inline constexpr Backend kBackends[] = {{"cpu", DeviceKind::cpu, LinearKernels::automatic},
-                                        {"cuda_cublas", DeviceKind::cuda, LinearKernels::cublas},
+                                        {"cuda_cublas", DeviceKind::cuda, LinearKernels::cublas, kMaxThreadRanks},
                                         {"cuda_custom", DeviceKind::cuda, LinearKernels::custom}};
 
 /// A test that runs once on each back end, and is skipped on CUDA where there is no GPU.
@@ -38,6 +40,9 @@ class DeviceTest : public ::testing::TestWithParam<Backend> {
   static void on_mesh(const MeshShape& shape, const std::function<void(DeviceMesh)>& body) {
     launch(shape, launch_options(), body);
   }
+
+ private:
+  EmulatedGpus gpus_{GetParam().emulated_gpus};
 };
 
 }  // namespace weft::testing
