@@ -104,6 +104,7 @@ class ThreadCommunicator final : public Communicator {
       for (const auto& fellow : fellows) members.push_back(group_->members[fellow.second]);
       group = std::make_shared<ThreadGroup>(group_->hub, std::move(members));
     }
+    lock.unlock();
     const auto rank = static_cast<int>(std::ranges::find(group->members, self()) - group->members.begin());
     return std::make_unique<ThreadCommunicator>(group, rank, device_, couriers_);
   }
