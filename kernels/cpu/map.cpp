@@ -102,7 +102,7 @@ void copy_runs(const MapOperands& operands, Range part) {
 
 }  // namespace
 
-void CpuKernels::map(const Formula& formula, std::span<const View> views) {
+void CpuKernels::map(const Formula& formula, std::span<const View> operands) {
   struct Erased {
     const void* formula;
     RunFunction apply;
@@ -115,16 +115,17 @@ void CpuKernels::map(const Formula& formula, std::span<const View> views) {
         return Erased{&alternative, apply_to_run<F>, F::kInputs, kOutputsOf<F>};
       },
       formula);
-  check(views.size() > erased.inputs && views.size() <= erased.inputs + erased.outputs,
-        "map: {} operands for a formula with {} inputs and {} outputs.", views.size(), erased.inputs, erased.outputs);
-  if (views[erased.inputs].size() == 0) return;
+  check(operands.size() > erased.inputs && operands.size() <= erased.inputs + erased.outputs,
+        "map: {} operands for a formula with {} inputs and {} outputs.", operands.size(), erased.inputs,
+        erased.outputs);
+  if (operands[erased.inputs].size() == 0) return;
 
-  const MapOperands operands(views, erased.inputs);
-  const bool copies =
-      std::holds_alternative<formulas::Identity>(formula) && views[0].dtype == views[1].dtype && !views[1].accumulate;
-  const Runs runs(operands.shape());
+  const MapOperands prepared(operands, erased.inputs);
+  const bool copies = std::holds_alternative<formulas::Identity>(formula) && operands[0].dtype == operands[1].dtype &&
+                      !operands[1].accumulate;
+  const Runs runs(prepared.shape());
   workers_.split(runs.count(), runs.length(), [&](Range part) {
-    copies ? copy_runs(operands, part) : map_runs(operands, part, erased.formula, erased.apply);
+    copies ? copy_runs(prepared, part) : map_runs(prepared, part, erased.formula, erased.apply);
   });
 }
 

@@ -2,6 +2,7 @@
 #include <immintrin.h>
 #endif
 
+#include <bit>
 #include <cstring>
 
 #include "weft/kernels/cpu/panels.h"
@@ -16,7 +17,6 @@ struct FloatTile {
   static constexpr int kLanes = kVectorLanes;
   static constexpr int kRows = kTileRows;
   using Vector [[gnu::vector_size(kLanes * kStepBytes)]] = float;
-  using Unaligned [[gnu::vector_size(kLanes * kStepBytes), gnu::aligned(4)]] = float;
 
   static void add_product(Vector& sum, float left, const Vector& right) { sum += left * right; }
 };
@@ -41,6 +41,7 @@ struct Progress {
   int64_t steps;
   int64_t col;
   Addresses upcoming;
+  int64_t pause_mask;  ///< A step prefetches if its offset has none of these bits.
 };
 
 template <class Tile, int kVectors>
@@ -57,16 +58,15 @@ void multiply_tile(Progress& at) {
 #pragma GCC unroll 8
     for (int i = 0; i < Tile::kRows; ++i, row += stride) {
 #pragma GCC unroll 3
-      for (int j = 0; j < kVectors; ++j)
-        body(sums[i][j], *reinterpret_cast<typename Tile::Unaligned*>(row + j * Tile::kLanes));
+      for (int j = 0; j < kVectors; ++j) body(sums[i][j], row + j * Tile::kLanes);
     }
   };
-  if (at.out.accumulate) for_sums([](Vector& sum, const typename Tile::Unaligned& out) { sum = out; });
+  if (at.out.accumulate) for_sums([](Vector& sum, const float* out) { std::memcpy(&sum, out, sizeof sum); });
 
   const std::byte* left = at.left.data;
   auto upcoming = at.upcoming.begin();
   for (int64_t offset = 0; offset < at.steps * kCacheLine; offset += kCacheLine, left += at.left.step_stride) {
-    if (upcoming != at.upcoming.end()) __builtin_prefetch(*upcoming++, 0, 2);
+    if ((offset & at.pause_mask) == 0 && upcoming != at.upcoming.end()) __builtin_prefetch(*upcoming++, 0, 2);
     Vector b[kVectors];
 #pragma GCC unroll 3
     for (int j = 0; j < kVectors; ++j) std::memcpy(&b[j], columns[j] + offset, sizeof(Vector));
@@ -79,7 +79,7 @@ void multiply_tile(Progress& at) {
     }
   }
 
-  for_sums([](const Vector& sum, typename Tile::Unaligned& out) { out = sum; });
+  for_sums([](const Vector& sum, float* out) { std::memcpy(out, &sum, sizeof sum); });
   at.upcoming = {upcoming, at.upcoming.end()};
   at.col += kVectors * Tile::kLanes;
 }
@@ -109,7 +109,13 @@ void multiply_tiles(Progress at, Call call) {
 DType factor_type(DType dtype) { return isa() == Isa::avx512_bf16 ? dtype : DType::f32; }
 
 void multiply(const Factor& left, const Factor& right, int64_t depth, const View& out, Addresses upcoming) {
-  const Progress start{left, right, out, steps_in(depth, right.dtype), 0, upcoming};
+  Progress start{left, right, out, steps_in(depth, right.dtype), 0, upcoming, 0};
+  if (!upcoming.empty()) {
+    // In a burst, prefetches would hold up the tiles' own loads from the L2 cache.
+    const uint64_t steps = start.steps * ceil_div(out.rows, kStrip) * ceil_div(out.cols, 3 * kPanel);
+    const auto interval = static_cast<int64_t>(std::bit_floor(std::clamp<uint64_t>(steps / upcoming.size(), 1, 8)));
+    start.pause_mask = (interval - 1) * kCacheLine;
+  }
 #ifdef __x86_64__
   if (right.dtype == DType::bf16) return multiply_tiles<PairTile>(start, [](auto tile) { on_avx512_bf16(tile); });
   if (isa() != Isa::baseline) return multiply_tiles<FloatTile<16, 8>>(start, [](auto tile) { on_avx512(tile); });

@@ -58,7 +58,7 @@ void pack_rows(const View& source, const Factor& to);
 void pack_columns(const View& source, const Factor& to);
 
 /// out (+) = left rightᵀ over `depth`. `right` is packed. `out` is f32, and is written in whole strips and panels,
-/// so it must have room for them. Meanwhile it brings `upcoming` into the L2 cache, an address with each step.
+/// so it must have room for them. Meanwhile it brings `upcoming` into the L2 cache.
 void multiply(const Factor& left, const Factor& right, int64_t depth, const View& out, Addresses upcoming = {});
 
 }  // namespace weft::cpu

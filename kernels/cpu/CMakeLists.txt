@@ -1,0 +1,24 @@
+# The loops, which are optimised in every build type. The -fno flags let those with sqrtf or selections vectorise, and
+# change no result.
+add_library(weft_cpu_kernels OBJECT
+  attention.cpp attention_backward.cpp attention_plan.cpp gemm.cpp map.cpp multiply.cpp norm.cpp pack.cpp random.cpp
+  rope.cpp rows.cpp sum.cpp thread_pool.cpp vocabulary.cpp workers.cpp)
+target_link_libraries(weft_cpu_kernels PRIVATE weft_runtime)
+target_compile_options(weft_cpu_kernels PRIVATE
+  -O3 -fopenmp-simd -ffp-contract=fast -fno-math-errno -fno-trapping-math -U_GLIBCXX_ASSERTIONS)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_options(weft_cpu_kernels PRIVATE -mavx2 -mfma)
+endif()
+target_sources(weft_kernels PRIVATE simd.cpp $<TARGET_OBJECTS:weft_cpu_kernels>)
+
+if(WEFT_ONEDNN)
+  # oneDNN's own CMake package asks for OpenCL on Debian, so its header and library are found directly.
+  find_path(DNNL_INCLUDE_DIR dnnl.hpp REQUIRED)
+  find_library(DNNL_LIBRARY dnnl REQUIRED)
+  find_package(OpenMP REQUIRED COMPONENTS CXX)
+  target_sources(weft_kernels PRIVATE onednn_gemm.cpp)
+  target_include_directories(weft_kernels SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
+  target_link_libraries(weft_kernels PRIVATE ${DNNL_LIBRARY} ${OpenMP_CXX_LIBRARIES})
+else()
+  target_sources(weft_kernels PRIVATE no_onednn.cpp)
+endif()
