@@ -1,6 +1,7 @@
 #include "tests/cuda_host/kernels/warp.h"
 
 #include <bit>
+#include <cfloat>
 #include <cstring>
 
 #include "tests/cuda_host/kernels/threads.h"
@@ -76,6 +77,12 @@ struct MultiplyAdd {
     return std::bit_cast<float>(words[i / 2] >> (i % 2 * 16) << 16);
   }
 
+  /// Tensor cores round their sums toward zero, so their error grows with the depth rather than with its root.
+  static float add_truncating(double a, double b) {
+    constexpr int kExtraBits = DBL_MANT_DIG - FLT_MANT_DIG;
+    return std::bit_cast<double>(std::bit_cast<uint64_t>(a + b) >> kExtraBits << kExtraBits);
+  }
+
   static void run(auto lanes) {
     float left[16][16];
     float right[16][8];
@@ -92,7 +99,9 @@ struct MultiplyAdd {
       }
     }
     for (int lane = 0; lane < kLanes; ++lane) {
-      for (int i = 0; i < 4; ++i) lanes(lane).c[i] += product[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+      float* sums = lanes(lane).c;
+      for (int i = 0; i < 4; ++i)
+        sums[i] = add_truncating(sums[i], product[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2]);
     }
   }
 };
