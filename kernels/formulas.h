@@ -61,6 +61,13 @@ struct IsCounted {
   WEFT_HOST_DEVICE Values<1> operator()(float target) const { return {target >= 0 ? 1.0F : 0.0F}; }
 };
 
+/// The first input, or zero where the second equals `key`.
+struct DropWhere {
+  static constexpr int kInputs = 2;
+  float key = 0;
+  WEFT_HOST_DEVICE Values<1> operator()(float x, float id) const { return {id == key ? 0.0F : x}; }
+};
+
 struct SwiGlu {
   static constexpr int kInputs = 2;
   WEFT_HOST_DEVICE Values<1> operator()(float gate, float up) const { return {gate * sigmoid(gate) * up}; }
@@ -106,14 +113,30 @@ struct AdamWUpdate {
   float rate2 = 0;
   float epsilon = 0;
   float weight_decay = 0;
+  float lr_scale = 1;
   WEFT_HOST_DEVICE Values<4> operator()(float weight, float grad, float mean, float variance, float lr,
                                         float grad_scale, float correction1, float correction2) const {
     const float g = grad * grad_scale;
     const float m = mean + rate1 * (g - mean);
     const float v = variance + rate2 * (g * g - variance);
+    lr *= lr_scale;
     const float w = weight * (1.0F - lr * weight_decay) - lr * m / (correction1 * (sqrtf(v / correction2) + epsilon));
     const bool taken = grad_scale > 0;
     return {taken ? w : weight, taken ? m : mean, taken ? v : variance, taken ? w : weight};
+  }
+};
+
+/// The new weight, its velocity, and the weight again.
+struct SgdUpdate {
+  static constexpr int kInputs = 5;
+  float momentum = 0;
+  float weight_decay = 0;
+  float lr_scale = 1;
+  WEFT_HOST_DEVICE Values<3> operator()(float weight, float grad, float velocity, float lr, float grad_scale) const {
+    const float v = momentum * velocity + grad * grad_scale + weight_decay * weight;
+    const float w = weight - lr * lr_scale * v;
+    const bool taken = grad_scale > 0;
+    return {taken ? w : weight, taken ? v : velocity, taken ? w : weight};
   }
 };
 

@@ -11,8 +11,9 @@
 namespace weft {
 
 using Formula = std::variant<formulas::Fill, formulas::Identity, formulas::KeepIf, formulas::Affine, formulas::Add,
-                             formulas::Multiply, formulas::IsCounted, formulas::SwiGlu, formulas::SwiGluBackward,
-                             formulas::ClipGradients, formulas::AdamWCorrections, formulas::AdamWUpdate>;
+                             formulas::Multiply, formulas::IsCounted, formulas::DropWhere, formulas::SwiGlu,
+                             formulas::SwiGluBackward, formulas::ClipGradients, formulas::AdamWCorrections,
+                             formulas::AdamWUpdate, formulas::SgdUpdate>;
 
 struct GemmOptions {
   bool transpose_a = false;

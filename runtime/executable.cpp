@@ -22,6 +22,8 @@ Executable::Executable(Device& device, Program program)
 void Executable::bind(std::shared_ptr<std::byte> arena, bool poison) {
   arena_ = std::move(arena);
   poison_ = poison;
+  replay_ = nullptr;
+  if (!arena_) return;
   const auto address = [&](const Allocation* allocation) -> std::byte* {
     if (allocation == nullptr) return nullptr;
     return allocation->in_arena() ? arena_.get() + plan_.slots.at(allocation).offset : allocation->memory.get();

@@ -20,7 +20,8 @@ class Executable {
   const Program& program() const { return program_; }
   size_t arena_bytes() const { return plan_.bytes; }
 
-  /// Gives the program at least arena_bytes() for its temporaries. Programs that run in turn can share one arena.
+  /// Gives the program at least arena_bytes() for its temporaries. Programs that run in turn can share one arena;
+  /// null takes it away.
   /// With `poison`, a debugging aid, memory is filled with NaN whenever no temporary lives in it.
   void bind(std::shared_ptr<std::byte> arena, bool poison = false);
 

@@ -2,6 +2,8 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
+#include <source_location>
 #include <span>
 #include <string>
 #include <vector>
@@ -33,11 +35,14 @@ struct Action {
   std::function<void()> abandon;
   /// Of a collective: what every rank of its lane must do at this place.
   std::string signature;
+  /// Set for matrix products, even where this rank's share is empty.
+  std::optional<double> flops;
 };
 
 /// Where an instruction stands in the model, and how freely it may move.
 struct Context {
-  std::string scope;  ///< The path of the module that it belongs to.
+  std::string scope;            ///< The path of the module that it belongs to.
+  std::source_location source;  ///< The line of the model that led to it.
   Overlap overlap = Overlap::none;
   uint64_t batch = 0;  ///< Deferred instructions with the same number stay in order.
 };

@@ -2,17 +2,29 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 #include "weft/runtime/scope_exit.h"
 
 namespace weft {
 
-std::shared_ptr<Recipe> Recipe::note(Recorder& recorder, const std::function<void()>& body) {
+std::shared_ptr<Recipe> Recipe::note(Recorder& recorder, const std::function<void()>& body, bool cheap_only) {
   Recorder::Journal journal;
   recorder.journals_.push_back(&journal);
   const ScopeExit close([&] { recorder.journals_.pop_back(); });
   body();
+
+  std::unordered_set<const Buffer*> costly;
+  std::erase_if(journal.emitted, [&](const Emitted& emitted) {
+    const Instruction& instruction = emitted.instruction;
+    if (!cheap_only || !(instruction.action.flops || instruction.asynchronous())) return false;
+    for (size_t i = 0; i < emitted.buffers.size(); ++i) {
+      if (instruction.uses[i].access != Access::read) costly.insert(emitted.buffers[i].get());
+    }
+    return true;
+  });
+  std::erase_if(journal.allocated, [&](const auto& buffer) { return costly.contains(buffer.get()); });
 
   auto recipe = std::make_shared<Recipe>();
   std::unordered_map<const Buffer*, int> index;

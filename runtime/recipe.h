@@ -15,7 +15,8 @@ namespace weft {
 class Recipe : public std::enable_shared_from_this<Recipe> {
  public:
   /// Calls `body`, which emits as usual, and notes the buffers that it creates and how it fills them.
-  static std::shared_ptr<Recipe> note(Recorder& recorder, const std::function<void()>& body);
+  /// With `cheap_only`, those that a matrix product or a collective writes are left out, and so never evicted.
+  static std::shared_ptr<Recipe> note(Recorder& recorder, const std::function<void()>& body, bool cheap_only = false);
 
   /// Frees the buffers that the body created, except those behind `keep`.
   void evict(std::span<const Tensor> keep = {});

@@ -61,8 +61,10 @@ void Recorder::allocate(const std::shared_ptr<Buffer>& buffer) {
       Allocation{buffer->bytes, recording() ? nullptr : buffer->device->allocate(buffer->bytes), program_epoch_});
 }
 
-ContextGuard::ContextGuard(Recorder& recorder, std::string scope) : recorder_(recorder), outer_(recorder.context_) {
+ContextGuard::ContextGuard(Recorder& recorder, std::string scope, std::source_location source)
+    : recorder_(recorder), outer_(recorder.context_) {
   recorder.context_.scope = std::move(scope);
+  recorder.context_.source = source;
 }
 
 ContextGuard::ContextGuard(Recorder& recorder, Overlap overlap) : recorder_(recorder), outer_(recorder.context_) {

@@ -75,7 +75,7 @@ class Recorder {
 /// Sets the context of the instructions emitted while it lives.
 class ContextGuard {
  public:
-  ContextGuard(Recorder& recorder, std::string scope);
+  ContextGuard(Recorder& recorder, std::string scope, std::source_location source = {});
   ContextGuard(Recorder& recorder, Overlap overlap);
   ContextGuard(const ContextGuard&) = delete;
   ContextGuard& operator=(const ContextGuard&) = delete;

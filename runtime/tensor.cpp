@@ -98,7 +98,8 @@ Tensor Tensor::columns(Range last_dimension) const {
   Tensor result = *this;
   result.shape_.back() = end - begin;
   if (rows() > 0) result.offset_ += begin;
-  if (shape_.size() == 1) result.stride_ = end - begin;
+  result.contiguous_ = shape_.size() == 1;
+  if (result.contiguous_) result.stride_ = end - begin;
   return result;
 }
 

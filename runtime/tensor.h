@@ -33,7 +33,8 @@ class Tensor {
   int64_t rows() const { return shape_.empty() ? 1 : product(std::span(shape_).first(shape_.size() - 1)); }
   int64_t cols() const { return shape_.empty() ? 1 : shape_.back(); }
   int64_t stride() const { return stride_; }
-  bool contiguous() const { return stride_ == cols(); }
+  /// False for any view of columns, however many: the answer is then the same on ranks that hold different shards.
+  bool contiguous() const { return contiguous_; }
 
   /// Views of the same memory. `reshape` needs a contiguous tensor unless the last dimension stays as it is.
   Tensor reshape(Shape shape) const;
@@ -66,6 +67,7 @@ class Tensor {
   int64_t offset_ = 0;
   int64_t stride_ = 0;
   DType dtype_ = DType::f32;
+  bool contiguous_ = true;
 };
 
 }  // namespace weft

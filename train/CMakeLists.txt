@@ -3,11 +3,11 @@ find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 find_library(XXHASH_LIBRARY xxhash REQUIRED)
 
 weft_library(train
-  SOURCES schedule.cpp
+  SOURCES batch.cpp micro_batches.cpp optimizer.cpp schedule.cpp trainer.cpp
           checkpoint/checkpoint.cpp checkpoint/manifest.cpp
           data/permutation.cpp data/token_file.cpp data/token_formats.cpp data/token_stream.cpp
           io/checksum.cpp io/convert.cpp io/file.cpp io/json.cpp io/region.cpp io/safetensors.cpp io/tensor_store.cpp
-  PUBLIC weft_runtime
+  PUBLIC weft_nn
   PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> ${XXHASH_LIBRARY})
 target_include_directories(weft_train PRIVATE ${XXHASH_INCLUDE_DIR})
 # Its loops must be vectorised to keep up with a disk.

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "weft/dtensor/layout.h"
+#include "weft/runtime/recorder.h"
+
+namespace weft {
+
+/// The gradient of one value, as its consumers add to it. Each adds in the layout that suits it, so the gradient is
+/// a sum of terms; those of one layout are added up before anything is communicated.
+class Gradient {
+ public:
+  struct Term {
+    Layout layout;
+    Tensor local;
+    bool borrowed = false;  ///< Another gradient may hold it too.
+  };
+  /// Offers memory for the first term, so that a kernel writes it where it is needed next. May return nothing.
+  using Home = std::function<Operand(const Layout&)>;
+
+  Gradient(DeviceMesh mesh, Shape shape, DType dtype, Home home = {})
+      : mesh_(std::move(mesh)), shape_(std::move(shape)), dtype_(dtype), home_(std::move(home)) {}
+
+  DType dtype() const { return dtype_; }
+  bool empty() const { return terms_.empty(); }
+
+  /// Where a kernel is to write or accumulate a term. Without `may_accumulate`, it is always a write.
+  Operand destination(const Layout& layout, bool may_accumulate = true);
+  /// Adds a term that exists already, without copying it.
+  void add(const Layout& layout, const Tensor& local);
+
+  /// Removes the terms and returns them, one for each layout.
+  std::vector<Term> take_terms();
+  /// Removes the terms and returns their sum in `layout`, or zeros.
+  Tensor take(const Layout& layout);
+
+ private:
+  DeviceMesh mesh_;
+  Shape shape_;
+  DType dtype_;
+  Home home_;
+  std::vector<Term> terms_;
+};
+
+struct Node;
+
+/// One output of a node. Null for a value that needs no gradient.
+struct Edge {
+  std::shared_ptr<Node> node;
+  size_t output = 0;
+
+  explicit operator bool() const { return node != nullptr; }
+  Gradient& gradient() const;
+  bool operator==(const Edge&) const = default;
+};
+
+/// An entry of the tape. Nodes run in the reverse of the order they were made in, which all ranks share.
+struct Node {
+  Node(Recorder& recorder, std::string name, std::vector<Edge> inputs);
+  Node(const Node&) = delete;
+  Node& operator=(const Node&) = delete;
+  ~Node();
+
+  std::string name;
+  uint64_t serial;
+  Context context;
+  std::vector<Edge> inputs;
+  std::vector<Gradient> outputs;
+  /// Takes the outputs' gradients and adds to the inputs'. Unset for a leaf, which keeps what it is given.
+  std::function<void(Node&)> backward;
+  /// A node with inputs runs once and then lets go of what it saved. One with none serves any number of passes.
+  bool spent = false;
+};
+
+inline Gradient& Edge::gradient() const { return node->outputs[output]; }
+
+/// Runs the tape behind `root`, whose gradient has been seeded.
+void run_backward(Recorder& recorder, const Edge& root);
+
+}  // namespace weft

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <iosfwd>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "weft/dtensor/autograd.h"
+#include "weft/dtensor/layout.h"
+
+namespace weft {
+
+/// A tensor spread over a mesh: a cheap handle to this rank's part, with the global shape and the layout.
+/// Whatever may communicate (ops, `redistribute`, `full_tensor`, `item`, `grad`, `backward`) is called by every rank.
+class DTensor {
+ public:
+  DTensor() = default;
+  DTensor(Tensor local, const DeviceMesh& mesh, Shape shape, Layout layout, Edge edge = {});
+
+  /// Makes each rank's `local` its part, without a copy. Axes outside `mesh` are taken to be replicated.
+  /// If the global shape isn't given, the ranks add up their extents, which they can't do inside a recording.
+  static DTensor from_local(const Tensor& local, const DeviceMesh& mesh, const std::vector<Placement>& placements,
+                            const std::optional<Shape>& shape = {});
+
+  explicit operator bool() const { return state_ != nullptr; }
+  /// The whole mesh, whichever slice of it placed the tensor.
+  const DeviceMesh& mesh() const;
+  const Shape& shape() const;
+  size_t ndim() const { return shape().size(); }
+  DType dtype() const { return to_local().dtype(); }
+  const Layout& layout() const;
+  /// On an axis of one rank, always Replicate.
+  Placement placement(std::string_view axis) const;
+  /// The indices of dimension `dim` that this rank holds.
+  Range local_range(size_t dim) const { return layout().local_range(mesh(), shape(), dim); }
+
+  const Tensor& to_local() const;
+  /// The whole tensor, on every rank.
+  Tensor full_tensor() const;
+  /// The value of a tensor of one element.
+  float item() const;
+
+  /// The same values with new placements on the axes of `mesh`; other axes stay as they are. Differentiable.
+  DTensor redistribute(const DeviceMesh& mesh, const std::vector<Placement>& placements,
+                       std::source_location source = std::source_location::current()) const;
+  DTensor redistribute(const Layout& layout) const;
+  /// For an op's input. While this handle lives, asking again returns the same tensor, so that several consumers
+  /// share one collective each way. After that, a gathered result is dropped, and gathered again if backward reads it.
+  DTensor redistribute_shared(const Layout& layout) const;
+
+  bool requires_grad() const { return static_cast<bool>(edge()); }
+  /// The same memory, cut off from the tape; with `requires_grad`, as a leaf that collects its gradient.
+  DTensor detach(bool requires_grad = false) const;
+  /// What a leaf has collected, in its own layout with Partial as Replicate.
+  DTensor grad() const;
+  /// Backpropagates `gradient`, which for a tensor of one element defaults to 1.
+  void backward(const DTensor& gradient = {}) const;
+
+  const Edge& edge() const;
+  /// Marks the result of an op, which nothing will overwrite.
+  DTensor& mark_constant();
+
+ private:
+  struct State;
+  const State& state() const;
+
+  std::shared_ptr<State> state_;
+};
+
+/// Spreads a tensor that the first rank of `mesh` holds; the others pass one of the same shape and type.
+DTensor distribute_tensor(const Tensor& whole, const DeviceMesh& mesh, const std::vector<Placement>& placements);
+
+/// "f32[8, 4] with Shard(0) on dp; this rank holds [0:4, 0:4]". Doesn't communicate.
+std::string to_string(const DTensor& tensor);
+std::ostream& operator<<(std::ostream& out, const DTensor& tensor);
+
+/// A table of the blocks of a tensor of one or two dimensions, and the ranks that hold each.
+std::string draw_sharding(const DTensor& tensor);
+
+}  // namespace weft

@@ -1,0 +1,37 @@
+#include "weft/dtensor/emit.h"
+
+namespace weft {
+
+void emit_map(const DeviceMesh& mesh, const char* name, const Formula& formula, const std::vector<Operand>& operands) {
+  const auto run = [&kernels = mesh.kernels(), formula](std::span<const View> views) { kernels.map(formula, views); };
+  mesh.device().recorder().emit({.name = name, .run = run}, operands);
+}
+
+void emit_copy(const DeviceMesh& mesh, const Tensor& from, const Operand& to) {
+  if (to.tensor)
+    emit_map(mesh, to.access == Access::accumulate ? "accumulate" : "copy", formulas::Identity{}, {from, to});
+}
+
+void emit_gemm(const DeviceMesh& mesh, const char* name, const Tensor& a, const Tensor& b, const Tensor& bias,
+               const Operand& out, GemmOptions options) {
+  if (!out.tensor) return;
+  const int64_t depth = options.transpose_a ? a.rows() : a.cols();
+  const double flops = 2.0 * static_cast<double>(out.tensor.size()) * static_cast<double>(depth);
+  emit_kernel(mesh, {name, flops}, &Kernels::gemm, {a, b, bias, out}, options);
+}
+
+void emit_sum(const DeviceMesh& mesh, const Tensor& in, const Operand& out, SumOptions options) {
+  if (out.tensor) emit_kernel(mesh, options.squares ? "sum_of_squares" : "sum", &Kernels::sum, {in, out}, options);
+}
+
+Tensor clone(const DeviceMesh& mesh, const Tensor& tensor) {
+  Tensor copy = Tensor::empty(mesh.device(), tensor.shape(), tensor.dtype());
+  emit_copy(mesh, tensor, write_to(copy));
+  return copy;
+}
+
+Tensor contiguous(const DeviceMesh& mesh, const Tensor& tensor) {
+  return tensor.contiguous() ? tensor : clone(mesh, tensor);
+}
+
+}  // namespace weft

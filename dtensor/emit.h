@@ -1,0 +1,53 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "weft/kernels/kernels.h"
+#include "weft/mesh/device_mesh.h"
+#include "weft/runtime/recorder.h"
+
+// Kernel calls on local tensors, as instructions. Operands say what is read and written, so nothing else has to.
+
+namespace weft {
+
+/// What an instruction is called, and for a matrix product its arithmetic.
+struct KernelLabel {
+  KernelLabel(const char* name, std::optional<double> flops = {}) : name(name), flops(flops) {}
+
+  const char* name;
+  std::optional<double> flops;
+};
+
+/// Emits kernel(views of `operands`..., options...).
+template <class... Parameters, class... Options>
+void emit_kernel(const DeviceMesh& mesh, KernelLabel label, void (Kernels::*kernel)(Parameters...),
+                 const Operand (&operands)[sizeof...(Parameters) - sizeof...(Options)], Options... options) {
+  const auto run = [&kernels = mesh.kernels(), kernel, options...](std::span<const View> views) {
+    [&]<size_t... i>(std::index_sequence<i...>) {
+      (kernels.*kernel)(views[i]..., options...);
+    }(std::make_index_sequence<sizeof...(Parameters) - sizeof...(Options)>{});
+  };
+  mesh.device().recorder().emit({.name = label.name, .run = run, .flops = label.flops}, operands);
+}
+
+void emit_map(const DeviceMesh& mesh, const char* name, const Formula& formula, const std::vector<Operand>& operands);
+
+/// Converts, broadcasts and accumulates as needed. Does nothing if `to` is absent.
+void emit_copy(const DeviceMesh& mesh, const Tensor& from, const Operand& to);
+
+/// Does nothing if `out` is absent.
+void emit_gemm(const DeviceMesh& mesh, const char* name, const Tensor& a, const Tensor& b, const Tensor& bias,
+               const Operand& out, GemmOptions options);
+
+/// Sums `in` down to the shape of `out`: a row, a column or one element. Does nothing if `out` is absent.
+void emit_sum(const DeviceMesh& mesh, const Tensor& in, const Operand& out, SumOptions options = {});
+
+/// A new contiguous tensor with the values of `tensor`.
+Tensor clone(const DeviceMesh& mesh, const Tensor& tensor);
+/// `tensor` itself, unless it is a view of columns.
+Tensor contiguous(const DeviceMesh& mesh, const Tensor& tensor);
+
+}  // namespace weft

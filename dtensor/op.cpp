@@ -1,0 +1,98 @@
+#include "weft/dtensor/op.h"
+
+#include <algorithm>
+
+#include "weft/runtime/error.h"
+
+namespace weft {
+
+const Tensor& OpBackward::grad(size_t output) {
+  if (!taken_[output]) taken_[output] = node_.outputs[output].take(sharding_.outputs[output].gradient);
+  return taken_[output];
+}
+
+Operand OpBackward::into(size_t input) {
+  if (!needs(input)) return {};
+  // One kernel can't both write and accumulate into a tensor that it was given as two inputs.
+  const Edge& edge = node_.inputs[input];
+  return edge.gradient().destination(sharding_.inputs[input].gradient, std::ranges::count(node_.inputs, edge) == 1);
+}
+
+Tensor OpBackward::scratch(size_t input, DType dtype) {
+  const Sharding::Port& port = sharding_.inputs[input];
+  delivered_[input] = needs(input) && node_.inputs[input].gradient().dtype() == dtype;
+  if (delivered_[input]) return node_.inputs[input].gradient().destination(port.gradient, false).tensor;
+  return Tensor::empty(mesh_.device(), port.layout.local_shape(mesh_, port.shape), dtype);
+}
+
+void OpBackward::pass(size_t input, const Tensor& local) {
+  if (needs(input) && !delivered_[input]) node_.inputs[input].gradient().add(sharding_.inputs[input].gradient, local);
+}
+
+OpCall::OpCall(std::string name, Sharding sharding, const std::vector<DTensor>& inputs)
+    : name_(std::move(name)),
+      sharding_(std::move(sharding)),
+      mesh_(inputs.at(0).mesh()),
+      outputs_(sharding_.outputs.size()),
+      homes_(sharding_.outputs.size()) {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    check(!inputs[i] || inputs[i].mesh().shares_root_with(mesh_), "{}: its inputs are on different meshes.", name_);
+    inputs_.push_back(inputs[i] ? inputs[i].redistribute_shared(sharding_.inputs[i].layout) : DTensor{});
+  }
+}
+
+DType OpCall::common_type(std::initializer_list<size_t> indices) const {
+  const DType dtype = inputs_[*indices.begin()].dtype();
+  check(dtype != DType::i32, "{}: it takes f32 or bf16 tensors, not i32.", name_);
+  for (const size_t i : indices) {
+    if (inputs_[i] && inputs_[i].dtype() != dtype) {
+      fail("{}: its inputs are {} and {}; cast one of them.", name_, name_of(dtype), name_of(inputs_[i].dtype()));
+    }
+  }
+  return dtype;
+}
+
+Shape OpCall::output_shape(size_t index) const {
+  const Sharding::Port& port = sharding_.outputs.at(index);
+  return port.layout.local_shape(mesh_, port.shape);
+}
+
+Tensor OpCall::output(size_t index, std::optional<DType> dtype) {
+  set_output(index, Tensor::empty(mesh_.device(), output_shape(index), dtype.value_or(inputs_[0].dtype())));
+  return outputs_[index];
+}
+
+void OpCall::set_output(size_t index, Tensor local, Gradient::Home home) {
+  outputs_.at(index) = std::move(local);
+  homes_[index] = std::move(home);
+}
+
+std::vector<DTensor> OpCall::finish(std::function<void(OpBackward&)> backward) {
+  std::vector<Edge> edges;
+  edges.reserve(inputs_.size());
+  for (const DTensor& input : inputs_) edges.push_back(input ? input.edge() : Edge{});
+  std::shared_ptr<Node> node;
+  if (backward && std::ranges::any_of(edges, &Edge::operator bool)) {
+    node = std::make_shared<Node>(mesh_.device().recorder(), name_, std::move(edges));
+    node->backward = [mesh = mesh_, sharding = sharding_, backward = std::move(backward)](Node& self) {
+      OpBackward context(mesh, sharding, self);
+      backward(context);
+    };
+  }
+
+  std::vector<DTensor> results;
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    check(static_cast<bool>(outputs_[i]), "{}: output {} was never made; call output() or set_output().", name_, i);
+    const Sharding::Port& port = sharding_.outputs[i];
+    if (node) node->outputs.emplace_back(mesh_, port.shape, outputs_[i].dtype(), homes_[i]);
+    results.emplace_back(outputs_[i], mesh_, port.shape, port.layout, Edge{node, i});
+    // A view of an input can change with it.
+    const auto is_source = [&](const DTensor& input) {
+      return input && input.to_local().buffer() == outputs_[i].buffer();
+    };
+    if (std::ranges::none_of(inputs_, is_source)) results.back().mark_constant();
+  }
+  return results;
+}
+
+}  // namespace weft

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "weft/dtensor/emit.h"
+#include "weft/dtensor/signature.h"
+
+namespace weft {
+
+/// What an op's backward function works with. Its tensors are local and laid out as in the forward pass.
+class OpBackward {
+ public:
+  OpBackward(const DeviceMesh& mesh, const Sharding& sharding, Node& node)
+      : mesh_(mesh), sharding_(sharding), node_(node), taken_(node.outputs.size()) {}
+
+  const DeviceMesh& mesh() const { return mesh_; }
+
+  /// The gradient of an output: zeros if nothing used it. It must not be written to.
+  const Tensor& grad(size_t output = 0);
+
+  bool needs(size_t input) const { return static_cast<bool>(node_.inputs[input]); }
+  /// Where an input's gradient goes: a write or an accumulation, in f32 for a parameter. Absent if none is needed.
+  Operand into(size_t input);
+  /// The same for a kernel that can only write, in `dtype`, and can't leave an output out. Follow it with `pass`.
+  Tensor scratch(size_t input, DType dtype);
+  /// Makes `local` an input's gradient, without a copy.
+  void pass(size_t input, const Tensor& local);
+
+ private:
+  const DeviceMesh& mesh_;
+  const Sharding& sharding_;
+  Node& node_;
+  std::vector<Tensor> taken_;
+  std::vector<bool> delivered_ = std::vector<bool>(node_.inputs.size());
+};
+
+/// One call of an op, built in or a user's own. It brings the inputs to the layouts that the signature asks for, so
+/// the op itself only emits local work:
+///
+///     OpCall op("square", {"... -> ..."}, {x});
+///     const Tensor in = op.input(0);
+///     emit_map(op.mesh(), "square", formulas::Multiply{}, {in, in, write_to(op.output(0))});
+///     return op.finish([in](OpBackward& back) { ... })[0];
+class OpCall {
+ public:
+  OpCall(const std::string& name, const Signature& signature, const std::vector<DTensor>& inputs)
+      : OpCall(name, propagate(name, signature, inputs), inputs) {}
+  OpCall(std::string name, Sharding sharding, const std::vector<DTensor>& inputs);
+
+  const DeviceMesh& mesh() const { return mesh_; }
+  const Sharding& sharding() const { return sharding_; }
+
+  /// This rank's part of an input; null if the input is. It may be a view of columns.
+  Tensor input(size_t index) const { return inputs_[index] ? inputs_[index].to_local() : Tensor{}; }
+  /// Which indices of an input's dimension that part has.
+  Range input_range(size_t index, size_t dim) const { return inputs_[index].local_range(dim); }
+  /// Throws unless the inputs at `indices` that are present have one floating-point type, and returns it.
+  DType common_type(std::initializer_list<size_t> indices) const;
+
+  Shape output_shape(size_t index) const;
+  /// Allocates this rank's part of an output, by default of the first input's type.
+  Tensor output(size_t index, std::optional<DType> dtype = {});
+  /// Uses `local` as an output. `home` may offer memory for its gradient.
+  void set_output(size_t index, Tensor local, Gradient::Home home = {});
+
+  /// Returns the outputs. `backward` keeps what it captures, which should be local tensors, until it has run.
+  std::vector<DTensor> finish(std::function<void(OpBackward&)> backward = {});
+
+ private:
+  std::string name_;
+  Sharding sharding_;
+  DeviceMesh mesh_;
+  std::vector<DTensor> inputs_;
+  std::vector<Tensor> outputs_;
+  std::vector<Gradient::Home> homes_;
+};
+
+}  // namespace weft

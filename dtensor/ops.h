@@ -1,0 +1,12 @@
+#pragma once
+
+// The built-in ops. Each takes its inputs in any layout, and is differentiable.
+
+#include "weft/dtensor/ops/attention.h"
+#include "weft/dtensor/ops/elementwise.h"
+#include "weft/dtensor/ops/embedding.h"
+#include "weft/dtensor/ops/linear.h"
+#include "weft/dtensor/ops/loss.h"
+#include "weft/dtensor/ops/norm.h"
+#include "weft/dtensor/ops/reduce.h"
+#include "weft/dtensor/ops/reshape.h"

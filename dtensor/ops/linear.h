@@ -1,0 +1,21 @@
+#pragma once
+
+#include <vector>
+
+#include "weft/dtensor/dtensor.h"
+
+namespace weft {
+
+struct LinearWeights {
+  DTensor weight;  ///< [out, in]
+  DTensor bias;    ///< [out], optional.
+};
+
+/// x weightᵀ + bias. A weight sharded on `out` makes it column parallel, and on `in` row parallel.
+DTensor linear(const DTensor& x, const DTensor& weight, const DTensor& bias = {});
+
+/// Several projections of one input, such as Q, K and V. Those that are sharded alike are views of one tensor, and
+/// take one GEMM in each direction where their weights lie side by side.
+std::vector<DTensor> linear(const DTensor& x, const std::vector<LinearWeights>& projections);
+
+}  // namespace weft

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "weft/dtensor/dtensor.h"
+
+namespace weft {
+
+/// Any negative target is left out of the loss.
+inline constexpr int32_t kIgnoredTarget = -100;
+
+/// A mean, kept as two f32 scalars so that shards and micro-batches of any size add up to the right one.
+struct Loss {
+  DTensor sum;
+  DTensor count;
+};
+
+/// The cross entropy of the logits x weightᵀ against the i32 `targets`, one for each row of x in any shape.
+/// Logits exist a chunk of rows at a time; with the weight sharded on its rows, each rank has only its own columns.
+Loss linear_cross_entropy(const DTensor& x, const DTensor& weight, const DTensor& targets);
+
+}  // namespace weft

@@ -1,0 +1,188 @@
+#include "weft/dtensor/relocate.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "weft/dtensor/emit.h"
+#include "weft/dtensor/route.h"
+#include "weft/mesh/collectives.h"
+
+namespace weft {
+namespace {
+
+/// A local block cut along one dimension into a piece for each rank of an axis.
+struct Pieces {
+  size_t dim = 0;
+  std::vector<Range> ranges;
+
+  /// The cut by `axis`, if `cut` has one and `whole` is the same layout without it.
+  static std::optional<Pieces> find(const DeviceMesh& axis, int axis_index, const Layout& cut, const Shape& whole) {
+    const Placement placement = cut.placement(axis_index);
+    const auto* shard = std::get_if<Shard>(&placement);
+    if (shard == nullptr) return std::nullopt;
+    Pieces pieces{static_cast<size_t>(shard->dim)};
+    for (int i = 0; i < axis.size(); ++i) {
+      pieces.ranges.push_back(Split{axis_index, shard->grain}.piece({0, whole[shard->dim]}, i, axis.size()));
+    }
+    return pieces;
+  }
+
+  /// Elements in piece `index` of a block of `shape`.
+  int64_t count(Shape shape, size_t index) const {
+    shape[dim] = ranges[index].size();
+    return product(shape);
+  }
+
+  /// Piece `index` of a contiguous block, as a matrix.
+  Tensor view(const Tensor& block, size_t index) const {
+    const std::span<const int64_t> shape = block.shape();
+    const int64_t inner = product(shape.subspan(dim + 1));
+    return block.reshape({product(shape.first(dim)), shape[dim] * inner})
+        .columns({ranges[index].begin * inner, ranges[index].end * inner});
+  }
+
+  /// Calls copy(piece in `block`, the same piece in `packed`), where the pieces follow each other.
+  template <class Copy>
+  void for_each(const Tensor& block, const Tensor& packed, Copy copy) const {
+    int64_t offset = 0;
+    for (size_t i = 0; i < ranges.size(); ++i) {
+      const Tensor piece = view(block, i);
+      copy(piece, packed.slice({offset, offset + piece.size()}).reshape(piece.shape()));
+      offset += piece.size();
+    }
+  }
+};
+
+/// One tensor's part in one hop.
+class Leg {
+ public:
+  Leg(const DeviceMesh& mesh, const Shape& shape, const Hop& hop, const Tensor& input, Tensor output)
+      : mesh_(mesh),
+        axis_(mesh.root_axis(hop.axis)),
+        kind_(hop.kind),
+        input_(contiguous(mesh, input)),
+        output_(output ? std::move(output)
+                       : Tensor::empty(mesh.device(), hop.after.local_shape(mesh, shape), input.dtype())),
+        sent_(Pieces::find(axis_, hop.axis, hop.after, input_.shape())),
+        received_(Pieces::find(axis_, hop.axis, hop.before, output_.shape())) {}
+
+  const Tensor& output() const { return output_; }
+
+  void run_locally() const {
+    if (kind_ == Hop::Kind::slice) {
+      const Tensor piece = sent_->view(input_, axis_.rank());
+      emit_copy(mesh_, piece, write_to(output_.reshape(piece.shape())));
+    } else {
+      emit_map(mesh_, "keep_on_first", formulas::KeepIf{axis_.rank() == 0}, {input_, write_to(output_)});
+    }
+  }
+
+  TensorTransfer pack() const {
+    const auto staging = [&](const std::optional<Pieces>& pieces, const Tensor& block) {
+      return needs_packing(pieces) ? Tensor::empty(mesh_.device(), {block.size()}, block.dtype()) : block;
+    };
+    TensorTransfer transfer{staging(sent_, input_), staging(received_, output_), counts()};
+    if (needs_packing(sent_)) {
+      sent_->for_each(input_, transfer.input,
+                      [&](auto piece, auto packed) { emit_copy(mesh_, piece, write_to(packed)); });
+    }
+    return transfer;
+  }
+
+  void unpack(const TensorTransfer& transfer) const {
+    if (!needs_packing(received_)) return;
+    received_->for_each(output_, transfer.output,
+                        [&](auto piece, auto packed) { emit_copy(mesh_, packed, write_to(piece)); });
+  }
+
+ private:
+  static bool needs_packing(const std::optional<Pieces>& pieces) { return pieces && pieces->dim > 0; }
+
+  std::vector<int64_t> counts() const {
+    if (kind_ == Hop::Kind::all_reduce) return {input_.size()};
+    std::vector<int64_t> counts;
+    for (int from = 0; from < axis_.size(); ++from) {
+      if (kind_ == Hop::Kind::all_gather) counts.push_back(received_->count(output_.shape(), from));
+      if (kind_ == Hop::Kind::reduce_scatter) counts.push_back(sent_->count(input_.shape(), from));
+      if (kind_ != Hop::Kind::all_to_all) continue;
+      Shape block = input_.shape();
+      block[received_->dim] = received_->ranges[from].size();
+      for (int to = 0; to < axis_.size(); ++to) counts.push_back(sent_->count(block, to));
+    }
+    return counts;
+  }
+
+  DeviceMesh mesh_, axis_;
+  Hop::Kind kind_;
+  Tensor input_, output_;
+  std::optional<Pieces> sent_;      ///< How the input is dealt out, if it is.
+  std::optional<Pieces> received_;  ///< How the output is put together, if it is.
+};
+
+std::optional<Collective::Kind> collective_for(Hop::Kind kind) {
+  switch (kind) {
+    case Hop::Kind::all_gather: return Collective::Kind::all_gather;
+    case Hop::Kind::all_to_all: return Collective::Kind::all_to_all;
+    case Hop::Kind::reduce_scatter: return Collective::Kind::reduce_scatter;
+    case Hop::Kind::all_reduce: return Collective::Kind::all_reduce;
+    default: return std::nullopt;
+  }
+}
+
+void run_hop(const DeviceMesh& axis, Hop::Kind kind, const std::vector<Leg>& legs) {
+  const auto collective = collective_for(kind);
+  if (!collective) {
+    for (const Leg& leg : legs) leg.run_locally();
+    return;
+  }
+  std::vector<TensorTransfer> transfers;
+  transfers.reserve(legs.size());
+  for (const Leg& leg : legs) transfers.push_back(leg.pack());
+  emit_collective(axis, *collective, transfers);
+  for (size_t i = 0; i < legs.size(); ++i) legs[i].unpack(transfers[i]);
+}
+
+bool lands_in_place(const Move& move) {
+  const Tensor& tensor = move.destination.tensor;
+  return tensor && move.destination.access == Access::write && tensor.contiguous() &&
+         tensor.dtype() == move.local.dtype();
+}
+
+}  // namespace
+
+std::vector<Tensor> relocate(const DeviceMesh& mesh, const std::vector<Move>& moves) {
+  std::vector<Tensor> locals;
+  std::vector<std::deque<Hop>> routes;
+  std::vector<bool> landed;
+  for (const Move& move : moves) {
+    const std::vector<Hop> hops = route(mesh.root().shape(), move.shape, move.from, move.to);
+    locals.push_back(move.local);
+    routes.emplace_back(hops.begin(), hops.end());
+    landed.push_back(!hops.empty() && lands_in_place(move));
+  }
+
+  for (size_t leader = 0; leader < moves.size(); ++leader) {
+    while (!routes[leader].empty()) {
+      const Hop::Kind kind = routes[leader].front().kind;
+      const int axis = routes[leader].front().axis;
+      std::vector<Leg> legs;
+      for (size_t i = leader; i < moves.size(); ++i) {
+        auto& hops = routes[i];
+        if (hops.empty() || hops.front().kind != kind || hops.front().axis != axis) continue;
+        const Tensor output = hops.size() == 1 && landed[i] ? moves[i].destination.tensor : Tensor{};
+        locals[i] = legs.emplace_back(mesh, moves[i].shape, hops.front(), locals[i], output).output();
+        hops.pop_front();
+      }
+      run_hop(mesh.root_axis(axis), kind, legs);
+    }
+  }
+
+  for (size_t i = 0; i < moves.size(); ++i) {
+    if (landed[i] || !moves[i].destination.tensor) continue;
+    emit_copy(mesh, locals[i], moves[i].destination);
+    locals[i] = moves[i].destination.tensor;
+  }
+  return locals;
+}
+
+}  // namespace weft

@@ -1,0 +1,8 @@
+# weft_example(<name> [arguments]) builds bin/<name> from <name>.cpp. Each checks its own result, and runs as a test.
+function(weft_example name)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE weft::weft)
+  add_test(NAME example.${name} COMMAND ${name} ${ARGN})
+endfunction()
+
+weft_example(fsdp_tp)

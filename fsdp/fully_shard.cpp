@@ -1,0 +1,40 @@
+#include "weft/fsdp/fully_shard.h"
+
+#include "weft/nn/parameter_state.h"
+#include "weft/nn/parameter_unit.h"
+#include "weft/runtime/error.h"
+
+namespace weft {
+
+void fully_shard(Module& module, const DeviceMesh& mesh, const FsdpOptions& options) {
+  check(mesh.ndim() == 1 || mesh.ndim() == 2,
+        "fully_shard: the mesh {} has {} axes; give it one to shard over, or one to replicate over and then that.",
+        to_string(mesh.shape()), mesh.ndim());
+  const DeviceMesh shard_axis = mesh[mesh.shape().back().name];
+
+  std::vector<Parameter> members;
+  for (const auto& [name, parameter] : module.named_parameters()) {
+    const ParameterState& state = parameter.state();
+    check(!state.materialized(), "fully_shard: \"{}\" has its memory already; call fully_shard before materialize.",
+          name);
+    if (parameter.unit()) continue;
+    check((state.layout.sharded() & axes_of(mesh)) == 0,
+          "fully_shard: \"{}\" is {} already; give fully_shard the data-parallel axes alone, as in mesh[\"dp\"].", name,
+          to_string(state.layout, mesh));
+    members.push_back(parameter);
+  }
+  for (const Parameter& parameter : members) {
+    Layout& layout = parameter.state().layout;
+    if (!parameter.shape().empty()) layout = layout.with(shard_axis, {Shard{0}});
+  }
+
+  const auto unit = ParameterUnit::create(module.path(), members);
+  module.add_hook([unit, &module, options](const DTensor& input, const Module::Forward& forward) {
+    unit->gather();
+    Module::Outputs outputs = forward(input);
+    if (options.reshard_after_forward.value_or(!module.is_root())) unit->reshard();
+    return outputs;
+  });
+}
+
+}  // namespace weft

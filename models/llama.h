@@ -1,0 +1,58 @@
+#pragma once
+
+#include "weft/models/llama_config.h"
+#include "weft/nn/layers.h"
+
+// Llama and its relatives, written as for one device. Activations are [tokens, features], and the names are those of
+// Hugging Face's checkpoints.
+
+namespace weft {
+
+class LlamaAttention : public Layer<LlamaAttention> {
+ public:
+  LlamaAttention(const LlamaConfig& config, int64_t layer, Rope rope);
+  DTensor forward(const DTensor& x, int64_t seq) const;
+
+  Linear q_proj, k_proj, v_proj, o_proj;
+  std::optional<RmsNorm> q_norm, k_norm;
+
+ private:
+  Rope rope_;
+  int64_t window_;
+};
+
+class LlamaMlp : public Layer<LlamaMlp> {
+ public:
+  explicit LlamaMlp(const LlamaConfig& config);
+  DTensor forward(const DTensor& x) const;
+
+  Linear gate_proj, up_proj, down_proj;
+};
+
+class LlamaBlock : public Layer<LlamaBlock> {
+ public:
+  LlamaBlock(const LlamaConfig& config, int64_t layer, const Rope& rope);
+  DTensor forward(const DTensor& x, int64_t seq) const;
+
+  RmsNorm input_layernorm;
+  LlamaAttention self_attn;
+  RmsNorm post_attention_layernorm;
+  LlamaMlp mlp;
+};
+
+class Llama : public Layer<Llama> {
+ public:
+  explicit Llama(const LlamaConfig& config);
+
+  /// From i32 tokens [batch, seq] to what `lm_head` takes, [batch * seq, hidden_size].
+  DTensor forward(const DTensor& tokens) const;
+  Loss loss(const DTensor& tokens, const DTensor& targets) const;
+
+  const LlamaConfig config;
+  Embedding embed_tokens;
+  ModuleList<LlamaBlock> layers;
+  RmsNorm norm;
+  Linear lm_head;
+};
+
+}  // namespace weft

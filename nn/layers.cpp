@@ -1,0 +1,40 @@
+#include "weft/nn/layers.h"
+
+#include "weft/runtime/error.h"
+
+namespace weft {
+
+Linear::Linear(int64_t in, int64_t out, LinearOptions options)
+    : weight({out, in}, {.deviation = options.deviation}), bias(options.bias ? Parameter({out}, {}) : Parameter()) {
+  register_parameters({{"weight", weight}, {"bias", bias}});
+}
+
+std::vector<DTensor> project(const ModuleInput& x, std::initializer_list<std::reference_wrapper<const Linear>> layers) {
+  if (std::ranges::any_of(layers, [](const Linear& layer) { return layer.has_hooks(); })) {
+    std::vector<DTensor> outputs;
+    for (const Linear& layer : layers) outputs.push_back(layer(x));
+    return outputs;
+  }
+  Recorder& recorder = x.tensor.mesh().device().recorder();
+  const ContextGuard context(recorder, recorder.context().scope, x.source);
+  std::vector<LinearWeights> projections;
+  for (const Linear& layer : layers) projections.push_back({layer.weight.value(), layer.bias.value()});
+  return linear(x.tensor, projections);
+}
+
+Loss linear_cross_entropy(const ModuleInput& x, const Linear& head, const DTensor& targets) {
+  check(!head.bias, "linear_cross_entropy: \"{}\" has a bias, which a fused head doesn't take.", head.path());
+  const ContextGuard context(x.tensor.mesh().device().recorder(), head.path(), x.source);
+  return linear_cross_entropy(x.tensor, head.weight.value(), targets);
+}
+
+Embedding::Embedding(int64_t vocabulary, int64_t width, EmbeddingOptions options)
+    : weight({vocabulary, width}, {.deviation = options.deviation}), padding_id_(options.padding_id) {
+  register_parameters({{"weight", weight}});
+}
+
+RmsNorm::RmsNorm(int64_t width, float epsilon) : weight({width}, {.mean = 1}), epsilon_(epsilon) {
+  register_parameters({{"weight", weight}});
+}
+
+}  // namespace weft

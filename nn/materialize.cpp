@@ -1,0 +1,84 @@
+#include "weft/nn/materialize.h"
+
+#include <algorithm>
+
+#include "weft/dtensor/emit.h"
+#include "weft/nn/parameter_state.h"
+#include "weft/nn/parameter_unit.h"
+#include "weft/runtime/error.h"
+
+namespace weft {
+namespace {
+
+/// FNV-1a, which unlike std::hash is the same in every build.
+uint64_t hash_name(std::string_view name) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (const char c : name) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001b3;
+  return hash;
+}
+
+void initialize(const ParameterState& state, uint64_t seed) {
+  const auto [mean, deviation] = state.init;
+  if (deviation == 0) return emit_map(state.mesh, "fill", formulas::Fill{mean}, {write_to(state.master)});
+
+  // As a matrix of dimension 0 by the rest, a shard of either of the first two dimensions is a rectangle.
+  const std::span<const int64_t> shape = state.shape, local = state.master.shape();
+  const auto first = [&](size_t dim) { return state.layout.local_range(state.mesh, state.shape, dim).begin; };
+  RandomOptions options{.seed = seed, .stream = hash_name(state.name), .mean = mean, .deviation = deviation};
+  Tensor matrix = state.master;
+  if (shape.size() < 2) {
+    options.first_col = shape.empty() ? 0 : first(0);
+    options.total_cols = product(shape);
+  } else {
+    check(std::ranges::equal(shape.subspan(2), local.subspan(2)),
+          "materialize: \"{}\" is sharded past its second dimension, and can't be drawn at random.", state.name);
+    options.first_row = first(0);
+    options.first_col = first(1) * product(shape.subspan(2));
+    options.total_cols = product(shape.subspan(1));
+    matrix = matrix.reshape({local[0], product(local.subspan(1))});
+  }
+  emit_kernel(state.mesh, "random_normal", &Kernels::random_normal, {write_to(matrix)}, options);
+}
+
+}  // namespace
+
+void materialize(const Module& model, const DeviceMesh& mesh, const MaterializeOptions& options) {
+  check(options.dtype != DType::i32, "materialize: the compute type must be f32 or bf16.");
+  check(!mesh.device().recorder().recording(), "materialize: call it before recording begins.");
+  std::vector<Named<Parameter>> parameters = model.named_parameters();
+  std::erase_if(parameters, [](const auto& parameter) { return parameter.item.state().materialized(); });
+  if (parameters.empty()) return;
+  // Parameters that an optimizer treats alike become neighbours, and a layer's weights stay so.
+  std::ranges::stable_sort(parameters, {}, [](const auto& parameter) {
+    return std::pair{parameter.item.frozen(), parameter.item.shape().size() < 2};
+  });
+
+  int64_t size = 0, trainable_size = 0;
+  for (const auto& [name, parameter] : parameters) {
+    ParameterState& state = parameter.state();
+    state.span = {size, size + slab_size(state.layout.local_shape(mesh, state.shape))};
+    size = state.span.end;
+    if (!state.frozen) trainable_size = size;
+  }
+  const auto slabs = std::make_shared<Slabs>();
+  slabs->master = Tensor::zeros(mesh.device(), {size}, DType::f32);
+  slabs->compute = options.dtype == DType::f32 ? slabs->master : Tensor::zeros(mesh.device(), {size}, options.dtype);
+  slabs->grad = Tensor::zeros(mesh.device(), {trainable_size}, DType::f32);
+
+  for (const auto& [name, parameter] : parameters) {
+    ParameterState& state = parameter.state();
+    const Shape local = state.layout.local_shape(mesh, state.shape);
+    state.name = name;
+    state.mesh = mesh.root();
+    state.slabs = slabs;
+    state.master = slab_view(slabs->master, state.span.begin, local);
+    state.compute = slab_view(slabs->compute, state.span.begin, local);
+    if (!state.frozen) state.grad = {state.layout, slab_view(slabs->grad, state.span.begin, local)};
+    if (!parameter.unit()) ParameterUnit::create(name, {parameter});
+    if (!options.initialize) continue;
+    initialize(state, options.seed);
+    parameter.refresh();
+  }
+}
+
+}  // namespace weft

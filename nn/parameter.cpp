@@ -1,0 +1,88 @@
+#include "weft/nn/parameter.h"
+
+#include <algorithm>
+
+#include "weft/dtensor/emit.h"
+#include "weft/nn/parameter_state.h"
+#include "weft/nn/parameter_unit.h"
+#include "weft/runtime/error.h"
+
+namespace weft {
+namespace {
+
+const ParameterState& with_memory(const ParameterState& state) {
+  check(state.materialized(),
+        "a parameter of shape {} has no memory: register it with its module, then call materialize or make a Trainer.",
+        to_string(state.shape));
+  return state;
+}
+
+/// Appends the part of the row-major `block`, whose dimensions are those from `dim` on, that `tensor` has here.
+void append_local(const DTensor& tensor, size_t dim, std::span<const float> block, std::vector<float>& local) {
+  if (dim == tensor.ndim()) return local.push_back(block[0]);
+  const auto [begin, end] = tensor.local_range(dim);
+  const int64_t inner = product(std::span(tensor.shape()).subspan(dim + 1));
+  if (dim + 1 == tensor.ndim()) {
+    local.insert(local.end(), block.begin() + begin, block.begin() + end);
+    return;
+  }
+  for (int64_t i = begin; i < end; ++i) append_local(tensor, dim + 1, block.subspan(i * inner, inner), local);
+}
+
+}  // namespace
+
+Parameter::Parameter(Shape shape, Init init) : shared_(std::make_shared<Shared>()) {
+  check(std::ranges::all_of(shape, [](int64_t extent) { return extent > 0; }), "no parameter can have the shape {}.",
+        to_string(shape));
+  const Layout replicated = Layout::replicated(shape.size());
+  shared_->state =
+      std::make_shared<ParameterState>(ParameterState{std::move(shape), init, false, replicated, replicated});
+}
+
+ParameterState& Parameter::state() const {
+  check(shared_ != nullptr, "this Parameter is absent: it was default-constructed and never assigned.");
+  return *shared_->state;
+}
+
+const std::shared_ptr<ParameterUnit>& Parameter::unit() const { return shared_->unit; }
+const Shape& Parameter::shape() const { return state().shape; }
+void Parameter::freeze() const { state().frozen = true; }
+bool Parameter::frozen() const { return state().frozen; }
+
+DTensor Parameter::value() const {
+  if (!shared_) return {};
+  const ParameterState& s = with_memory(state());
+  return shared_->unit->value(s);
+}
+
+DTensor Parameter::master() const {
+  const ParameterState& s = with_memory(state());
+  return {s.master, s.mesh, s.shape, s.layout};
+}
+
+void Parameter::refresh() const {
+  const ParameterState& s = with_memory(state());
+  if (s.compute.dtype() != DType::f32) emit_copy(s.mesh, s.master, write_to(s.compute));
+  s.mesh.device().recorder().next_epoch();
+}
+
+void Parameter::assign(std::span<const float> values) const {
+  check(std::ssize(values) == product(shape()), "assign: {} values don't fill a parameter of shape {}.", values.size(),
+        to_string(shape()));
+  std::vector<float> local;
+  append_local(master(), 0, values, local);
+  state().master.set_values(local);
+  refresh();
+}
+
+DTensor Parameter::grad() const {
+  const ParameterState& s = with_memory(state());
+  return s.grad.filled ? DTensor(s.grad.local, s.mesh, s.shape, s.layout) : DTensor{};
+}
+
+void Parameter::zero_grad() const {
+  state().grad.filled = false;
+  for (Accumulator& accumulator : state().unreduced) accumulator.filled = false;
+}
+
+}  // namespace weft

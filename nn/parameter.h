@@ -1,0 +1,60 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "weft/dtensor/dtensor.h"
+
+namespace weft {
+
+class ParameterUnit;
+struct ParameterState;
+
+/// Fresh values are normal with this mean and deviation, and the same on every mesh.
+struct Init {
+  float mean = 0;
+  float deviation = 0;
+};
+
+/// A trainable tensor: an f32 master weight, its copy in the compute type, and an f32 gradient, all sharded alike.
+/// It has no memory until `materialize`. Copies of the handle are one parameter, which is how weights are tied.
+class Parameter {
+ public:
+  /// An optional parameter that is absent.
+  Parameter() = default;
+  Parameter(Shape shape, Init init);
+
+  explicit operator bool() const { return shared_ != nullptr; }
+  bool operator==(const Parameter&) const = default;
+  const Shape& shape() const;
+
+  /// The tensor that ops use, in the compute type and with FSDP's shards gathered. Null if the parameter is absent.
+  DTensor value() const;
+
+  /// This rank's shard of the master weight. After writing to it, call `refresh`.
+  DTensor master() const;
+  /// Brings the compute copy up to date with the master weight.
+  void refresh() const;
+  /// Sets the whole parameter from row-major values on the host, of which this rank reads only its own.
+  void assign(std::span<const float> values) const;
+
+  /// The sum of the gradients since the last update, sharded as the master weight; null if there have been none.
+  DTensor grad() const;
+  void zero_grad() const;
+
+  /// Leaves it out of backward and of updates. Frozen before `materialize`, it gets no gradient or optimizer memory.
+  void freeze() const;
+  bool frozen() const;
+
+  /// For parallel styles and optimizers.
+  ParameterState& state() const;
+  const std::shared_ptr<ParameterUnit>& unit() const;
+
+ private:
+  friend class ParameterUnit;
+  struct Shared;
+
+  std::shared_ptr<Shared> shared_;
+};
+
+}  // namespace weft

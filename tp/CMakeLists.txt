@@ -1,0 +1,1 @@
+weft_library(tp SOURCES parallelize.cpp PUBLIC weft_nn)

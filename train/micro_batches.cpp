@@ -1,0 +1,61 @@
+#include "weft/train/micro_batches.h"
+
+#include <algorithm>
+
+#include "weft/dtensor/emit.h"
+#include "weft/runtime/error.h"
+
+namespace weft {
+
+Batch by_sample(const Batch& batch) {
+  const auto& [tokens, targets] = batch;
+  if (tokens.ndim() == 0 || targets.ndim() == 0 || tokens.shape()[0] != targets.shape()[0] || tokens.shape()[0] == 0) {
+    fail("a batch needs the same number of samples, at least one, in its tokens {} and its targets {}.",
+         to_string(tokens.shape()), to_string(targets.shape()));
+  }
+  const std::vector<Split>& splits = tokens.layout().dims[0];
+  const auto arrange = [&](const DTensor& tensor) {
+    const Layout& layout = tensor.layout();
+    if (layout.partial == 0 && layout.dims[0] == splits && tensor.to_local().contiguous() &&
+        std::ranges::all_of(splits, [](Split split) { return split.grain == kBySample.grain; }) &&
+        std::all_of(layout.dims.begin() + 1, layout.dims.end(), [](const auto& others) { return others.empty(); })) {
+      return tensor;
+    }
+    Layout wanted = Layout::replicated(tensor.ndim());
+    for (const Split& split : splits) wanted.dims[0].push_back({split.axis, kBySample.grain});
+    return DTensor(contiguous(tensor.mesh(), tensor.redistribute(wanted).to_local()), tensor.mesh(), tensor.shape(),
+                   wanted);
+  };
+  return {arrange(tokens), arrange(targets)};
+}
+
+std::vector<int64_t> micro_batch_sizes(const Batch& batch, int64_t per_rank) {
+  const int64_t samples = batch.tokens.shape()[0];
+  int64_t full = per_rank > 0 ? std::min(per_rank, samples) : samples;
+  for (const Split& split : batch.tokens.layout().dims[0]) full *= batch.tokens.mesh().shape()[split.axis].size;
+  std::vector<int64_t> sizes;
+  for (int64_t left = samples; left > 0; left -= full) sizes.push_back(std::min(left, full));
+  return sizes;
+}
+
+Batch batch_like(const Batch& batch, int64_t samples) {
+  const auto like = [&](const DTensor& tensor) {
+    Shape shape = tensor.shape();
+    shape[0] = samples;
+    const DeviceMesh& mesh = tensor.mesh();
+    return DTensor(Tensor::zeros(mesh.device(), tensor.layout().local_shape(mesh, shape), tensor.dtype()), mesh, shape,
+                   tensor.layout());
+  };
+  return {like(batch.tokens), like(batch.targets)};
+}
+
+int64_t copy_samples(const Batch& batch, int64_t first, const Batch& part) {
+  for (const auto member : {&Batch::tokens, &Batch::targets}) {
+    const Tensor &from = (batch.*member).to_local(), &to = (part.*member).to_local();
+    const int64_t sample_bytes = product(std::span(to.shape()).subspan(1)) * size_of(to.dtype());
+    to.device().copy(to.data(), from.data() + first * sample_bytes, to.shape()[0] * sample_bytes);
+  }
+  return first + part.tokens.to_local().shape()[0];
+}
+
+}  // namespace weft

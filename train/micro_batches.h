@@ -1,0 +1,23 @@
+#pragma once
+
+#include <vector>
+
+#include "weft/train/batch.h"
+
+namespace weft {
+
+/// `batch` with only its samples sharded, by kBySample. It is the same tensors if they are so already.
+Batch by_sample(const Batch& batch);
+
+/// The number of samples, over all ranks, in each micro-batch of `batch`. Each rank takes `per_rank` of its own at a
+/// time (0 for all of them), so only the last can be short or uneven, and none is padded.
+std::vector<int64_t> micro_batch_sizes(const Batch& batch, int64_t per_rank);
+
+/// Zeroed tensors like those of `batch`, with room for `samples` of its samples.
+Batch batch_like(const Batch& batch, int64_t samples);
+
+/// Fills `part` with this rank's samples of `batch` from `first` on, and returns the index after them. It isn't
+/// recorded, and allocates nothing.
+int64_t copy_samples(const Batch& batch, int64_t first, const Batch& part);
+
+}  // namespace weft

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "weft/dtensor/ops/loss.h"
+#include "weft/nn/module.h"
+#include "weft/runtime/executable.h"
+#include "weft/train/micro_batches.h"
+#include "weft/train/optimizer.h"
+
+namespace weft {
+
+/// The summed loss of a micro-batch, and how many things it is summed over. It is called only to be recorded.
+using LossFunction = std::function<Loss(const Batch&)>;
+
+struct TrainerOptions {
+  /// For parameters that have no memory yet: see `materialize`.
+  DType dtype = DType::f32;
+  uint64_t seed = 0;
+
+  OptimizerOptions optimizer;
+  /// Samples that a rank takes at a time while gradients accumulate; 0 for all of its share.
+  int64_t micro_batch = 0;
+  /// Otherwise gradients are reduced once a step, and each rank keeps unsharded ones until then.
+  bool reduce_every_micro_batch = true;
+  /// A debugging aid: see Executable::bind.
+  bool poison_memory = false;
+};
+
+/// The same on every rank.
+struct StepResult {
+  double loss = 0;       ///< The mean over the global batch; 0 if nothing in it counts.
+  int64_t count = 0;     ///< What it is the mean of.
+  double grad_norm = 0;  ///< Of the mean gradient, before clipping.
+  bool updated = false;  ///< False if the count was zero or the gradient not finite: then nothing has changed.
+};
+
+/// Records forward, backward and update the first time it meets a shape of batch, and replays them after that.
+class Trainer {
+ public:
+  /// A recorded program, and how often a step runs it.
+  struct Segment {
+    std::string name;
+    Batch input;  ///< Filled before each run; null for a program that reads no samples.
+    int64_t repeats = 1;
+    std::unique_ptr<Executable> executable;
+  };
+
+  /// Every rank of `mesh` makes one, and calls its functions in the same order.
+  Trainer(Module& model, const DeviceMesh& mesh, const UpdateRule& rule, LossFunction loss,
+          TrainerOptions options = {});
+
+  /// One update. Allocates nothing, once it has seen a batch of this shape.
+  StepResult step(const Batch& batch);
+  /// The loss alone.
+  StepResult evaluate(const Batch& batch);
+
+  void set_learning_rate(double lr) { optimizer_.set_learning_rate(lr); }
+  const Module& model() const { return model_; }
+  /// The model's state and the optimizer's. After writing to the tensors, call model().refresh().
+  StateDict state_dict() const;
+
+  /// The programs of a step on batches like this one, recorded if need be but not run.
+  const std::vector<Segment>& segments(const Batch& batch) { return recording_for(by_sample(batch), true).segments; }
+  /// The memory that all programs so far share for their temporaries.
+  size_t arena_bytes() const { return arena_bytes_; }
+
+ private:
+  struct Recording {
+    Batch example;
+    bool training = false;
+    std::vector<Segment> segments;
+  };
+
+  const Recording& recording_for(const Batch& batch, bool training);
+  std::vector<Segment> record(const Batch& batch, bool training);
+  void emit_micro_batch(const Batch& input, bool training, bool first);
+  void emit_finish(bool training);
+  void bind_arena();
+  StepResult run(const Batch& batch, bool training);
+
+  Module& model_;
+  DeviceMesh mesh_;
+  LossFunction loss_;
+  TrainerOptions options_;
+  Optimizer optimizer_;
+  Tensor partial_totals_;  ///< This rank's share of the loss's sum and count.
+  Tensor totals_;
+  size_t arena_bytes_ = 0;
+  bool bound_ = false;  ///< Whether every recording has its place in the arena.
+  std::deque<Recording> recordings_;
+};
+
+}  // namespace weft
