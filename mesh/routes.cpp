@@ -15,6 +15,12 @@ size_t counts_expected(Kind kind, size_t size) {
   return kind == Kind::all_gather || kind == Kind::reduce_scatter ? size : 1;
 }
 
+/// "8", "4 x 8" or "[8, 8, 5]"
+std::string describe_counts(const std::vector<int64_t>& counts) {
+  if (counts.empty() || std::ranges::min(counts) != std::ranges::max(counts)) return to_string(counts);
+  return counts.size() == 1 ? std::to_string(counts[0]) : fmt::format("{} x {}", counts.size(), counts[0]);
+}
+
 }  // namespace
 
 void find_routes(const Collective& collective, int rank, int size, std::vector<Route>& routes) {
@@ -83,8 +89,7 @@ std::string describe(const Collective& collective) {
   if (collective.kind == Kind::broadcast) text += fmt::format(" from member {}", collective.peer);
   for (const Transfer& transfer : collective.transfers) {
     text += fmt::format("{} {} {}", &transfer == collective.transfers.data() ? " of" : ",",
-                        transfer.counts.size() == 1 ? std::to_string(transfer.counts[0]) : to_string(transfer.counts),
-                        name_of(transfer.dtype));
+                        describe_counts(transfer.counts), name_of(transfer.dtype));
   }
   return collective.label.empty() ? text : fmt::format(R"({} for "{}")", text, collective.label);
 }

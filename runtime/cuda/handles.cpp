@@ -32,7 +32,10 @@ void Event::block(cudaStream_t stream) const {
 
 bool Event::reached() const {
   const cudaError_t status = cudaEventQuery(handle_.get());
-  if (status == cudaErrorNotReady) return false;
+  if (status == cudaErrorNotReady) {
+    cudaGetLastError();  // Libraries would take it for an error of theirs.
+    return false;
+  }
   check_cuda(status, "running the queued work");
   return true;
 }
