@@ -6,6 +6,10 @@ add_library(weft_cpu_kernels OBJECT
 target_link_libraries(weft_cpu_kernels PRIVATE weft_runtime)
 target_compile_options(weft_cpu_kernels PRIVATE
   -O3 -fopenmp-simd -ffp-contract=fast -fno-math-errno -fno-trapping-math -U_GLIBCXX_ASSERTIONS)
+if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+  # Clang's `flatten` inlines only one level, and what it leaves out is built for the baseline.
+  target_compile_options(weft_cpu_kernels PRIVATE -mllvm=-inline-threshold=5000 -Wno-pass-failed)
+endif()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_options(weft_cpu_kernels PRIVATE -mavx2 -mfma)
 endif()

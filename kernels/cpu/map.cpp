@@ -53,6 +53,7 @@ void apply_to_run(const void* erased, float* const* pointers, int64_t count) {
     std::copy_n(pointers, runs.size(), runs.begin());
     for_lanes(count, [&](int64_t i) {
       const auto result = evaluate(formula, runs.data(), i, std::make_index_sequence<F::kInputs>{});
+#pragma GCC unroll 4
       for (size_t out = 0; out < kOutputsOf<F>; ++out) runs[F::kInputs + out][i] = result.value[out];
     });
   });
