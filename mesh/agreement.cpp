@@ -2,27 +2,14 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 
+#include "weft/mesh/host_exchange.h"
 #include "weft/runtime/error.h"
 
 namespace weft {
 namespace {
 
-/// Gathers `words[r]` 32-bit words of host memory from each rank r. `own` is cut or padded to this rank's number.
-std::string gather_words(const DeviceMesh& mesh, std::string own, const std::vector<int64_t>& words) {
-  own.resize(4 * words[mesh.rank()]);
-  std::string all(4 * std::reduce(words.begin(), words.end()), '\0');
-  Device& device = mesh.device();
-  const auto input = device.allocate(own.size()), output = device.allocate(all.size());
-  device.upload(input.get(), own.data(), own.size());
-  const Collective gather{.kind = Collective::Kind::all_gather,
-                          .transfers = {{input.get(), output.get(), DType::i32, words}},
-                          .label = "a comparison of the ranks"};
-  mesh.communicator().wait(mesh.communicator().start(gather), mesh.deadline());
-  device.download(all.data(), output.get(), all.size());
-  return all;
-}
+const char* const kComparison = "a comparison of the ranks";
 
 struct TextSummary {
   size_t size, hash;
@@ -40,7 +27,7 @@ void check_same_on_all_ranks(const DeviceMesh& mesh, std::string_view name, std:
   if (mesh.size() == 1) return;
   const TextSummary own{text.size(), std::hash<std::string_view>()(text)};
   std::vector<int64_t> words(mesh.size(), sizeof own / 4);
-  const std::string bytes = gather_words(mesh, {reinterpret_cast<const char*>(&own), sizeof own}, words);
+  const std::string bytes = gather_words(mesh, {reinterpret_cast<const char*>(&own), sizeof own}, words, kComparison);
   std::vector<TextSummary> summaries(mesh.size());
   std::memcpy(summaries.data(), bytes.data(), bytes.size());
   const size_t other = std::ranges::find_if(summaries, [&](auto s) { return s != summaries[0]; }) - summaries.begin();
@@ -48,7 +35,7 @@ void check_same_on_all_ranks(const DeviceMesh& mesh, std::string_view name, std:
 
   std::ranges::fill(words, 0);
   for (const size_t rank : {size_t{0}, other}) words[rank] = ceil_div<int64_t>(summaries[rank].size, 4);
-  const std::string both = gather_words(mesh, std::string(text), words);
+  const std::string both = gather_words(mesh, std::string(text), words, kComparison);
   const std::vector<int> ranks = mesh.ranks();
   fail("{}", describe_difference(name, ranks[0], both.substr(0, summaries[0].size), ranks[other],
                                  both.substr(4 * words[0], summaries[other].size)));
