@@ -1,6 +1,6 @@
 find_package(nlohmann_json 3.9 REQUIRED)
 
 weft_library(models
-  SOURCES config_json.cpp hugging_face.cpp llama.cpp llama_config.cpp llama_plan.cpp presets.cpp
+  SOURCES config_json.cpp export.cpp hugging_face.cpp llama.cpp llama_config.cpp llama_plan.cpp presets.cpp
   PUBLIC weft_fsdp weft_tp weft_train
   PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

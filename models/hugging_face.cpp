@@ -11,7 +11,7 @@
 namespace weft {
 namespace {
 
-constexpr int64_t kMaxConfigBytes = 1 << 20, kMaxIndexBytes = 64 << 20, kMaxTokenizerBytes = 256 << 20;
+constexpr int64_t  kMaxIndexBytes = 64 << 20, kMaxTokenizerBytes = 256 << 20;
 const char* const kEmbeddingPath = "embed_tokens.weight";
 const char* const kHeadPath = "lm_head.weight";
 

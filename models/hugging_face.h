@@ -9,6 +9,7 @@
 
 namespace weft {
 
+inline constexpr int64_t kMaxConfigBytes = 1 << 20;
 inline constexpr const char* kConfigFile = "config.json";
 inline constexpr const char* kWeightsFile = "model.safetensors";
 inline constexpr const char* kWeightsIndexFile = "model.safetensors.index.json";

@@ -4,8 +4,9 @@ find_library(XXHASH_LIBRARY xxhash REQUIRED)
 
 weft_library(train
   SOURCES batch.cpp micro_batches.cpp optimizer.cpp schedule.cpp trainer.cpp
-          checkpoint/checkpoint.cpp checkpoint/manifest.cpp
-          data/permutation.cpp data/token_file.cpp data/token_formats.cpp data/token_stream.cpp
+          checkpoint/checkpoint.cpp checkpoint/checkpointer.cpp checkpoint/manifest.cpp checkpoint/run_folder.cpp
+          checkpoint/snapshot.cpp checkpoint/state.cpp
+          data/permutation.cpp data/token_file.cpp data/token_formats.cpp data/token_loader.cpp data/token_stream.cpp
           io/checksum.cpp io/convert.cpp io/file.cpp io/json.cpp io/region.cpp io/safetensors.cpp io/tensor_store.cpp
   PUBLIC weft_nn
   PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> ${XXHASH_LIBRARY})

@@ -8,10 +8,16 @@
 
 namespace weft {
 
-std::string describe_piece(const Shape& shape, const Region& region) {
+namespace {
+
+std::string piece_key(const std::string& name) { return "piece:" + name; }
+
+}  // namespace
+
+StringMap::value_type describe_piece(const std::string& name, const Shape& shape, const Region& region) {
   Shape origin;
   for (const Range& range : region) origin.push_back(range.begin);
-  return fmt::format(R"({{"shape": {}, "origin": {}}})", to_string(shape), to_string(origin));
+  return {piece_key(name), fmt::format(R"({{"shape": {}, "origin": {}}})", to_string(shape), to_string(origin))};
 }
 
 Checkpoint::Checkpoint(std::string folder) : folder_(std::move(folder)) {
@@ -38,7 +44,7 @@ TensorStore Checkpoint::tensors() const {
   for (const Manifest::File& record : manifest_.shards) {
     const SafetensorsFile shard(folder_ + "/" + record.name);
     for (const auto& [name, entry] : shard.entries) {
-      const auto description = shard.metadata.find("piece:" + name);
+      const auto description = shard.metadata.find(piece_key(name));
       check(description != shard.metadata.end(), "{} doesn't say where its \"{}\" belongs.", shard.file.path(), name);
       const JsonField piece = JsonField::parse(description->second, shard.file.path());
       store.add_piece(shard, name, parse_shape(piece["shape"]), parse_shape(piece["origin"]));

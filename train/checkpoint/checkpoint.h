@@ -36,8 +36,8 @@ struct Manifest {
   std::string to_json() const;
 };
 
-/// How a shard file's metadata places one of its entries in the whole tensor.
-std::string describe_piece(const Shape& shape, const Region& region);
+/// The key and value in a shard file's metadata that place its entry `name` in the whole tensor.
+StringMap::value_type describe_piece(const std::string& name, const Shape& shape, const Region& region);
 
 /// One saved step, for reading.
 class Checkpoint {

@@ -36,22 +36,22 @@ void fail_on_file(std::string_view action, const std::string& path) {
   fail("cannot {} {}: {}.", action, path, reason);
 }
 
-Descriptor::Descriptor(const std::string& path, int flags) : descriptor_(open(path.c_str(), flags | O_CLOEXEC, 0666)) {
+OpenFile::OpenFile(const std::string& path, int flags) : descriptor_(open(path.c_str(), flags | O_CLOEXEC, 0666)) {
   if (descriptor_ < 0) fail_on_file((flags & O_CREAT) != 0 ? "write" : "read", path);
 }
 
-Descriptor::~Descriptor() { close(descriptor_); }
+OpenFile::~OpenFile() { close(descriptor_); }
 
 MappedFile::MappedFile(std::string path) : path_(std::move(path)) {
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  const Descriptor file(path_, O_RDONLY | O_NONBLOCK);
+  const OpenFile file(path_, O_RDONLY | O_NONBLOCK);
   struct stat status{};
-  if (fstat(file.get(), &status) != 0) fail_on_file("read", path_);
+  if (fstat(file.descriptor(), &status) != 0) fail_on_file("read", path_);
   check(S_ISREG(status.st_mode), "{} is a {}; give the name of a file.", path_,
         S_ISDIR(status.st_mode) ? "folder" : "pipe or device");
   size_ = status.st_size;
   if (size_ == 0) return;
-  void* mapping = mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.get(), 0);
+  void* mapping = mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.descriptor(), 0);
   if (mapping == MAP_FAILED) fail_on_file("map", path_);
   mapping_.reset(static_cast<std::byte*>(mapping), [size = size_](std::byte* data) { munmap(data, size); });
   // Each window asks for exactly what it needs; reading ahead would multiply the traffic of a shuffled pass.
@@ -83,7 +83,7 @@ MappedFile::Window::~Window() { madvise(to_release_.data(), to_release_.size(), 
 std::string MappedFile::head(int64_t bytes) const { return std::string(window(0, std::min(bytes, size_)).text()); }
 
 OutputFile::OutputFile(std::string path)
-    : path_(std::move(path)), temporary_(path_ + ".partial"), descriptor_(temporary_, O_WRONLY | O_CREAT | O_TRUNC) {}
+    : path_(std::move(path)), temporary_(path_ + ".partial"), file_(temporary_, O_WRONLY | O_CREAT | O_TRUNC) {}
 
 OutputFile::~OutputFile() {
   if (!committed_) unlink(temporary_.c_str());
@@ -91,20 +91,21 @@ OutputFile::~OutputFile() {
 
 void OutputFile::write(int64_t offset, std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
-    const ssize_t count = pwrite(descriptor_.get(), bytes.data(), std::min(std::ssize(bytes), kFlushInterval), offset);
+    const ssize_t count = pwrite(file_.descriptor(), bytes.data(), std::min(std::ssize(bytes), kFlushInterval), offset);
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) fail_on_file("write", path_);
     offset += count;
     bytes = bytes.subspan(count);
     if ((bytes_since_flush_ += count) >= kFlushInterval) {
-      sync_file_range(descriptor_.get(), 0, 0, SYNC_FILE_RANGE_WRITE);
+      sync_file_range(file_.descriptor(), 0, 0, SYNC_FILE_RANGE_WRITE);
       bytes_since_flush_ = 0;
     }
   }
 }
 
-void OutputFile::commit() {
-  if (fsync(descriptor_.get()) != 0) fail_on_file("write", path_);
+void OutputFile::sync() const { if (fsync(file_.descriptor()) != 0) fail_on_file("write", path_); }
+
+void OutputFile::commit() { sync();
   rename_path(temporary_, path_);
   committed_ = true;
 }
@@ -162,7 +163,7 @@ void make_folder(const std::string& path) {
 }
 
 void sync_folder(const std::string& path) {
-  if (fsync(Descriptor(path, O_RDONLY | O_DIRECTORY).get()) != 0) fail_on_file("write to", path);
+  if (fsync(OpenFile(path, O_RDONLY | O_DIRECTORY).descriptor()) != 0) fail_on_file("write to", path);
 }
 
 }  // namespace weft

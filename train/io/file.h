@@ -57,15 +57,15 @@ class MappedFile {
 };
 
 /// An open file descriptor, closed at the end of its scope.
-class Descriptor {
+class OpenFile {
  public:
   /// `flags` are those of open(2).
-  Descriptor(const std::string& path, int flags);
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor();
+  OpenFile(const std::string& path, int flags);
+  OpenFile(const OpenFile&) = delete;
+  OpenFile& operator=(const OpenFile&) = delete;
+  ~OpenFile();
 
-  int get() const { return descriptor_; }
+  int descriptor() const { return descriptor_; }
 
  private:
   int descriptor_;
@@ -78,13 +78,15 @@ class OutputFile {
   ~OutputFile();
 
   void write(int64_t offset, std::span<const std::byte> bytes);
-  /// Puts the contents on the disk, then gives them their name. `sync_folder` makes the name durable.
+  /// Returns once the contents are on the disk.
+ void sync() const;
+ /// Syncs the contents, then gives them their name. `sync_folder` makes the name durable.
   void commit();
 
  private:
   std::string path_;
   std::string temporary_;
-  Descriptor descriptor_;
+  OpenFile file_;
   int64_t bytes_since_flush_ = 0;
   bool committed_ = false;
 };

@@ -127,12 +127,14 @@ void SafetensorsWriter::write(const std::string& name, const Region& region, con
   }
 }
 
-void SafetensorsWriter::commit() {
+void SafetensorsWriter::finish() const {
   for (const auto& [name, slot] : slots_) {
     const int64_t size = product(slot.spec.shape);
     check(slot.unwritten == 0, "\"{}\" has {} elements, and {} were written.", name, size, size - slot.unwritten);
   }
-  file_.commit();
+  file_.sync(); }
+
+void SafetensorsWriter::commit() { finish(); file_.commit();
 }
 
 }  // namespace weft

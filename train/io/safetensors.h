@@ -50,7 +50,9 @@ class SafetensorsWriter {
 
   /// Stores part of a tensor, converted from `dtype`. Pieces must not overlap.
   void write(const std::string& name, const Region& region, const std::byte* elements, DType dtype);
-  /// Throws unless every element has been written. The file appears only now.
+  /// Throws unless every element has been written and has reached the disk.
+ void finish() const;
+ /// Finishes the file, which appears only now.
   void commit();
 
  private:

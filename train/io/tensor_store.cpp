@@ -95,18 +95,25 @@ void TensorStore::read(const std::string& name, const Region& region, std::byte*
   }
 }
 
+void TensorStore::read_in_parts(const std::string& name, const Region& region, DType dtype, const std::function<void(const Region&, std::span<const std::byte>)>& take) const {
+  std::unique_ptr<std::byte[]> staging;
+  for (const Region& part : split_region(region)) {
+    const size_t bytes = product(shape_of(part)) * size_of(dtype);
+    if (!staging) staging = std::make_unique_for_overwrite<std::byte[]>(bytes);  // The first part is the largest.
+    read(name, part, staging.get(), dtype);
+    take(part, {staging.get(), bytes});
+  }
+}
+
 void TensorStore::read(const std::string& name, const Region& region, const Tensor& destination) const {
   check(destination.contiguous() && destination.size() == product(shape_of(region)),
         "a piece {} of \"{}\" needs a contiguous tensor of that size, not {}.", to_string(shape_of(region)), name,
         to_string(destination.shape()));
-  const int64_t element_size = size_of(destination.dtype());
-  std::vector<std::byte> staging;
-  for (const Region& part : split_region(region)) {
-    const Range place = span_within(part, region);
-    staging.resize(place.size() * element_size);
-    read(name, part, staging.data(), destination.dtype());
-    destination.device().upload(destination.data() + place.begin * element_size, staging.data(), staging.size());
-  }
+  std::byte* next = destination.data();
+  read_in_parts(name, region, destination.dtype(), [&](const Region&, std::span<const std::byte> elements) {
+    destination.device().upload(next, elements.data(), elements.size());
+    next += elements.size();
+  });
 }
 
 std::string TensorStore::fingerprint(const std::vector<std::string>& names) const {

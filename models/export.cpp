@@ -1,0 +1,135 @@
+#include "weft/models/export.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "weft/mesh/host_exchange.h"
+#include "weft/models/config_json.h"
+#include "weft/runtime/error.h"
+#include "weft/train/checkpoint/state.h"
+
+namespace weft {
+namespace {
+
+bool holds_weights(std::string_view name) {
+  return name == kWeightsIndexFile || (name.starts_with("model") && name.ends_with(".safetensors"));
+}
+
+/// A Hugging Face folder in the making. Nothing in it changes before `commit`.
+class FolderWriter {
+ public:
+  FolderWriter(const LlamaConfig& config, std::string folder, const ExportOptions& options)
+      : folder_(std::move(folder)), files_(options.files) {
+    for (const auto& [name, contents] : files_)
+      check(is_plain_name(name), "export: no file can be named \"{}\".", name);
+    std::string& config_json = files_.try_emplace(kConfigFile, "{}").first->second;
+    config_json = with_config_flag(llama_config_json(config, options.dtype, config_json), kExportedKey, true);
+    prepare_export_folder(folder_);
+    open_shards(llama_tensors(config, options.dtype), options.shard_bytes);
+  }
+
+  void write(const std::string& path, const Region& region, const std::byte* elements) {
+    const std::string name = hugging_face_name(path);
+    writers_[shard_of_.at(name)].write(name, region, elements, DType::f32);
+  }
+
+  void commit() {
+    for (const SafetensorsWriter& writer : writers_) writer.finish();
+    const std::vector<std::string> earlier = list_folder(folder_);
+    const bool replaces_export = std::ranges::any_of(earlier, holds_weights);
+    // A crash from here on may leave files missing, but never a mixture of two models that loads.
+    const bool single_swap = writers_.size() == 1 && !is_file(folder_ + "/" + kWeightsIndexFile);
+    for (const std::string& name : earlier) {
+      const bool stale = holds_weights(name) ? !(single_swap && name == kWeightsFile)
+                                             : replaces_export && travels_with_weights(name) && !files_.contains(name);
+      if (stale) remove_path(folder_ + "/" + name);
+    }
+    for (const auto& [name, contents] : files_) write_file(folder_ + "/" + name, contents);
+    for (SafetensorsWriter& writer : writers_) writer.commit();
+    sync_folder(folder_);
+  }
+
+ private:
+  void open_shards(std::vector<TensorSpec> tensors, int64_t shard_bytes) {
+    std::vector<std::vector<TensorSpec>> shards;
+    int64_t total = 0, filled = 0;
+    for (TensorSpec& tensor : tensors) {
+      if (shards.empty() || filled + tensor.bytes() > shard_bytes) {
+        shards.emplace_back();
+        filled = 0;
+      }
+      tensor.name = hugging_face_name(tensor.name);
+      shard_of_[tensor.name] = shards.size() - 1;
+      shards.back().push_back(tensor);
+      filled += tensor.bytes();
+      total += tensor.bytes();
+    }
+
+    const auto file_name = [&](size_t shard) -> std::string {
+      return shards.size() == 1 ? kWeightsFile
+                                : fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, shards.size());
+    };
+    for (size_t shard = 0; shard < shards.size(); ++shard)
+      writers_.emplace_back(folder_ + "/" + file_name(shard), shards[shard]);
+    if (shards.size() == 1) return;
+    std::string map;
+    for (const auto& [name, shard] : shard_of_) {
+      map += fmt::format("{}\n    \"{}\": \"{}\"", map.empty() ? "" : ",", name, file_name(shard));
+    }
+    files_[kWeightsIndexFile] =
+        fmt::format("{{\n  \"metadata\": {{\"total_size\": {}}},\n  \"weight_map\": {{{}\n  }}\n}}\n", total, map);
+  }
+
+  std::string folder_;
+  StringMap files_;
+  std::map<std::string, size_t> shard_of_;
+  std::deque<SafetensorsWriter> writers_;
+};
+
+}  // namespace
+
+void prepare_export_folder(const std::string& folder) {
+  make_folder(folder);
+  const auto is_model = [](const std::string& name) {
+    return holds_weights(name) || name.starts_with("pytorch_model");
+  };
+  if (std::ranges::none_of(list_folder(folder), is_model)) return;
+  const std::string config = folder + "/" + kConfigFile;
+  check(is_file(config) && config_flag(read_file(config, kMaxConfigBytes), kExportedKey),
+        "{} holds a model that weft didn't export, and won't overwrite; choose another folder.", folder);
+}
+
+void export_llama(const LlamaConfig& config, const StateDict& weights, const DeviceMesh& mesh,
+                  const std::string& folder, const ExportOptions& options) {
+  const DeviceMesh ranks = mesh.root();
+  std::optional<FolderWriter> writer;
+  if (ranks.rank() == 0) writer.emplace(config, folder, options);
+  for (const TensorSpec& spec : llama_tensors(config)) {
+    const auto found = weights.find(spec.name);
+    const DTensor weight = found == weights.end() ? DTensor() : found->second;
+    if (weight && (weight.shape() != spec.shape || weight.dtype() != spec.dtype)) {
+      fail("export: \"{}\" is {}, but the config makes it f32{}.", spec.name, to_string(weight), to_string(spec.shape));
+    }
+    stream_to_first_rank(ranks, weight, spec.name, [&](const Region& region, const std::byte* elements) {
+      writer->write(spec.name, region, elements);
+    });
+  }
+  if (writer) writer->commit();
+  barrier(ranks, "export");
+}
+
+void export_llama(const LlamaConfig& config, const TensorStore& weights, const std::string& folder,
+                  const ExportOptions& options) {
+  const std::vector<TensorSpec> tensors = llama_tensors(config);
+  for (const TensorSpec& spec : tensors) weights.require(spec);
+  FolderWriter writer(config, folder, options);
+  for (const TensorSpec& spec : tensors) {
+    weights.read_in_parts(spec.name, whole_region(spec.shape), spec.dtype,
+                          [&](const Region& part, std::span<const std::byte> elements) {
+                            writer.write(spec.name, part, elements.data());
+                          });
+  }
+  writer.commit();
+}
+
+}  // namespace weft

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "weft/models/hugging_face.h"
+#include "weft/nn/module.h"
+
+namespace weft {
+
+struct ExportOptions {
+  DType dtype = DType::bf16;
+  /// By name, the contents of the tokenizer's files, and of a config.json whose other keys are to be kept.
+  StringMap files;
+  int64_t shard_bytes = 5'000'000'000;  ///< A larger model goes into several files, with an index.
+};
+
+/// Makes the folder. Throws if it can't be written to, or if it holds a model that weft didn't export.
+void prepare_export_folder(const std::string& folder);
+
+/// Writes a folder that transformers loads. An earlier export there stays whole until all the new weights are written.
+/// Every rank of `mesh` calls this; rank 0 writes, and holds about a megabyte of weights at a time.
+void export_llama(const LlamaConfig& config, const StateDict& weights, const DeviceMesh& mesh, const std::string& folder,
+                  const ExportOptions& options = {});
+/// The same for weights on disk, such as a checkpoint's, with no mesh.
+void export_llama(const LlamaConfig& config, const TensorStore& weights, const std::string& folder,
+                  const ExportOptions& options = {});
+
+}  // namespace weft

@@ -1,0 +1,164 @@
+#include "weft/train/checkpoint/checkpointer.h"
+
+#include <algorithm>
+#include <atomic>
+#include <future>
+#include <thread>
+#include <utility>
+
+#include "weft/mesh/host_exchange.h"
+#include "weft/train/checkpoint/run_folder.h"
+#include "weft/train/checkpoint/snapshot.h"
+#include "weft/train/io/checksum.h"
+#include "weft/train/io/json.h"
+
+// A communicator belongs to its rank's thread, so the threads that save meet in the folder instead: each rank leaves a
+// receipt beside its finished file, and rank 0 commits once it has collected them all.
+
+namespace weft {
+namespace {
+
+using namespace std::chrono_literals;
+
+std::string shard_name(int rank) { return fmt::format("rank-{:05}.safetensors", rank); }
+
+/// Writes the file while another thread hashes its contents.
+Manifest::File write_recorded(const std::string& folder, const std::string& name, std::span<const std::byte> bytes) {
+  std::future<std::string> checksum = std::async(std::launch::async, [bytes] { return Checksum().add(bytes).hex(); });
+  OutputFile file(folder + "/" + name);
+  file.write(0, bytes);
+  file.commit();
+  return {name, std::ssize(bytes), checksum.get()};
+}
+
+}  // namespace
+
+class Checkpointer::Impl {
+ public:
+  Impl(const DeviceMesh& mesh, const std::string& path, CheckpointOptions options)
+      : mesh(mesh.root()), options(std::move(options)), folder(this->mesh, path) {}
+
+  void write_shard(int64_t step, int rank) const {
+    const std::string staging = folder.staging(step);
+    make_folder(staging);
+    const Manifest::File file = write_recorded(staging, shard_name(rank), snapshot.bytes());
+    write_file(fmt::format("{}/{}.receipt", staging, rank),
+               fmt::format(R"({{"bytes": {}, "xxh3": "{}"}})", file.bytes, file.checksum));
+  }
+
+  Manifest::File collect_receipt(int64_t step, int rank) const {
+    const std::string path = fmt::format("{}/{}.receipt", folder.staging(step), rank);
+    for (auto pause = 100us; !is_file(path); pause = std::min<decltype(pause)>(2 * pause, 20ms)) {
+      check(std::chrono::steady_clock::now() < give_up_at.load(), "rank {}'s part of step {} never appeared in {}.",
+            rank, step, folder.path());
+      std::this_thread::sleep_for(pause);
+    }
+    const JsonField receipt = JsonField::parse(read_file(path, 1024), path);
+    remove_path(path);
+    return {shard_name(rank), receipt["bytes"].integer(0, INT64_MAX), receipt["xxh3"].string()};
+  }
+
+  void commit(Manifest manifest, int ranks) const {
+    for (const auto& [name, contents] : options.attachments) {
+      manifest.attachments.push_back(
+          write_recorded(folder.staging(manifest.step), name, std::as_bytes(std::span(contents))));
+    }
+    for (int rank = 0; rank < ranks; ++rank) manifest.shards.push_back(collect_receipt(manifest.step, rank));
+    folder.commit(manifest);
+    if (options.keep > 0) folder.prune(options.keep);
+  }
+
+  DeviceMesh mesh;
+  CheckpointOptions options;
+  RunFolder folder;
+  std::vector<std::string> damaged;
+  Snapshot snapshot;
+  std::atomic<Deadline> give_up_at;  ///< When rank 0 stops looking for receipts.
+  std::shared_future<void> written;
+  std::shared_future<void> committed;  ///< Only on rank 0.
+};
+
+Checkpointer::Checkpointer(const DeviceMesh& mesh, const std::string& folder, CheckpointOptions options) {
+  check(options.keep >= 0, "Checkpointer: can't keep {} checkpoints.", options.keep);
+  for (const auto& [name, contents] : options.attachments) {
+    check(
+        is_plain_name(name) && name != Manifest::kFileName && !name.starts_with("rank-") && !name.ends_with(".receipt"),
+        "Checkpointer: an attachment can't be named \"{}\".", name);
+  }
+  impl_ = std::make_unique<Impl>(mesh, folder, std::move(options));
+}
+
+Checkpointer::~Checkpointer() {
+  if (!impl_->committed.valid()) return;
+  // After an error the other ranks may be gone, so they get only a moment.
+  impl_->written.wait();
+  impl_->give_up_at = std::uncaught_exceptions() > 0 ? std::chrono::steady_clock::now() + 2s : impl_->mesh.deadline();
+  impl_->committed.wait();
+  try {
+    impl_->folder.clear_staging();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next job clears it.
+  }
+}
+
+std::optional<Checkpoint> Checkpointer::latest(const DamageReport& report) {
+  wait();
+  const DeviceMesh& mesh = impl_->mesh;
+  impl_->damaged.clear();
+  const auto note = [&](const std::string& folder, const std::string& reason) {
+    if (mesh.rank() != 0) return;
+    impl_->damaged.push_back(folder);
+    if (report) report(folder, reason);
+  };
+  std::optional<Checkpoint> newest = newest_checkpoint(impl_->folder.path(), note, [&](const std::string& folder) {
+    // With the name in the label, ranks that see different checkpoints get an error.
+    const std::string label = "verifying " + folder.substr(folder.rfind('/') + 1);
+    return std::ranges::max(all_gather_text(mesh, find_damage(folder, mesh.rank(), mesh.size()), label));
+  });
+  barrier(mesh, "choosing a checkpoint");
+  return newest;
+}
+
+void Checkpointer::save(int64_t step, const StateDict& state, StringMap attributes) {
+  check(step >= 0, "Checkpointer: a step can't be negative, but is {}.", step);
+  wait();
+  Impl& impl = *impl_;
+  const int rank = impl.mesh.rank();
+  if (rank == 0) {
+    for (const std::string& folder : std::exchange(impl.damaged, {})) impl.folder.set_aside(folder);
+    const std::vector<int64_t> steps = checkpoint_steps(impl.folder.path());
+    if (!steps.empty() && steps.front() >= step) {
+      fail("{} already holds step {}, so step {} can't be saved there; resume from it, or choose another folder.",
+           impl.folder.path(), steps.front(), step);
+    }
+  }
+  barrier(impl.mesh, fmt::format("saving step {}", step));
+
+  impl.snapshot.take(state);
+  impl.give_up_at = Deadline::max();
+  impl.written = std::async(std::launch::async, [&impl, step, rank] { impl.write_shard(step, rank); });
+  if (rank != 0) return;
+  impl.committed = std::async(std::launch::async, [&impl, written = impl.written, ranks = impl.mesh.size(),
+                                                   manifest = Manifest{step, std::move(attributes)}] {
+    written.get();
+    impl.commit(manifest, ranks);
+  });
+}
+
+void Checkpointer::wait() {
+  Impl& impl = *impl_;
+  if (!impl.written.valid()) return;
+  impl.written.get();
+  barrier(impl.mesh, "writing a checkpoint");
+  impl.give_up_at = impl.mesh.deadline();
+  if (impl.committed.valid()) impl.committed.get();
+  barrier(impl.mesh, "committing a checkpoint");
+  impl.written = impl.committed = {};
+}
+
+void Checkpointer::check_progress() const {
+  for (const auto* part : {&impl_->written, &impl_->committed}) {
+    if (part->valid() && part->wait_for(0s) == std::future_status::ready) part->get();
+  }
+}
+
+}  // namespace weft

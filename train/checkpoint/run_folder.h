@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+
+#include "weft/mesh/device_mesh.h"
+#include "weft/train/checkpoint/checkpoint.h"
+
+namespace weft {
+
+/// A job's exclusive hold on a folder of checkpoints, and the changes that it makes there. Only rank 0 commits.
+class RunFolder {
+ public:
+  /// Every rank calls this. Throws if another job holds the folder, or if the ranks don't all see the same one.
+  RunFolder(const DeviceMesh& mesh, std::string path);
+
+  const std::string& path() const { return path_; }
+  /// Where the ranks put a checkpoint's files. It is this job's own, so stragglers of an earlier job can't touch it.
+  std::string staging(int64_t step) const;
+
+  /// Turns the staging folder, whose files are on the disk, into a checkpoint, atomically and durably.
+  void commit(const Manifest& manifest) const;
+  /// Removes all but the newest `keep` checkpoints.
+  void prune(int keep) const;
+  /// Takes a checkpoint out of the count, and keeps its files under a name that ends in ".damaged".
+  void set_aside(const std::string& checkpoint) const;
+  /// Removes whatever was staged and never committed.
+  void clear_staging() const;
+
+ private:
+  std::string path_;
+  std::string job_;  ///< A name that no other job has.
+  std::optional<OpenFile> lock_;
+};
+
+}  // namespace weft

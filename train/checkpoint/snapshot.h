@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+
+#include "weft/train/checkpoint/checkpoint.h"
+#include "weft/train/checkpoint/state.h"
+
+namespace weft {
+
+/// A rank's share of a checkpoint, as the bytes of a safetensors file in host memory. The memory is reused.
+class Snapshot {
+ public:
+  void take(const StateDict& state);
+  std::span<const std::byte> bytes() const { return {memory_.get(), size_}; }
+
+ private:
+  void reserve(size_t bytes);
+
+  std::shared_ptr<std::byte> memory_;
+  size_t capacity_ = 0;
+  size_t size_ = 0;
+};
+
+}  // namespace weft

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <functional>
+
+#include "weft/nn/module.h"
+#include "weft/train/io/tensor_store.h"
+
+namespace weft {
+
+/// The part of the whole tensor that this rank holds.
+Region local_region(const DTensor& tensor);
+
+/// Whether this rank is the one to save its part of `tensor`. Ranks that hold the same part take turns, by `turn`.
+bool saves_part(const DTensor& tensor, int64_t turn);
+
+/// Overwrites every tensor of `state` with this rank's part of the one of that name in `store`, however it was divided
+/// when saved. If any is missing or misshapen, nothing is changed. Call the model's `refresh` afterwards.
+void load_state(const TensorStore& store, const StateDict& state);
+
+/// Called by every rank of `mesh`, with a null `tensor` on any that has no part in it. On rank 0, calls `take` with
+/// one small region after another, in host memory, until it has seen every element once.
+void stream_to_first_rank(const DeviceMesh& mesh, const DTensor& tensor, const std::string& name,
+                          const std::function<void(const Region&, const std::byte*)>& take);
+
+}  // namespace weft

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <iterator>
+
+#include "weft/train/batch.h"
+#include "weft/train/data/token_stream.h"
+
+namespace weft {
+
+struct TokenLoaderOptions {
+  int64_t batch = 8;  ///< Sequences in the global batch.
+  int64_t seq = 256;
+  bool shuffle = true;
+  uint64_t seed = 0;
+};
+
+/// How many samples of `seq` tokens, each followed by one more as its last target, `tokens` has. None is an error.
+int64_t count_samples(const TokenStream& tokens, int64_t seq);
+
+/// Cuts a stream into samples, and deals them out in batches. Sample i is tokens[i * seq] to tokens[(i + 1) * seq].
+/// Their order depends on the options alone, never on the mesh, and each epoch has an order of its own.
+class TokenLoader {
+ public:
+  /// Batches are sharded over all of `data_mesh`, such as mesh["dp"]. Each rank reads only its own samples.
+  TokenLoader(TokenStream tokens, const DeviceMesh& data_mesh, const TokenLoaderOptions& options = {});
+
+  /// In an epoch.
+  int64_t samples() const { return samples_; }
+  /// The samples dealt out so far, over all epochs and ranks: all that a checkpoint needs to keep.
+  int64_t position() const { return position_; }
+  void seek(int64_t position);
+
+  /// A full batch, which runs on into the next epoch if need be. It is the same tensors every time, refilled.
+  const Batch& next() { return fill(options_.batch); }
+
+  class Iterator {
+   public:
+    const Batch& operator*() const { return loader_->batch_; }
+    Iterator& operator++();
+    bool operator==(std::default_sentinel_t) const { return loader_ == nullptr; }
+
+   private:
+    friend class TokenLoader;
+    TokenLoader* loader_ = nullptr;
+    int64_t end_ = 0;
+  };
+
+  /// A loop over the loader takes each sample left in the epoch once. Its last batch is padded with ignored targets.
+  Iterator begin();
+  std::default_sentinel_t end() const { return {}; }
+
+ private:
+  const Batch& fill(int64_t count);
+
+  TokenStream stream_;
+  TokenLoaderOptions options_;
+  int64_t samples_;
+  int64_t position_ = 0;
+  Batch batch_;
+  Range rows_;  ///< Of the global batch, on this rank.
+  std::vector<int32_t> sample_, tokens_, targets_;
+};
+
+}  // namespace weft
