@@ -31,6 +31,8 @@ add_library(weft INTERFACE)
 target_link_libraries(weft INTERFACE weft_models)
 add_library(weft::weft ALIAS weft)
 
+add_subdirectory(cli)
+
 enable_testing()
 if(WEFT_PROGRAMS)
   add_subdirectory(examples)

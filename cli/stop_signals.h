@@ -1,0 +1,10 @@
+#pragma once
+
+namespace weft::cli {
+
+/// From now on, SIGTERM and Ctrl-C ask the process to stop rather than end it. Ctrl-C again, a second or more later,
+/// ends it at once.
+void catch_stop_signals();
+bool stop_requested();
+
+}  // namespace weft::cli

@@ -1,0 +1,92 @@
+#include <fmt/core.h>
+
+#include <cmath>
+
+#include "tests/cli/command.h"
+#include "tests/support/devices.h"
+
+// weft train against what transformers computed for tests/fixtures.
+
+namespace weft::testing {
+namespace {
+
+constexpr size_t kFixtureSteps = 10;
+
+struct Tolerance {
+  const char* dtype;
+  double loss;
+  double grad_norm;
+};
+constexpr Tolerance kF32{"f32", 2e-5, 2e-4}, kBf16{"bf16", 5e-3, 3e-2};
+
+JsonField expected_of(const std::string& model) {
+  return JsonField::parse(contents_of("tests/fixtures/" + model + "/expected.json"), model);
+}
+
+class Transformers : public DeviceTest {
+ protected:
+  /// Emulated CUDA kernels are thousands of times slower than real ones. Two steps still take in an update.
+  static size_t steps() { return WEFT_CUDA_EMULATED && GetParam().device == DeviceKind::cuda ? 2 : kFixtureSteps; }
+
+  static std::string backend() {
+    if (GetParam().device == DeviceKind::cpu) return "--device cpu";
+    return GetParam().linear == LinearKernels::custom ? "--device cuda --linear custom"
+                                                      : "--device cuda --linear cublas";
+  }
+
+  void expect_agreement(const std::string& model, const Tolerance& tolerance, const std::string& options) {
+    SCOPED_TRACE(fmt::format("{} in {} with {}", model, tolerance.dtype, options));
+    const std::string metrics = scratch / "metrics.jsonl";
+    ASSERT_TRUE(
+        succeeds(fmt::format("{} {} --dtype {} --steps {} --no-shuffle --schedule constant --warmup 0 --metrics {} {}",
+                             train_fixture(model), backend(), tolerance.dtype, steps(), metrics, options)));
+    for (const auto& [key, relative] : {std::pair{"loss", tolerance.loss}, {"grad_norm", tolerance.grad_norm}}) {
+      const std::vector<double> actual = metric(metrics, key);
+      const std::vector<JsonField> expected = expected_of(model)[key].elements();
+      ASSERT_EQ(actual.size(), steps());
+      for (size_t step = 0; step < steps(); ++step) {
+        EXPECT_NEAR(actual[step] / expected[step].number(0, INFINITY), 1, relative) << key << " of step " << step + 1;
+      }
+    }
+  }
+
+  void expect_llama_to_agree_on(const std::string& mesh) {
+    for (const Tolerance& tolerance : {kF32, kBf16}) expect_agreement("llama", tolerance, "--mesh " + mesh);
+  }
+
+  /// Also that the export holds the weights that transformers ended with, as far as their loss can tell.
+  void expect_family_to_agree(const std::string& model, const std::string& options) {
+    expect_agreement(model, kF32, options + " --export " + scratch / "export");
+    if (steps() < kFixtureSteps) return;
+    ASSERT_TRUE(succeeds(fmt::format("{} --model {} --steps 0 --batch 16 --metrics {}", train_fixture(),
+                                     scratch / "export", scratch / "final.jsonl")));
+    EXPECT_NEAR(
+        metric(scratch / "final.jsonl", "validation_loss").at(0) / expected_of(model)["final_loss"].number(0, INFINITY),
+        1, kF32.loss);
+  }
+
+  Scratch scratch;
+};
+
+INSTANTIATE_TEST_SUITE_P(, Transformers, ::testing::ValuesIn(kBackends), ::testing::PrintToStringParamName());
+
+TEST_P(Transformers, AgreesOnOneDevice) { expect_llama_to_agree_on("dp=1"); }
+TEST_P(Transformers, AgreesOnDp2) { expect_llama_to_agree_on("dp=2"); }
+TEST_P(Transformers, AgreesOnDp3) { expect_llama_to_agree_on("dp=3"); }
+TEST_P(Transformers, AgreesOnTp2) { expect_llama_to_agree_on("tp=2"); }
+TEST_P(Transformers, AgreesOnDp2Tp2) { expect_llama_to_agree_on("dp=2,tp=2"); }
+TEST_P(Transformers, AgreesOnDp4Tp2) { expect_llama_to_agree_on("dp=4,tp=2"); }
+
+TEST_P(Transformers, AgreesWithReplicasAccumulationAndRecompute) {
+  expect_family_to_agree("llama", "--mesh replicate=2 --micro-batch 1 --recompute block");
+}
+
+TEST_P(Transformers, AgreesOnLlama3RopeBiasesAndAPaddingToken) { expect_family_to_agree("llama3", "--mesh dp=2,tp=2"); }
+TEST_P(Transformers, AgreesOnMistralsWindow) { expect_family_to_agree("mistral", "--mesh tp=2"); }
+TEST_P(Transformers, AgreesOnQwen2) { expect_family_to_agree("qwen2", "--mesh tp=3"); }
+TEST_P(Transformers, AgreesOnQwen3) {
+  expect_family_to_agree("qwen3", "--mesh dp=2,tp=2 --micro-batch 1 --no-reshard --reduce-once");
+}
+
+}  // namespace
+}  // namespace weft::testing
