@@ -1,5 +1,5 @@
 #include <latch>
-#include <stdexcept>
+#include <thread>
 
 #include "tests/mesh/exchange.h"
 #include "tests/mesh/transports.h"
@@ -107,28 +107,46 @@ TEST_P(Communicators, TheTimeoutHoldsBehindReplays) {
   EXPECT_TRUE(fails_with({"rank 0 timed out"}, [&] { run(2, body, Seconds(1)); }));
 }
 
-// The thrower's arena is freed while its peers are at work on the collectives that it had started.
-TEST_P(Communicators, AnErrorBetweenAStartAndItsWaitFreesNothingThatPeersUse) {
-  constexpr int64_t kCount = 200'000;
-  for (const int failing_step : {0, 1}) {
-    const auto body = [&](const DeviceMesh& mesh) {
-      Device& device = mesh.device();
-      int step = 0;
-      const auto trip = [&](std::span<const View> /*views*/) {
-        if (mesh.rank() == 2 && step == failing_step) fail("a kernel failed");
-      };
-      const Tensor tensor = Tensor::zeros(device, {kCount}, DType::f32);
-      const Tensor other = Tensor::zeros(device, {kCount}, DType::f32);
-      Executable program(device, device.recorder().record([&] {
-        for (const auto& [axis, summed] : {std::pair("dp", tensor), std::pair("tp", other)}) {
-          const ContextGuard late(device.recorder(), Overlap::defer);
-          all_reduce(mesh[axis], summed);
-        }
-        device.recorder().emit({"trip", trip}, {});
-      }));
-      for (;; ++step) program.run();
+/// Rank 2 throws with a collective in flight, and frees its operand. Rank 3 waits for that collective either after
+/// the memory has gone, or just before the throw, when on a GPU the work has yet to run.
+struct UnwindingRace {
+  void run_rank(const DeviceMesh& mesh) {
+    const ScopeExit linger([&] {
+      if (mesh.rank() != 2 || peer_is_early) return;
+      turn.count_down();
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    });
+    Device& device = mesh.device();
+    int step = 0;
+    const auto trip = [&](std::span<const View> /*views*/) {
+      if (step != failing_step) return;
+      if (mesh.rank() == (peer_is_early ? 2 : 3)) turn.wait();
+      if (mesh.rank() == 2) fail("a kernel failed");
     };
-    EXPECT_TRUE(fails_with({"a kernel failed"}, [&] { run({{"dp", 2}, {"tp", 2}}, body); }));
+    const Tensor tensor = tensor_of(mesh, Floats(100));
+    Executable program(device, device.recorder().record([&] {
+      {
+        const ContextGuard late(device.recorder(), Overlap::defer);
+        all_reduce(mesh["tp"], tensor);
+      }
+      device.recorder().emit({"trip", trip}, {});
+    }));
+    for (;; ++step) {
+      program.run();
+      if (mesh.rank() == 3 && step == failing_step && peer_is_early) turn.count_down();
+    }
+  }
+
+  bool peer_is_early;
+  int failing_step;
+  std::latch turn{1};
+};
+
+TEST_P(Communicators, AnErrorBetweenAStartAndItsWaitFreesNothingThatPeersUse) {
+  for (int trial = 0; trial < 10; ++trial) {
+    UnwindingRace race{.peer_is_early = trial >= 2, .failing_step = trial % 2};
+    EXPECT_TRUE(fails_with({"a kernel failed"},
+                           [&] { run({{"dp", 2}, {"tp", 2}}, [&](const DeviceMesh& mesh) { race.run_rank(mesh); }); }));
   }
 }
 
