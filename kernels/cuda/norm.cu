@@ -19,13 +19,10 @@ __global__ void __launch_bounds__(kBlockThreads)
 
   float squares = 0;
   for_my_packs(x.cols, [&](int64_t col) {
-    PackBits bits = fetch(x, 0, col);
-    if (residual) {
-      const Pack addend = load(residual, 0, col);
-      bits = encode(decode(bits, x.dtype) + addend, total.dtype);
-      put(total, 0, col, bits);
-    }
-    const Pack pack = decode(bits, total.dtype);
+    const auto in = load_each(0, col, x, residual);
+    const PackBits rounded = encode(in.pack[0] + in.pack[1], x.dtype);
+    if (residual) put(total, 0, col, rounded);
+    const Pack pack = decode(rounded, x.dtype);
     squares += sum_of(pack * pack);
   });
   const float inverse = formulas::inverse_rms(reduce_team(squares, Plus{}), weight.cols, options.epsilon);

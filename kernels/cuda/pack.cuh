@@ -122,10 +122,6 @@ __device__ inline Pack operator*(const Pack& a, const Pack& b) {
   return make_pack([&](int i) { return a.value[i] * b.value[i]; });
 }
 
-__device__ inline Pack operator*(const Pack& a, float factor) {
-  return make_pack([&](int i) { return a.value[i] * factor; });
-}
-
 __device__ inline float sum_of(const Pack& pack) {
   const auto& v = pack.value;
   return ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7]));

@@ -10,17 +10,14 @@ namespace {
 constexpr int64_t kSummedCols = 16384;  // By one team.
 constexpr int64_t kSummedRows = 32;     // By one thread.
 
-__device__ Pack load_term(const View& in, int64_t row, int64_t col, SumOptions options) {
-  const Pack pack = load(in, row, col);
-  return options.squares ? pack * pack : pack;
-}
+__device__ Pack term_of(const Pack& pack, SumOptions options) { return options.squares ? pack * pack : pack; }
 
 /// Element (r, c) of `out` is the sum of row r's c-th run of kSummedCols.
 __global__ void __launch_bounds__(kBlockThreads) sum_across_kernel(View in, View out, SumOptions options) {
   const Runs runs{out.cols, kSummedCols};
   const View run = runs.of(in, team_index());
   Pack total{};
-  for_my_packs(run.cols, [&](int64_t col) { total = total + load_term(run, 0, col, options); });
+  for_my_packs(run.cols, [&](int64_t col) { total = total + term_of(load(run, 0, col), options); });
   const float result = reduce_team(sum_of(total), Plus{});
   if (leads_team()) store_one(runs.cell_of(out, team_index()), 0, 0, result);
 }
@@ -31,8 +28,12 @@ __global__ void __launch_bounds__(kBlockThreads) sum_down_kernel(View in, View o
   if (at.row >= out.rows) return;
   const View run = part_of(in, at.row * kSummedRows, at.col, kSummedRows, kPack);
   Pack total{};
-#pragma unroll 4
-  for (int64_t row = 0; row < run.rows; ++row) total = total + load_term(run, row, 0, options);
+  const auto row = [&](int index) { return part_of(run, index, 0, 1, kPack); };
+  for (int first = 0; first < run.rows; first += 4) {
+    const auto rows = load_each(0, 0, row(first), row(first + 1), row(first + 2), row(first + 3));
+#pragma unroll
+    for (const Pack& pack : rows.pack) total = total + term_of(pack, options);
+  }
   store(out, at.row, at.col, total);
 }
 
