@@ -8,7 +8,7 @@
 namespace weft::process {
 namespace {
 
-std::unique_ptr<Communicator> connect_cpu(Cohort& cohort) {
+std::unique_ptr<Communicator> connect_cpu(Cohort& cohort, Device& device) {
   const Exchange exchange = [&](const std::string& own) {
     cohort.publish("addresses", own);
     std::vector<std::string> all(cohort.members().size());
@@ -17,7 +17,7 @@ std::unique_ptr<Communicator> connect_cpu(Cohort& cohort) {
   };
   const Deadline deadline = deadline_after(cohort.timeout());
   auto transport = connect_gloo(cohort.job(), cohort.rank(), cohort.address(), exchange, deadline);
-  return make_message_communicator(std::move(transport), cohort.job(), cohort.rank(), deadline);
+  return make_message_communicator(device, std::move(transport), cohort.job(), cohort.rank(), deadline);
 }
 
 std::unique_ptr<Communicator> connect_gpu(Cohort& cohort, Device& device) {
@@ -56,7 +56,7 @@ RankResources connect(Cohort& cohort, const MeshShape& shape, DeviceKind device)
   RankResources resources{.device = cuda ? take_gpu(cohort) : make_cpu_device()};
   resources.world = size == 1 ? make_solo_communicator(*resources.device)
                     : cuda    ? connect_gpu(cohort, *resources.device)
-                              : connect_cpu(cohort);
+                              : connect_cpu(cohort, *resources.device);
   return resources;
 }
 

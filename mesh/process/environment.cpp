@@ -107,7 +107,7 @@ std::optional<Assignment> read_assignment(const Variables& variables) {
     if (result.master_host.empty()) result.master_host = first_slurm_host(read.text("SLURM_STEP_NODELIST"));
     id = fmt::format("{}.{}", read.text("SLURM_JOB_ID"), read.text("SLURM_STEP_ID"));
   }
-  if (id.empty() && result.one_host && result.master_port == 0) id = fmt::format("children of {}", getppid());
+  if (id.empty() && result.master_port == 0) result.master_port = kDefaultMasterPort;
   result.job = job_name(id, result.world_size);
 
   if (result.one_host) return result;
@@ -117,7 +117,7 @@ std::optional<Assignment> read_assignment(const Variables& variables) {
         result.launcher, result.world_size);
   if (result.master_port == 0) {
     // Jobs that share a host get different ports, below the range that Linux gives to outgoing connections.
-    result.master_port = id.empty() ? kDefaultMasterPort : 20000 + std::hash<std::string>()(id) % 9000;
+    result.master_port = 20000 + std::hash<std::string>()(id) % 9000;
   }
   return result;
 }

@@ -21,7 +21,7 @@ struct Assignment {
   int attempt = 0;  ///< Restarts so far. Only `weft launch` keeps it the same on all hosts.
 
   std::string master_host;  ///< May be empty, given one host or a rendezvous folder.
-  int master_port = 0;      ///< 0 on one host, if none was chosen.
+  int master_port = 0;      ///< 0 where the job's id is enough: on one host, if none was chosen.
   bool launcher_has_store = false;
   std::string rendezvous_folder;
   std::string interface;

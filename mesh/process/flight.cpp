@@ -50,6 +50,8 @@ void Flight::start(const Collective& collective, uint64_t tag) {
   exchange_headers(tag);
   post_receives();
   post_sends();
+  group_.transport->flush();
+  copy_own_parts();
   if (std::ranges::any_of(routes_, [&](const Route& route) { return is_shared(route); })) {
     relay_ = std::async(std::launch::async, [this] { finish(Deadline::max()); });
   }
@@ -100,6 +102,11 @@ void Flight::post_sends() {
       const Route part = part_of(route, member);
       if (includes(route.to, member)) send(member, input_of(part), bytes_of(part));
     });
+  }
+}
+
+void Flight::copy_own_parts() const {
+  for (const Route& route : routes_) {
     if (route.from == group_.self && includes(route.to, group_.self) && output_of(route) != input_of(route)) {
       std::memcpy(output_of(route), input_of(route), bytes_of(route));
     }
@@ -145,6 +152,7 @@ void Flight::share_sums(Deadline deadline) {
       receive(member, output_of(theirs), bytes_of(theirs));
       send(member, output_of(own), bytes_of(own));
     });
+    group_.transport->flush();
   }
   await(data_messages_, deadline);
 }

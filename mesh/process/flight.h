@@ -10,7 +10,7 @@
 
 namespace weft::process {
 
-/// Some of a job's ranks, as one of them sees it.
+/// Two or more of a job's ranks, as one of them sees it.
 struct Group {
   std::shared_ptr<Transport> transport;
   std::shared_ptr<Job> job;
@@ -61,6 +61,7 @@ class Flight {
   void exchange_headers(uint64_t tag);
   void post_receives();
   void post_sends();
+  void copy_own_parts() const;
   void finish(Deadline deadline);
   void share_sums(Deadline deadline);
 

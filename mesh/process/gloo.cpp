@@ -1,9 +1,12 @@
 #include <gloo/transport/context.h>
 #include <gloo/transport/tcp/device.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
 
 #include <condition_variable>
 #include <csignal>
 
+#include "weft/mesh/process/descriptor.h"
 #include "weft/mesh/process/transport.h"
 #include "weft/mesh/process/waiting.h"
 #include "weft/runtime/error.h"
@@ -22,12 +25,73 @@ constexpr std::chrono::milliseconds kTick(50), kNever = std::chrono::hours(24);
 constexpr int kTicksBeforeBlame = 10;
 constexpr uint64_t kLifelineTag = 0;
 
+template <class Call>
+bool succeeds(const Call& call) {
+  try {
+    call();
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+/// Hands sends and receives to Gloo on Gloo's own thread. That thread spins while any other is inside a connection,
+/// which costs a whole time slice whenever the two share a core.
+class Outbox final : public gloo::transport::tcp::Handler {
+ public:
+  struct Item {
+    std::shared_ptr<GlooBuffer> buffer;
+    int peer;
+    uint64_t tag;
+    bool sending;
+  };
+
+  explicit Outbox(const std::shared_ptr<gloo::transport::Device>& device)
+      : device_(std::static_pointer_cast<gloo::transport::tcp::Device>(device)) {
+    device_->registerDescriptor(bell_.get(), EPOLLIN, this);
+  }
+  ~Outbox() override { device_->unregisterDescriptor(bell_.get(), this); }
+
+  void add(const Item& item) {
+    const std::lock_guard lock(mutex_);
+    queued_.push_back(item);
+  }
+  void flush() const { eventfd_write(bell_.get(), 1); }
+
+  // Gloo calls the first of these since 2025, and the second before.
+  void handleEvents(gloo::transport::tcp::Loop& /*loop*/, int /*events*/) { post(); }  // NOLINT(modernize-use-override)
+  void handleEvents(int /*events*/) { post(); }                                        // NOLINT(modernize-use-override)
+
+ private:
+  void post() {
+    eventfd_t rings = 0;
+    eventfd_read(bell_.get(), &rings);
+    {
+      const std::lock_guard lock(mutex_);
+      posting_.swap(queued_);
+    }
+    for (const Item& item : posting_) {
+      // If the connection has gone, the wait says so.
+      succeeds([&] { item.sending ? item.buffer->send(item.peer, item.tag) : item.buffer->recv(item.peer, item.tag); });
+    }
+    posting_.clear();
+  }
+
+  const std::shared_ptr<gloo::transport::tcp::Device> device_;
+  const Descriptor bell_{eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)};
+  std::mutex mutex_;
+  std::vector<Item> queued_, posting_;
+};
+
 class GlooTransport final : public Transport {
  public:
   GlooTransport(std::shared_ptr<Job> job, int rank, const std::string& address, const Exchange& exchange,
                 Deadline deadline)
-      : job_(std::move(job)), lifelines_(job_->size()) {
-    context_ = gloo::transport::tcp::CreateDevice(address.c_str())->createContext(rank, job_->size());
+      : job_(std::move(job)),
+        device_(gloo::transport::tcp::CreateDevice(address.c_str())),
+        context_(device_->createContext(rank, job_->size())),
+        outbox_(device_),
+        lifelines_(job_->size()) {
     context_->setTimeout(std::chrono::milliseconds(std::max(1, milliseconds_until(deadline))));
     std::string own;
     for_each_peer([&](int peer) {
@@ -58,6 +122,7 @@ class GlooTransport final : public Transport {
   std::unique_ptr<Message> receive(int rank, uint64_t tag, void* data, size_t bytes) override {
     return std::make_unique<GlooMessage>(*this, rank, false, tag, data, bytes);
   }
+  void flush() override { outbox_.flush(); }
 
   void shut_down() noexcept override {
     shut_ = true;
@@ -72,8 +137,7 @@ class GlooTransport final : public Transport {
           peer_(peer),
           sending_(sending),
           buffer_(transport.context_->createUnboundBuffer(data, bytes)) {
-      // If the connection has gone, the wait says so.
-      succeeds([&] { sending ? buffer_->send(peer, tag) : buffer_->recv(peer, tag); });
+      transport.outbox_.add({buffer_, peer, tag, sending});
     }
 
     Outcome wait(Deadline deadline) override {
@@ -101,18 +165,8 @@ class GlooTransport final : public Transport {
     GlooTransport& transport_;
     const int peer_;
     const bool sending_;
-    const std::unique_ptr<GlooBuffer> buffer_;
+    const std::shared_ptr<GlooBuffer> buffer_;
   };
-
-  template <class Call>
-  static bool succeeds(const Call& call) {
-    try {
-      call();
-      return true;
-    } catch (const std::exception&) {
-      return false;
-    }
-  }
 
   template <class Visit>
   void for_each_peer(const Visit& visit) const {
@@ -143,7 +197,9 @@ class GlooTransport final : public Transport {
   }
 
   const std::shared_ptr<Job> job_;
-  std::shared_ptr<gloo::transport::Context> context_;
+  const std::shared_ptr<gloo::transport::Device> device_;
+  const std::shared_ptr<gloo::transport::Context> context_;
+  Outbox outbox_;
   std::vector<std::unique_ptr<GlooBuffer>> lifelines_;  ///< For each peer, a receive that only an error ends.
   std::atomic<bool> shut_ = false;
   std::mutex mutex_;

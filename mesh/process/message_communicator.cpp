@@ -11,7 +11,8 @@ namespace {
 /// All the communicators of a job share its connections, and keep their messages apart by tag.
 class MessageCommunicator final : public Communicator {
  public:
-  MessageCommunicator(Group group, uint64_t tag) : group_(std::move(group)), tag_(tag), exchanged_(group_.size()) {}
+  MessageCommunicator(Device& device, Group group, uint64_t tag)
+      : device_(device), group_(std::move(group)), tag_(tag), exchanged_(group_.size()) {}
   ~MessageCommunicator() override { abandon(); }
 
   int rank() const override { return group_.self; }
@@ -51,7 +52,8 @@ class MessageCommunicator final : public Communicator {
       if (member == rank()) group.self = group.size();
       if (its_color == color) group.ranks.push_back(group_.ranks[member]);
     }
-    return std::make_unique<MessageCommunicator>(std::move(group), mix(tag_, ~collectives_));
+    if (group.size() == 1) return make_solo_communicator(device_);
+    return std::make_unique<MessageCommunicator>(device_, std::move(group), mix(tag_, ~collectives_));
   }
 
   void abandon() noexcept override {
@@ -82,6 +84,7 @@ class MessageCommunicator final : public Communicator {
     for (Flight& flight : flights_) flight.abandon();
   }
 
+  Device& device_;
   const Group group_;
   const uint64_t tag_;
   uint64_t collectives_ = 0;
@@ -91,11 +94,12 @@ class MessageCommunicator final : public Communicator {
 
 }  // namespace
 
-std::unique_ptr<Communicator> make_message_communicator(std::shared_ptr<Transport> transport, std::shared_ptr<Job> job,
-                                                        int rank, Deadline deadline) {
+std::unique_ptr<Communicator> make_message_communicator(Device& device, std::shared_ptr<Transport> transport,
+                                                        std::shared_ptr<Job> job, int rank, Deadline deadline) {
+  if (job->size() == 1) return make_solo_communicator(device);
   Group group{std::move(transport), std::move(job), {}, rank};
   while (group.size() < group.job->size()) group.ranks.push_back(group.size());
-  auto world = std::make_unique<MessageCommunicator>(std::move(group), 1);
+  auto world = std::make_unique<MessageCommunicator>(device, std::move(group), 1);
   // A rank that left at once would break the connections that others are still making.
   const Collective barrier{.kind = Collective::Kind::all_gather, .label = "connecting"};
   world->wait(world->start(barrier), deadline);

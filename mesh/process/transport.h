@@ -27,6 +27,8 @@ class Transport {
 
   virtual std::unique_ptr<Message> send(int rank, uint64_t tag, const void* data, size_t bytes) = 0;
   virtual std::unique_ptr<Message> receive(int rank, uint64_t tag, void* data, size_t bytes) = 0;
+  /// Sets off the messages made so far.
+  virtual void flush() = 0;
   /// Once this returns, no message's memory is touched again.
   virtual void shut_down() noexcept = 0;
 };
@@ -39,7 +41,7 @@ std::shared_ptr<Transport> connect_gloo(const std::shared_ptr<Job>& job, int ran
                                         const Exchange& exchange, Deadline deadline);
 
 /// The communicator of all the ranks of `job`, on the CPU. Sums have the same bits as between threads.
-std::unique_ptr<Communicator> make_message_communicator(std::shared_ptr<Transport> transport, std::shared_ptr<Job> job,
-                                                        int rank, Deadline deadline);
+std::unique_ptr<Communicator> make_message_communicator(Device& device, std::shared_ptr<Transport> transport,
+                                                        std::shared_ptr<Job> job, int rank, Deadline deadline);
 
 }  // namespace weft::process
