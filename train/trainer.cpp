@@ -4,6 +4,7 @@
 
 #include "weft/dtensor/emit.h"
 #include "weft/dtensor/relocate.h"
+#include "weft/mesh/agreement.h"
 #include "weft/nn/materialize.h"
 #include "weft/nn/parameter_state.h"
 #include "weft/runtime/error.h"
@@ -25,6 +26,20 @@ bool alike(const DTensor& a, const DTensor& b) {
   return a.shape() == b.shape() && a.dtype() == b.dtype() && a.layout() == b.layout();
 }
 
+void check_ranks_agree(const Module& model, const DeviceMesh& mesh, const UpdateRule& rule,
+                       const TrainerOptions& options) {
+  std::string parameters;
+  for (const auto& [name, parameter] : model.named_parameters()) {
+    parameters += fmt::format("{} {}{}\n", name, to_string(parameter.shape()), parameter.frozen() ? " frozen" : "");
+  }
+  check_same_on_all_ranks(mesh, "the model", parameters);
+  const auto [lr, decay] = std::visit([](const auto& r) { return std::pair(r.lr, r.weight_decay); }, rule);
+  check_same_on_all_ranks(
+      mesh, "the trainer's options",
+      fmt::format("dtype {}\nseed {}\nmicro_batch {}\nclip {}\nlr {}\nweight_decay {}\n", name_of(options.dtype),
+                  options.seed, options.micro_batch, options.optimizer.clip, lr, decay));
+}
+
 }  // namespace
 
 Trainer::Trainer(Module& model, const DeviceMesh& mesh, const UpdateRule& rule, LossFunction loss,
@@ -37,6 +52,7 @@ Trainer::Trainer(Module& model, const DeviceMesh& mesh, const UpdateRule& rule, 
       partial_totals_(Tensor::zeros(mesh.device(), {kTotals}, DType::f32)),
       totals_(Tensor::zeros(mesh.device(), {kTotals}, DType::f32)) {
   check(options_.micro_batch >= 0, "Trainer: micro_batch can't be negative, but is {}.", options_.micro_batch);
+  check_ranks_agree(model, mesh_, rule, options_);
 }
 
 void Trainer::emit_micro_batch(const Batch& input, bool training, bool first) {
@@ -103,8 +119,10 @@ const Trainer::Recording& Trainer::recording_for(const Batch& batch, bool traini
     }
   }
   const Recording& recording = recordings_.emplace_back(Recording{batch, training, record(batch, training)});
-  for (const Segment& segment : recording.segments)
+  for (const Segment& segment : recording.segments) {
+    check_same_collectives(mesh_, segment.executable->program());
     arena_bytes_ = std::max(arena_bytes_, segment.executable->arena_bytes());
+  }
   bound_ = false;
   return recording;
 }
@@ -149,7 +167,13 @@ StateDict Trainer::state_dict() const {
   return state;
 }
 
-StepResult Trainer::step(const Batch& batch) { return run(batch, true); }
+StepResult Trainer::step(const Batch& batch) try {
+  ++steps_taken_;
+  return run(batch, true);
+} catch (const Error& error) {
+  fail("step {}: {}", steps_taken_, error.what());
+}
+
 StepResult Trainer::evaluate(const Batch& batch) { return run(batch, false); }
 
 }  // namespace weft

@@ -59,6 +59,8 @@ class Trainer {
   StepResult evaluate(const Batch& batch);
 
   void set_learning_rate(double lr) { optimizer_.set_learning_rate(lr); }
+  /// Errors name their step; a run that resumes says here where it is.
+  void set_steps_taken(int64_t steps) { steps_taken_ = steps; }
   const Module& model() const { return model_; }
   /// The model's state and the optimizer's. After writing to the tensors, call model().refresh().
   StateDict state_dict() const;
@@ -89,6 +91,7 @@ class Trainer {
   Optimizer optimizer_;
   Tensor partial_totals_;  ///< This rank's share of the loss's sum and count.
   Tensor totals_;
+  int64_t steps_taken_ = 0;
   size_t arena_bytes_ = 0;
   bool bound_ = false;  ///< Whether every recording has its place in the arena.
   std::deque<Recording> recordings_;
