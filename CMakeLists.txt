@@ -36,6 +36,7 @@ add_subdirectory(cli)
 enable_testing()
 if(WEFT_PROGRAMS)
   add_subdirectory(examples)
+  add_subdirectory(bench)
 endif()
 
 if(WEFT_HAS_CUDA AND WEFT_CUDA_HOST)

@@ -1,0 +1,17 @@
+find_package(benchmark REQUIRED)
+find_package(CLI11 REQUIRED)
+
+add_library(mesh_benchmark STATIC mesh_benchmark.cpp)
+target_link_libraries(mesh_benchmark PUBLIC weft::weft PRIVATE benchmark::benchmark CLI11::CLI11)
+# It only parses options and reports, and CLI11 is slow to optimise.
+target_compile_options(mesh_benchmark PRIVATE -O0)
+
+# weft_mesh_benchmark(<name> [arguments]) builds bin/<name>_bench, and runs it with those arguments as a test.
+function(weft_mesh_benchmark name)
+  add_executable(${name}_bench ${name}_bench.cpp)
+  target_link_libraries(${name}_bench PRIVATE mesh_benchmark)
+  add_test(NAME bench.${name} COMMAND ${name}_bench ${ARGN})
+endfunction()
+
+weft_mesh_benchmark(collectives --mesh dp=3,tp=2 --max-bytes 4096 --benchmark_min_time=0.001)
+weft_mesh_benchmark(step --mesh dp=2,tp=2 --model tiny --batch 2 --seq 16 --steps 1 --scaling)

@@ -1,0 +1,102 @@
+"""The results of compare.py as a Markdown table, JSON and an SVG chart."""
+
+import json
+import statistics
+from dataclasses import asdict, dataclass, field
+from html import escape
+from pathlib import Path
+
+
+@dataclass
+class Result:
+    name: str
+    label: str
+    in_mean: bool
+    weft_runs: list[float]
+    torch_runs: list[float]
+    torch_settings: str
+    torch_trials: dict[str, float]
+    limit: float
+    weft_mib: float
+    torch_mib: float
+
+    @property
+    def weft(self) -> float:
+        return statistics.median(self.weft_runs)
+
+    @property
+    def torch(self) -> float:
+        return statistics.median(self.torch_runs)
+
+    @property
+    def ratio(self) -> float:
+        return self.weft / self.torch
+
+
+@dataclass
+class Report:
+    machine: str
+    gemm_gflops: dict[str, float] = field(default_factory=dict)
+    results: list[Result] = field(default_factory=list)
+
+    def mean_ratios(self) -> list[float]:
+        return [result.ratio for result in self.results if result.in_mean]
+
+    def markdown(self) -> str:
+        lines = [
+            "| Work | weft, tokens/s | PyTorch | Ratio | Of the GEMM limit | weft, MiB | PyTorch | PyTorch's best |",
+            "|---|--:|--:|--:|--:|--:|--:|---|",
+        ]
+        lines += [
+            f"| {r.label} | {r.weft:,.0f} | {r.torch:,.0f} | {r.ratio:.2f}x | {r.weft / r.limit:.0%} "
+            f"| {r.weft_mib:,.0f} | {r.torch_mib:,.0f} | {r.torch_settings} |"
+            for r in self.results
+        ]
+        lines.append("")
+        if ratios := self.mean_ratios():
+            mean = statistics.geometric_mean(ratios)
+            lines.append(f"Geometric mean of {len(ratios)} rows (not `tiny`, not Gloo): **{mean:.2f}x**.")
+        rates = ", ".join(f"{rate:,.0f} GFLOP/s in {dtype}" for dtype, rate in self.gemm_gflops.items())
+        return "\n".join([*lines, f"{self.machine}. GEMM limit: {rates}.", ""])
+
+    def json(self) -> str:
+        ratios = self.mean_ratios()
+        rows = [{**asdict(r), "weft": r.weft, "torch": r.torch, "ratio": r.ratio} for r in self.results]
+        mean = statistics.geometric_mean(ratios) if ratios else None
+        return json.dumps({**asdict(self), "results": rows, "geometric_mean": mean}, indent=2) + "\n"
+
+    def svg(self) -> str:
+        """Two bars for each row, as shares of that row's GEMM limit."""
+        left, scale, top, pitch = 290, 380, 44, 30
+        bottom = top + pitch * len(self.results)
+        weft, torch = "#1f6feb", "#b0b7c0"
+        parts = [
+            (
+                f'<svg xmlns="http://www.w3.org/2000/svg" width="{left + scale + 60}" height="{bottom + 28}" '
+                'font-family="sans-serif" font-size="12">'
+            ),
+            '<rect width="100%" height="100%" fill="white"/>',
+            (
+                f'<text x="{left}" y="22" font-size="14">Tokens/s as a share of the GEMM limit: '
+                f'<tspan fill="{weft}" font-weight="bold">weft</tspan> and '
+                '<tspan fill="#7d8590" font-weight="bold">PyTorch</tspan></text>'
+            ),
+        ]
+        for percent in range(0, 101, 25):
+            x = left + scale * percent / 100
+            parts.append(f'<line x1="{x}" x2="{x}" y1="{top - 6}" y2="{bottom}" stroke="#e1e4e8"/>')
+            parts.append(f'<text x="{x}" y="{bottom + 16}" text-anchor="middle" fill="#57606a">{percent}%</text>')
+        for index, r in enumerate(self.results):
+            y, ours, theirs = top + pitch * index, scale * r.weft / r.limit, scale * r.torch / r.limit
+            parts += [
+                f'<text x="{left - 8}" y="{y + 15}" text-anchor="end">{escape(r.label)}</text>',
+                f'<rect x="{left}" y="{y}" width="{ours:.1f}" height="12" fill="{weft}"/>',
+                f'<rect x="{left}" y="{y + 12}" width="{theirs:.1f}" height="9" fill="{torch}"/>',
+                f'<text x="{left + ours + 5:.1f}" y="{y + 10}" font-weight="bold">{r.ratio:.2f}x</text>',
+            ]
+        return "\n".join([*parts, "</svg>", ""])
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for suffix, text in (("md", self.markdown()), ("json", self.json()), ("svg", self.svg())):
+            (folder / f"comparison.{suffix}").write_text(text)
