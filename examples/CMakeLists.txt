@@ -6,3 +6,4 @@ function(weft_example name)
 endfunction()
 
 weft_example(fsdp_tp)
+weft_example(own_communicator)

@@ -1,0 +1,76 @@
+#include "tests/process/jobs.h"
+
+namespace weft::process {
+namespace {
+
+/// Two network namespaces joined by a cable. The first has a bridge too, listed before its real interface, and neither
+/// host's name resolves.
+class TwoHosts : public JobTest {
+ protected:
+  void SetUp() override {
+    const Ending ending = run(R"(set -e; a={}; b={}; ip netns add $a; ip netns add $b
+        ip -n $a link add docker0 type bridge; ip -n $a address add 172.17.0.1/16 dev docker0
+        ip -n $a link add eth0 type veth peer name eno1 netns $b
+        ip -n $a address add 10.77.0.1/24 dev eth0; ip -n $b address add 10.77.0.2/24 dev eno1
+        for link in lo docker0 eth0; do ip -n $a link set $link up; done
+        for link in lo eno1; do ip -n $b link set $link up; done)",
+                              hosts_[0], hosts_[1]);
+    if (ending.status != 0) GTEST_SKIP() << "can't make network namespaces, which takes root and iproute2: " << ending;
+  }
+  ~TwoHosts() override { run("ip netns delete {}; ip netns delete {}", hosts_[0], hosts_[1]); }
+
+  Shell on_host(int host, const std::string& command) const {
+    return Shell(R"(ip netns exec {} unshare --uts sh -c 'hostname nameless{} && exec env "$@"' sh {})", hosts_[host],
+                 host, command);
+  }
+
+  Shell launch_on(int host, const std::string& command) const {
+    return on_host(host,
+                   fmt::format("weft launch --nproc-per-node 2 --nnodes 2 --node-rank {} --master-addr 10.77.0.1 -- {}",
+                               host, command));
+  }
+
+ private:
+  const std::string hosts_[2] = {"weft-" + unique_name(), "weft-" + unique_name()};
+};
+
+TEST_F(TwoHosts, GiveTheLossesOfThreadsOverTheInterfacesThatRouteToTheMaster) {
+  const std::string command = "worker dp=2,tp=2 60 train 0 'ss -Hltn'";
+  Shell second = launch_on(1, command);
+  const Ending first = launch_on(0, command).finish();
+  expect_losses_of_threads(first);
+  EXPECT_EQ(second.finish().status, 0);
+  EXPECT_THAT(first.output, HasSubstr("ranks 0-1 on nameless0 (10.77.0.1); ranks 2-3 on nameless1 (10.77.0.2)."));
+  EXPECT_EQ(first.count("warning"), 0) << first;
+  EXPECT_EQ(first.count("LISTEN"), 1) << first;
+  EXPECT_EQ(first.count(" 10.77.0.1:29500 "), 1) << first;
+}
+
+TEST_F(TwoHosts, OneAloneNeedsNoNameThatResolves) {
+  const Ending ending =
+      on_host(0, "weft launch --nproc-per-node 2 --master-addr nameless0 -- worker dp=2 60 sum").finish();
+  EXPECT_EQ(ending.count("of 2 has 3"), 2) << ending;
+}
+
+TEST_F(TwoHosts, AWrongInterfaceOrMasterIsAPromptError) {
+  EXPECT_THAT(launch_on(0, "env GLOO_SOCKET_IFNAME=eno1 worker dp=4 600 sum").finish().output,
+              HasSubstr("no network interface \"eno1\" with an address; choose one of: docker0, eth0, lo."));
+  EXPECT_THAT(on_host(1, "weft launch --nproc-per-node 1 --nnodes 2 --master-addr 10.77.0.1 -- true").finish().output,
+              HasSubstr("must be one of the first host's"));
+}
+
+TEST_F(TwoHosts, ACutLinkEndsBothInTwiceTheTimeout) {
+  const std::string command = fmt::format("worker dp=2,tp=2 5 train 0 'touch {}/cut; ip link set eth0 down'", folder);
+  Shell second = launch_on(1, command);
+  const Ending endings[] = {launch_on(0, command).finish(), second.finish()};
+  EXPECT_LT(seconds_since("cut"), 10);
+  for (const Ending& ending : endings) {
+    EXPECT_EQ(ending.status, 1) << ending;
+    EXPECT_THAT(ending.output, HasSubstr("step 3"));
+    EXPECT_THAT(ending.output, HasSubstr("timed out waiting for rank"));
+  }
+  EXPECT_THAT(endings[0].output, HasSubstr("ranks 2-3 died, stopped or became unreachable"));
+}
+
+}  // namespace
+}  // namespace weft::process

@@ -1,0 +1,100 @@
+#include "tests/process/jobs.h"
+
+namespace weft::process {
+namespace {
+
+using Launcher = JobTest;
+
+TEST_F(Launcher, TwoJobsAtOnceGiveTheLossesOfThreads) {
+  Shell one("weft launch --nproc-per-node 4 -- worker dp=2,tp=2 60 train");
+  const Ending other = run("weft launch --nproc-per-node 4 -- worker dp=2,tp=2 60 train");
+  expect_losses_of_threads(one.finish());
+  expect_losses_of_threads(other);
+  EXPECT_EQ(other.count("ranks 0-3 on"), 1) << other;
+}
+
+TEST_F(Launcher, TagsWholeLinesAndKeepsStreamsAndArgumentsApart) {
+  const Ending ending = run(R"(weft launch --nproc-per-node 2 -- sh -c '
+      printf "$RANK/$WORLD_SIZE "; sleep 0.05; echo "$LOCAL_RANK $1"; printf "no newline" >&2' sh '--a  $b' 2>{0}/errors
+      sed 's/^/stderr: /' {0}/errors)",
+                            folder);
+  EXPECT_THAT(ending.output, HasSubstr("[rank 0] 0/2 0 --a  $b\n"));
+  EXPECT_THAT(ending.output, HasSubstr("[rank 1] 1/2 1 --a  $b\n"));
+  EXPECT_THAT(ending.output, HasSubstr("stderr: [rank 1] no newline\n"));
+}
+
+TEST_F(Launcher, ReportsTheFirstFailureAndLeavesNoOrphans) {
+  // An orphan would hold descriptor 3, and with it this script's output, open until the test timed out.
+  const Ending ending = run(R"(weft launch --nproc-per-node 3 -- sh -c '
+      trap "" TERM; sleep 1000 & if [ $RANK = 1 ]; then echo out of cheese >&2; exit 7; fi; wait' 3>&1)");
+  EXPECT_EQ(ending.status, 7);
+  EXPECT_THAT(ending.output, HasSubstr("failed because rank 1 exited with status 7: out of cheese\n"));
+}
+
+TEST_F(Launcher, RanksEndWithAKilledLauncher) {
+  EXPECT_EQ(
+      run("exec weft launch --nproc-per-node 2 -- sh -c '[ $RANK = 0 ] || kill -9 $PPID; exec sleep 1000' 3>&1").status,
+      128 + SIGKILL);
+}
+
+TEST_F(Launcher, PassesSignalsOnAndThenDoesNotRestart) {
+  const Ending ending = run(R"(weft launch --nproc-per-node 1 --max-restarts 2 -- sh -c '
+      trap "echo USR1; kill -TERM $PPID" USR1; trap "echo TERM; exit 3" TERM; kill -USR1 $PPID
+      while :; do sleep 0.05; done')");
+  EXPECT_EQ(ending.status, 3);
+  EXPECT_EQ(ending.count("] USR1\n"), 1) << ending;
+  EXPECT_EQ(ending.count("] TERM\n"), 1) << ending;
+}
+
+TEST_F(Launcher, RestartsAllNodesTogetherUpToTheLimit) {
+  const auto two_nodes = [](int failures) {
+    const std::string node = fmt::format(
+        "weft launch --nproc-per-node 1 --nnodes 2 --master-addr localhost --master-port {} --max-restarts 2 "
+        "--node-rank $node -- worker dp=2 60 train 1 '[ $TORCHELASTIC_RESTART_COUNT -ge {} ]'",
+        free_port(), failures);
+    return Shell("for node in 0 1; do ({}; echo status $?) & done; wait", node);
+  };
+  Shell recovering = two_nodes(2);
+  const Ending hopeless = two_nodes(3).finish(), recovered = recovering.finish();
+  EXPECT_EQ(recovered.count("restart 2 of 2"), 2) << recovered;
+  EXPECT_EQ(recovered.count("\nstatus 0"), 2) << recovered;
+  EXPECT_EQ(hopeless.count("\nstatus 1"), 2) << hopeless;
+}
+
+TEST_F(Launcher, AcceptsEveryWayToSayLoopback) {
+  for (const char* master : {"127.0.0.1", "::1", "localhost", " 127.0.0.1"}) {
+    if (master[0] == ':' && !std::filesystem::exists("/proc/net/if_inet6")) continue;
+    const Ending ending = run(R"(for node in 0 1; do
+        weft launch --nproc-per-node 1 --nnodes 2 --node-rank $node --master-addr '{}' --master-port {} -- \
+          worker dp=2 20 sum & done; wait)",
+                              master, free_port());
+    EXPECT_EQ(ending.count("of 2 has 3"), 2) << ending;
+  }
+}
+
+TEST_F(Launcher, OneHostListensOnLoopbackOnly) {
+  if (run("command -v ss").status != 0) GTEST_SKIP() << "no ss: install iproute2";
+  const Ending ending = run(R"(weft launch --nproc-per-node 2 --master-addr $(hostname) -- worker dp=2 60 sum 0 '
+      ss -Hltn "sport = :$MASTER_PORT" | tr -s " " | cut -d " " -f 4 | sed "s/^/listens on /"')");
+  EXPECT_EQ(ending.count("listens on "), 1) << ending;
+  EXPECT_EQ(ending.count("listens on 127.0.0.1:"), 1) << ending;
+  EXPECT_THAT(ending.output, HasSubstr("(127.0.0.1)."));
+}
+
+TEST_F(Launcher, BadRequestsGetOneError) {
+  const Descriptor taken = Address::loopback().listen();
+  const std::pair<std::string, const char*> cases[] = {
+      {fmt::format("--nproc-per-node 2 --master-port {} -- true", Address::of(taken).port()), "in use"},
+      {"--nproc-per-node 2 -- no-such-program", "can't run \"no-such-program\""},
+      {"--nproc-per-node 2 --nnodes 2 -- true", "needs --master-addr"},
+      {"--nproc-per-node 2 --node-rank 1 -- true", "from 0 to 0"},
+      {"--nproc-per-node 0 -- true", "--nproc-per-node"}};
+  for (const auto& [arguments, message] : cases) {
+    const Ending ending = run("weft launch {}", arguments);
+    EXPECT_TRUE(ending.status >= 1 && ending.status <= 125) << ending;
+    EXPECT_EQ(ending.count(message), 1) << ending;
+  }
+}
+
+}  // namespace
+}  // namespace weft::process
