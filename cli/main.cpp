@@ -19,6 +19,9 @@ int run(int argc, char** argv) {
   app.set_version_flag("--version", "weft " WEFT_VERSION);
   app.require_subcommand(0, 1);
   weft::cli::add_train_command(app);
+  char** const end = argv + argc;
+  if (argc > 1 && argv[1] == std::string_view("launch")) argc = std::find(argv, end, std::string_view("--")) - argv;
+  weft::cli::add_launch_command(app, {std::min(argv + argc + 1, end), end});
   weft::cli::add_export_command(app);
   try {
     app.parse(argc, argv);

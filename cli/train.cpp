@@ -54,6 +54,7 @@ class RankRun {
       if (!options_.metrics.empty()) metrics_.emplace(options_.metrics, step_);
     }
     rank_.emplace(setup, mesh, saved);
+    rank_->trainer.set_steps_taken(step_);
     say(fmt::format("{}: {:.1f}M parameters in {} on {} ({})", options_.model,
                     static_cast<double>(setup.source.config.parameter_count()) / 1e6, name_of(setup.dtype),
                     mesh.device().kind() == DeviceKind::cuda ? "cuda" : "cpu", to_string(mesh.shape())));

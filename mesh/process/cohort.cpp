@@ -126,8 +126,9 @@ void Cohort::keep_watch(const std::stop_token& stop) {
   const std::stop_callback wake_on_stop(stop, [&] { job_->wake(rank()); });
   bool heard_alarm = false;
   for (uint64_t seen = job_->wakeups(rank()); !job_->failed(); seen = job_->wakeups(rank())) {
-    if (stop.stop_requested() && !job_->failed()) return;
+    const bool last_look = stop.stop_requested();
     heard_alarm = listen_for_alarm();
+    if (last_look && !job_->failed()) return;
     job_->sleep(rank(), seen, deadline_after(kWatchPeriod));
   }
   hold_roll_call(heard_alarm);

@@ -177,7 +177,7 @@ class Supervisor {
   /// This node's ranks have succeeded, but the job has only once all nodes' have.
   void await_nodes() {
     if (alone()) return;
-    const Deadline deadline = deadline_after(options_.timeout);
+    const Deadline deadline = deadline_after(Seconds(options_.timeout_seconds));
     int waiting_for = 0;
     const auto all_have = [&](std::string_view news) {
       store_->set(key(fmt::format("{}/{}", news, options_.node_rank)), "yes");

@@ -1,12 +1,12 @@
 weft_test(process SOURCES environment_test.cpp rendezvous_test.cpp store_test.cpp LIBRARIES weft_mesh)
 
 # Whole jobs, as real processes. A worker is a user's program that misbehaves to order.
-if(WEFT_GLOO AND TARGET weft_cli)
+if(WEFT_GLOO)
   add_executable(worker worker.cpp)
   target_link_libraries(worker PRIVATE weft::weft)
   target_compile_options(worker PRIVATE -O0)
 
-  weft_test(jobs SOURCES failure_test.cpp hosts_test.cpp launcher_test.cpp other_launchers_test.cpp LIBRARIES weft_mesh)
-  target_compile_definitions(jobs_test PRIVATE WEFT_BIN="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+  weft_test(jobs SOURCES failure_test.cpp hosts_test.cpp launcher_test.cpp other_launchers_test.cpp
+            LIBRARIES weft_train)
   add_dependencies(jobs_test worker weft_cli)
 endif()

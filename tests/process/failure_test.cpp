@@ -85,7 +85,7 @@ TEST_F(JobFailure, TheLauncherEndsAPausedRank) {
   const Ending ending = run("weft launch --nproc-per-node 2 -- worker dp=2 3 train 0 'kill -STOP $PPID'");
   EXPECT_EQ(ending.status, 1);
   EXPECT_THAT(ending.output, HasSubstr("rank 1 timed out waiting for rank 0 in"));
-  EXPECT_THAT(ending.output, HasSubstr("for \"layers."));
+  EXPECT_THAT(ending.output, ::testing::ContainsRegex("step 3: .* for \"(layers|lm_head)"));
 }
 
 }  // namespace

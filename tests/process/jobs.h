@@ -8,6 +8,7 @@
 #include <memory>
 #include <sstream>
 
+#include "tests/support/scratch.h"
 #include "weft/mesh/process/rendezvous.h"
 
 namespace weft::process {
@@ -44,7 +45,11 @@ class Shell {
  public:
   template <class... Args>
   explicit Shell(fmt::format_string<const Args&...> script, const Args&... args)
-      : pipe_(popen(("exec 2>&1; PATH='" WEFT_BIN "':$PATH; " + fmt::format(script, args...)).c_str(), "re")) {}
+      : pipe_(popen(fmt::format("exec 2>&1; PATH='{}':$PATH; {}",
+                                std::filesystem::read_symlink("/proc/self/exe").parent_path().string(),
+                                fmt::format(script, args...))
+                        .c_str(),
+                    "re")) {}
 
   Ending finish() {
     Ending ending;
@@ -70,9 +75,6 @@ inline int free_port() { return Address::of(Address::loopback().listen()).port()
 
 class JobTest : public ::testing::Test {
  protected:
-  JobTest() { std::filesystem::create_directory(folder); }
-  ~JobTest() override { std::filesystem::remove_all(folder); }
-
   /// To the last bit.
   static void expect_losses_of_threads(const Ending& ending) {
     EXPECT_EQ(ending.status, 0) << ending;
@@ -86,7 +88,8 @@ class JobTest : public ::testing::Test {
     return Seconds(std::chrono::file_clock::now() - std::filesystem::last_write_time(folder + "/" + name)).count();
   }
 
-  const std::string folder = ::testing::TempDir() + "weft-" + unique_name();
+  const testing::Scratch scratch;
+  const std::string folder = scratch.path();
 };
 
 }  // namespace weft::process

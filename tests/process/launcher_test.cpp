@@ -13,13 +13,31 @@ TEST_F(Launcher, TwoJobsAtOnceGiveTheLossesOfThreads) {
   EXPECT_EQ(other.count("ranks 0-3 on"), 1) << other;
 }
 
+constexpr const char* kTrain =
+    "weft train --model tests/fixtures/llama --data tests/fixtures/tokens.bin --device cpu --batch 4 --seq 16 --steps "
+    "6";
+
+TEST_F(Launcher, TrainingGivesTheSameModelAsThreads) {
+  const Ending ending = run(R"(set -e; {0} --mesh dp=2,tp=2 --out {1}/a --export {1}/threads
+      weft launch --nproc-per-node 4 -- {0} --mesh dp=2,tp=2 --out {1}/b --export {1}/processes
+      cmp {1}/threads/model.safetensors {1}/processes/model.safetensors)",
+                            kTrain, folder);
+  EXPECT_EQ(ending.status, 0) << ending;
+}
+
+TEST_F(Launcher, TrainingWithOtherOptionsOnOneRankNamesBoth) {
+  const Ending ending = run("weft launch --nproc-per-node 2 -- sh -c 'exec {} --mesh dp=2 --seed $RANK'", kTrain);
+  EXPECT_EQ(ending.status, 1);
+  EXPECT_THAT(ending.output, ::testing::ContainsRegex("rank 0 has `.*seed.*0.*`, but rank 1 has `.*seed.*1.*`"));
+}
+
 TEST_F(Launcher, TagsWholeLinesAndKeepsStreamsAndArgumentsApart) {
   const Ending ending = run(R"(weft launch --nproc-per-node 2 -- sh -c '
-      printf "$RANK/$WORLD_SIZE "; sleep 0.05; echo "$LOCAL_RANK $1"; printf "no newline" >&2' sh '--a  $b' 2>{0}/errors
+      printf "$RANK/$WORLD_SIZE "; sleep 0.05; echo "$LOCAL_RANK $1"; printf "no newline" >&2' sh '[--a,  $b]' 2>{0}/errors
       sed 's/^/stderr: /' {0}/errors)",
                             folder);
-  EXPECT_THAT(ending.output, HasSubstr("[rank 0] 0/2 0 --a  $b\n"));
-  EXPECT_THAT(ending.output, HasSubstr("[rank 1] 1/2 1 --a  $b\n"));
+  EXPECT_THAT(ending.output, HasSubstr("[rank 0] 0/2 0 [--a,  $b]\n"));
+  EXPECT_THAT(ending.output, HasSubstr("[rank 1] 1/2 1 [--a,  $b]\n"));
   EXPECT_THAT(ending.output, HasSubstr("stderr: [rank 1] no newline\n"));
 }
 
@@ -88,6 +106,7 @@ TEST_F(Launcher, BadRequestsGetOneError) {
       {"--nproc-per-node 2 -- no-such-program", "can't run \"no-such-program\""},
       {"--nproc-per-node 2 --nnodes 2 -- true", "needs --master-addr"},
       {"--nproc-per-node 2 --node-rank 1 -- true", "from 0 to 0"},
+      {"--nproc-per-node 2 true", "after --"},
       {"--nproc-per-node 0 -- true", "--nproc-per-node"}};
   for (const auto& [arguments, message] : cases) {
     const Ending ending = run("weft launch {}", arguments);
