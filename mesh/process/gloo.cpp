@@ -58,6 +58,13 @@ class Outbox final : public gloo::transport::tcp::Handler {
   }
   void flush() const { eventfd_write(bell_.get(), 1); }
 
+  /// Must precede the closing of a connection, which holds its lock until Gloo's thread is free.
+  void close() {
+    const std::lock_guard lock(posting_mutex_);
+    closed_ = true;
+  }
+  bool closed() const { return closed_; }
+
   // Gloo calls the first of these since 2025, and the second before.
   void handleEvents(gloo::transport::tcp::Loop& /*loop*/, int /*events*/) { post(); }  // NOLINT(modernize-use-override)
   void handleEvents(int /*events*/) { post(); }                                        // NOLINT(modernize-use-override)
@@ -70,6 +77,8 @@ class Outbox final : public gloo::transport::tcp::Handler {
       const std::lock_guard lock(mutex_);
       posting_.swap(queued_);
     }
+    const std::lock_guard lock(posting_mutex_);
+    if (closed_) posting_.clear();
     for (const Item& item : posting_) {
       // If the connection has gone, the wait says so.
       succeeds([&] { item.sending ? item.buffer->send(item.peer, item.tag) : item.buffer->recv(item.peer, item.tag); });
@@ -79,8 +88,9 @@ class Outbox final : public gloo::transport::tcp::Handler {
 
   const std::shared_ptr<gloo::transport::tcp::Device> device_;
   const Descriptor bell_{eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)};
-  std::mutex mutex_;
+  std::mutex mutex_, posting_mutex_;
   std::vector<Item> queued_, posting_;
+  std::atomic<bool> closed_ = false;
 };
 
 class GlooTransport final : public Transport {
@@ -125,7 +135,7 @@ class GlooTransport final : public Transport {
   void flush() override { outbox_.flush(); }
 
   void shut_down() noexcept override {
-    shut_ = true;
+    outbox_.close();
     for_each_peer([&](int peer) { context_->getPair(peer)->close(); });
   }
 
@@ -150,7 +160,7 @@ class GlooTransport final : public Transport {
         }
         if (done) return Outcome::done;
         transport_.job_->check();
-        check(!transport_.shut_, "this rank's collectives were abandoned after an error.");
+        check(!transport_.outbox_.closed(), "this rank's collectives were abandoned after an error.");
         if (!transport_.connected_to(peer_)) {
           if (++ticks_lost > kTicksBeforeBlame) return Outcome::disconnected;
         } else if (now() >= deadline) {
@@ -201,7 +211,6 @@ class GlooTransport final : public Transport {
   const std::shared_ptr<gloo::transport::Context> context_;
   Outbox outbox_;
   std::vector<std::unique_ptr<GlooBuffer>> lifelines_;  ///< For each peer, a receive that only an error ends.
-  std::atomic<bool> shut_ = false;
   std::mutex mutex_;
   std::vector<GlooMessage*> waiting_;
   std::jthread ticker_;

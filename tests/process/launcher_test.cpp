@@ -77,6 +77,7 @@ TEST_F(Launcher, RestartsAllNodesTogetherUpToTheLimit) {
   EXPECT_EQ(recovered.count("restart 2 of 2"), 2) << recovered;
   EXPECT_EQ(recovered.count("\nstatus 0"), 2) << recovered;
   EXPECT_EQ(hopeless.count("\nstatus 1"), 2) << hopeless;
+  EXPECT_EQ(hopeless.count("timed out") + recovered.count("timed out"), 0) << hopeless;
 }
 
 TEST_F(Launcher, AcceptsEveryWayToSayLoopback) {
