@@ -23,6 +23,7 @@ add_subdirectory(nn)
 add_subdirectory(fsdp)
 add_subdirectory(tp)
 add_subdirectory(train)
+add_subdirectory(pipeline)
 add_subdirectory(models)
 
 # What users link, and <weft/weft.h>.

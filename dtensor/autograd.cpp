@@ -79,16 +79,19 @@ void run_backward(Recorder& recorder, const Edge& root) {
   std::map<uint64_t, std::shared_ptr<Node>, std::greater<>> pending{{root.node->serial, root.node}};
   while (!pending.empty()) {
     const std::shared_ptr<Node> node = std::move(pending.extract(pending.begin()).mapped());
-    check(!node->spent, "backward: the tape behind this {} has been run already; compute the value again.", node->name);
     if (!node->backward) continue;
+    for (const Edge& input : node->inputs) {
+      if (!input) continue;
+      check(!input.node->spent, "backward: the tape behind this {} has been run already; compute its input again.",
+            node->name);
+      pending.emplace(input.node->serial, input.node);
+    }
     if (!std::ranges::all_of(node->outputs, &Gradient::empty)) {
       const ContextGuard context(recorder, node->context.scope, node->context.source);
       node->backward(*node);
     }
     if (node->inputs.empty()) continue;
-    for (const Edge& input : std::exchange(node->inputs, {})) {
-      if (input) pending.emplace(input.node->serial, input.node);
-    }
+    node->inputs.clear();
     node->backward = nullptr;
     for (Gradient& gradient : node->outputs) gradient = Gradient({}, {}, gradient.dtype());
     node->spent = true;

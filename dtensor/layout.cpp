@@ -25,6 +25,7 @@ bool is_first_on(const DeviceMesh& mesh, AxisSet axes) {
 
 Range Split::piece(Range whole, int index, int parts) const {
   const auto boundary = [&](int64_t i) {
+    if (owner >= 0) return i > owner ? whole.size() : 0;
     if (grain == 0) return i * ceil_div<int64_t>(whole.size(), parts);
     const int64_t grains = ceil_div(whole.size(), grain);
     return (i * (grains / parts) + std::min(i, grains % parts)) * grain;
@@ -40,11 +41,16 @@ AxisSet Layout::sharded() const {
   return axes;
 }
 
-Placement Layout::placement(int axis) const {
+std::optional<std::pair<size_t, Split>> Layout::split_by(int axis) const {
   for (size_t dim = 0; dim < dims.size(); ++dim) {
     const auto split = std::ranges::find(dims[dim], axis, &Split::axis);
-    if (split != dims[dim].end()) return Shard{static_cast<int>(dim), split->grain};
+    if (split != dims[dim].end()) return std::pair{dim, *split};
   }
+  return std::nullopt;
+}
+
+Placement Layout::placement(int axis) const {
+  if (const auto found = split_by(axis)) return Shard{static_cast<int>(found->first), found->second.grain};
   return partial & axis_bit(axis) ? Placement{Partial{}} : Replicate{};
 }
 
@@ -105,8 +111,10 @@ std::string to_string(const Layout& layout, const DeviceMesh& mesh) {
     text += fmt::format("{}{} on {}", text.empty() ? "" : ", ", placement, axes[axis].name);
   };
   for (size_t dim = 0; dim < layout.dims.size(); ++dim) {
-    for (const auto [axis, grain] : layout.dims[dim]) {
-      add(grain > 1 ? fmt::format("Shard({}, grain {})", dim, grain) : fmt::format("Shard({})", dim), axis);
+    for (const auto [axis, grain, owner] : layout.dims[dim]) {
+      const std::string shard =
+          grain > 1 ? fmt::format("Shard({}, grain {})", dim, grain) : fmt::format("Shard({})", dim);
+      add(owner >= 0 ? fmt::format("Stage({})", owner) : shard, axis);
     }
   }
   for (int axis = 0; axis < std::ssize(axes); ++axis) {

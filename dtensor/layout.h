@@ -44,6 +44,7 @@ bool is_first_on(const DeviceMesh& mesh, AxisSet axes);
 struct Split {
   int axis = 0;
   int64_t grain = 0;
+  int owner = -1;  ///< If not negative, the rank at this coordinate has the whole, as a pipeline stage has its weights.
 
   /// Piece `index` of `parts`.
   Range piece(Range whole, int index, int parts) const;
@@ -59,6 +60,8 @@ struct Layout {
   static Layout replicated(size_t ndim) { return {std::vector<std::vector<Split>>(ndim)}; }
 
   AxisSet sharded() const;
+  /// The dimension that `axis` splits, and how.
+  std::optional<std::pair<size_t, Split>> split_by(int axis) const;
   Placement placement(int axis) const;
 
   /// This layout with a placement for each axis of `mesh`, and other axes as they were. New splits cut last.

@@ -17,13 +17,11 @@ struct Pieces {
 
   /// The cut by `axis`, if `cut` has one and `whole` is the same layout without it.
   static std::optional<Pieces> find(const DeviceMesh& axis, int axis_index, const Layout& cut, const Shape& whole) {
-    const Placement placement = cut.placement(axis_index);
-    const auto* shard = std::get_if<Shard>(&placement);
-    if (shard == nullptr) return std::nullopt;
-    Pieces pieces{static_cast<size_t>(shard->dim)};
-    for (int i = 0; i < axis.size(); ++i) {
-      pieces.ranges.push_back(Split{axis_index, shard->grain}.piece({0, whole[shard->dim]}, i, axis.size()));
-    }
+    const auto found = cut.split_by(axis_index);
+    if (!found) return std::nullopt;
+    const auto& [dim, split] = *found;
+    Pieces pieces{dim};
+    for (int i = 0; i < axis.size(); ++i) pieces.ranges.push_back(split.piece({0, whole[dim]}, i, axis.size()));
     return pieces;
   }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "weft/dtensor/route.h"
 #include "weft/runtime/error.h"
 
 namespace weft {
@@ -60,7 +61,9 @@ class Propagation {
     for (size_t i = 0; i < inputs_.size(); ++i) {
       Sharding::Port& port = sharding.inputs.emplace_back();
       if (!inputs_[i]) continue;
-      const Layout split = layout_for(input_factors_[i], inputs_[i].shape());
+      // An input whose own grains cut it at the same places stays as it is.
+      const Layout own{inputs_[i].layout().dims}, wanted = layout_for(input_factors_[i], inputs_[i].shape());
+      const Layout& split = route(inputs_[i].mesh().shape(), inputs_[i].shape(), own, wanted).empty() ? own : wanted;
       const AxisSet partial = contains(signature_.addends, i) ? sharding.outputs[0].layout.partial : stays_partial_;
       port = {inputs_[i].shape(), {split.dims, partial}, {split.dims, chosen_ & ~split.sharded() & ~partial}};
     }

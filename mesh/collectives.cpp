@@ -107,7 +107,9 @@ void emit_collective(const DeviceMesh& mesh, Collective::Kind kind, std::span<co
                  .wait = [runs] { runs->wait(); },
                  .lane = &mesh.communicator(),
                  .abandon = [runs] { runs->abandon(); },
-                 .signature = std::move(signature)},
+                 .signature = std::move(signature),
+                 .message = is_point_to_point(kind) ? std::optional(Message{kind == Collective::Kind::send, peer})
+                                                    : std::nullopt},
                 operands);
 }
 

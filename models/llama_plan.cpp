@@ -53,6 +53,9 @@ void parallelize_llama(Llama& model, const DeviceMesh& mesh, const LlamaPlanOpti
   } else {
     replicate(model);
   }
+  if (mesh.has_axis("pp")) {
+    split_stages(model, mesh["pp"], {.blocks = "layers.*", .cuts = options.cuts, .schedule = options.schedule});
+  }
 }
 
 }  // namespace weft

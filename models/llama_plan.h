@@ -2,15 +2,18 @@
 
 #include "weft/models/llama.h"
 #include "weft/nn/recompute.h"
+#include "weft/pipeline/stages.h"
 
 namespace weft {
 
 struct LlamaPlanOptions {
   Recompute recompute = Recompute::none;
   bool reshard_after_forward = true;
+  PipelineSchedule schedule = PipelineSchedule::one_forward_one_backward;
+  std::vector<std::string> cuts;  ///< As in PipelineOptions; by default the blocks are split by cost.
 };
 
-/// Spreads a Llama over those of the axes "replicate" (DDP), "dp" (FSDP) and "tp" that `mesh` has.
+/// Spreads a Llama over those of the axes "pp" (pipeline), "replicate" (DDP), "dp" (FSDP) and "tp" that `mesh` has.
 void parallelize_llama(Llama& model, const DeviceMesh& mesh, const LlamaPlanOptions& options = {});
 
 /// The slice of `mesh` that a batch is sharded over: its axes "replicate" and "dp", where it has them.

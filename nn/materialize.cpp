@@ -40,6 +40,19 @@ void initialize(const ParameterState& state, uint64_t seed) {
   emit_kernel(state.mesh, "random_normal", &Kernels::random_normal, {write_to(matrix)}, options);
 }
 
+/// Points a parameter at its span of the slabs. What a stage only borrows from another lies outside them.
+void place(ParameterState& state) {
+  const bool borrowed = state.used_here && !state.owned_here(state.mesh);
+  const Shape owned = state.master_layout().local_shape(state.mesh, state.shape);
+  const auto working = [&](const Tensor& slab) {
+    return borrowed ? Tensor::zeros(slab.device(), state.layout.local_shape(state.mesh, state.shape), slab.dtype())
+                    : slab_view(slab, state.span.begin, owned);
+  };
+  state.master = slab_view(state.slabs->master, state.span.begin, owned);
+  state.compute = working(state.slabs->compute);
+  if (!state.frozen) state.grad = {state.layout, working(state.slabs->grad)};
+}
+
 }  // namespace
 
 void materialize(const Module& model, const DeviceMesh& mesh, const MaterializeOptions& options) {
@@ -56,7 +69,7 @@ void materialize(const Module& model, const DeviceMesh& mesh, const MaterializeO
   int64_t size = 0, trainable_size = 0;
   for (const auto& [name, parameter] : parameters) {
     ParameterState& state = parameter.state();
-    state.span = {size, size + slab_size(state.layout.local_shape(mesh, state.shape))};
+    state.span = {size, size + slab_size(state.master_layout().local_shape(mesh, state.shape))};
     size = state.span.end;
     if (!state.frozen) trainable_size = size;
   }
@@ -67,15 +80,13 @@ void materialize(const Module& model, const DeviceMesh& mesh, const MaterializeO
 
   for (const auto& [name, parameter] : parameters) {
     ParameterState& state = parameter.state();
-    const Shape local = state.layout.local_shape(mesh, state.shape);
     state.name = name;
     state.mesh = mesh.root();
     state.slabs = slabs;
-    state.master = slab_view(slabs->master, state.span.begin, local);
-    state.compute = slab_view(slabs->compute, state.span.begin, local);
-    if (!state.frozen) state.grad = {state.layout, slab_view(slabs->grad, state.span.begin, local)};
+    place(state);
     if (!parameter.unit()) ParameterUnit::create(name, {parameter});
-    if (!options.initialize) continue;
+    if (!state.used_here) parameter.unit()->remove(state);
+    if (!options.initialize || !state.owned_here(mesh)) continue;
     initialize(state, options.seed);
     parameter.refresh();
   }

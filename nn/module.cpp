@@ -46,6 +46,14 @@ std::vector<Named<Parameter>> Module::named_parameters(bool with_ties) const {
   return parameters;
 }
 
+std::vector<Parameter> Module::own_parameters() const {
+  std::vector<Parameter> present;
+  for (const auto& [name, parameter] : parameters_) {
+    if (*parameter) present.push_back(*parameter);
+  }
+  return present;
+}
+
 StateDict Module::state_dict() const {
   StateDict state;
   for (const auto& [name, parameter] : named_parameters()) state[name] = parameter.master();

@@ -13,6 +13,8 @@
 
 namespace weft {
 
+class PassSchedule;
+
 template <class T>
 struct Named {
   std::string name;
@@ -52,6 +54,8 @@ class Module {
   std::vector<Named<Module*>> named_modules();
   /// Those of this module and below. A tied parameter is listed once, under its first name, unless `with_ties`.
   std::vector<Named<Parameter>> named_parameters(bool with_ties = false) const;
+  /// Those registered with this module itself.
+  std::vector<Parameter> own_parameters() const;
   /// The master weights, by the same names. After writing to them, call `refresh`.
   StateDict state_dict() const;
   /// As on a Parameter, for all of them.
@@ -62,6 +66,10 @@ class Module {
   void add_hook(Hook hook) { hooks_.push_back(std::move(hook)); }
   void add_inner_hook(Hook hook) { hooks_.insert(hooks_.begin(), std::move(hook)); }
   bool has_hooks() const { return !hooks_.empty(); }
+
+  /// On a root module: how a Trainer is to order its micro-batches. Null for one after the other.
+  void set_schedule(std::shared_ptr<PassSchedule> schedule) { schedule_ = std::move(schedule); }
+  PassSchedule* schedule() const { return schedule_.get(); }
 
   /// Runs `forward` as a call of this module: inside its hooks, and with its path on the instructions.
   Outputs call(const ModuleInput& input, const Forward& forward) const;
@@ -79,6 +87,7 @@ class Module {
   std::vector<Module*> children_;
   std::vector<Named<const Parameter*>> parameters_;
   std::vector<Hook> hooks_;
+  std::shared_ptr<PassSchedule> schedule_;
 };
 
 /// A module that can be called. `Self::forward` takes a DTensor and any further arguments, and returns a DTensor or a

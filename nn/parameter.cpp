@@ -52,17 +52,19 @@ bool Parameter::frozen() const { return state().frozen; }
 DTensor Parameter::value() const {
   if (!shared_) return {};
   const ParameterState& s = with_memory(state());
-  return shared_->unit->value(s);
+  if (s.used_here && !s.mesh.device().recorder().muted()) return shared_->unit->value(s);
+  const Shape local = s.compute_layout.local_shape(s.mesh, s.shape);
+  return {Tensor::placeholder(s.mesh.device(), local, s.compute.dtype()), s.mesh, s.shape, s.compute_layout};
 }
 
 DTensor Parameter::master() const {
   const ParameterState& s = with_memory(state());
-  return {s.master, s.mesh, s.shape, s.layout};
+  return {s.master, s.mesh, s.shape, s.master_layout()};
 }
 
 void Parameter::refresh() const {
   const ParameterState& s = with_memory(state());
-  if (s.compute.dtype() != DType::f32) emit_copy(s.mesh, s.master, write_to(s.compute));
+  if (s.compute.dtype() != DType::f32 && s.owned_here(s.mesh)) emit_copy(s.mesh, s.master, write_to(s.compute));
   s.mesh.device().recorder().next_epoch();
 }
 

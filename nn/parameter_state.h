@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -41,6 +42,10 @@ struct ParameterState {
   Layout compute_layout;  ///< As ops see it.
   Layout layout;          ///< As it is stored: FSDP's split comes on top.
 
+  /// In a pipeline, the stage that owns the master weight. The others have an empty shard of it.
+  std::optional<Split> stage;
+  bool used_here = true;  ///< A stage that uses a parameter that it doesn't own has a compute copy and a gradient.
+
   // Set by `materialize`.
   std::string name;
   DeviceMesh mesh;
@@ -55,6 +60,16 @@ struct ParameterState {
   std::vector<Accumulator> unreduced;
 
   bool materialized() const { return slabs != nullptr; }
+  bool owned_here(const DeviceMesh& whole) const {
+    return !stage || whole.root_axis(stage->axis).rank() == stage->owner;
+  }
+
+  /// Of the master weight and the optimizer's state.
+  Layout master_layout() const {
+    Layout result = layout;
+    if (stage) result.dims[0].push_back(*stage);
+    return result;
+  }
 };
 
 struct Parameter::Shared {

@@ -77,6 +77,10 @@ std::shared_ptr<ParameterUnit> ParameterUnit::create(std::string name, std::vect
   return unit;
 }
 
+void ParameterUnit::remove(const ParameterState& member) {
+  std::erase_if(members_, [&](const auto& state) { return state.get() == &member; });
+}
+
 std::shared_ptr<Node> ParameterUnit::make_node() {
   const DeviceMesh& mesh = members_[0]->mesh;
   auto node = std::make_shared<Node>(mesh.device().recorder(), "parameters", std::vector<Edge>{});
@@ -96,7 +100,7 @@ std::shared_ptr<Node> ParameterUnit::make_node() {
   node->backward = [members, staging, unit = weak_from_this()](Node& self) {
     reduce_gradients(*members, self.outputs);
     staging->clear();
-    if (const auto alive = unit.lock()) alive->reshard();
+    if (const auto alive = unit.lock(); alive && alive->node_.lock().get() == &self) alive->reshard();
   };
   return node;
 }
@@ -106,6 +110,7 @@ void ParameterUnit::gather() {
   check(members_[0]->materialized(), "\"{}\" has no memory yet; call materialize or make a Trainer first.", name_);
   const DeviceMesh& mesh = members_[0]->mesh;
   Recorder& recorder = mesh.device().recorder();
+  if (recorder.muted()) return;
   if (std::exchange(epoch_, recorder.epoch()) != recorder.epoch()) {
     values_.clear();
     node_.reset();

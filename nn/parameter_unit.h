@@ -18,7 +18,8 @@ class ParameterUnit : public std::enable_shared_from_this<ParameterUnit> {
   /// Makes a unit of `parameters`, none of which may have one yet. `name` labels its collectives.
   static std::shared_ptr<ParameterUnit> create(std::string name, std::vector<Parameter> parameters);
 
-  const std::string& name() const { return name_; }
+  /// For a member that only other pipeline stages use.
+  void remove(const ParameterState& member);
 
   /// Emits the gather, unless the values are at hand and up to date.
   void gather();

@@ -18,7 +18,8 @@ struct Allocation {
   bool in_arena() const { return memory == nullptr; }
 };
 
-/// The storage that tensors are views of. An evicted buffer has no allocation, only the recipe that refills it.
+/// The storage that tensors are views of. An evicted buffer has no allocation, only the recipe that refills it;
+/// a placeholder has neither.
 struct Buffer {
   std::shared_ptr<Device> device;
   size_t bytes = 0;

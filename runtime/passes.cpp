@@ -75,7 +75,7 @@ void remove_dead_code(Program& program) {
       has_output = true;
       output_matters |= !use.allocation->in_arena() || read_later.contains(use.allocation.get());
     }
-    if (has_output && !output_matters) continue;
+    if (has_output && !output_matters && !instruction->action.message) continue;
     for (const Use& use : instruction->uses) {
       if (use.access != Access::write) read_later.insert(use.allocation.get());
     }

@@ -77,13 +77,18 @@ MemoryPlan plan_memory(const Program& program) {
   }
 
   AddressSpace space;
+  size_t live = 0;
   for (size_t i = 0; i < program.size(); ++i) {
     for (const Allocation* allocation : born[i]) {
       MemoryPlan::Slot& slot = plan.slots[allocation];
       slot.offset = space.take(footprint(allocation));
       dying[slot.last_use].push_back(allocation);
+      plan.live_bytes = std::max(plan.live_bytes, live += footprint(allocation));
     }
-    for (const Allocation* allocation : dying[i]) space.give_back(plan.slots[allocation].offset, footprint(allocation));
+    for (const Allocation* allocation : dying[i]) {
+      space.give_back(plan.slots[allocation].offset, footprint(allocation));
+      live -= footprint(allocation);
+    }
   }
   plan.bytes = space.size();
   return plan;

@@ -16,6 +16,7 @@ struct MemoryPlan {
 
   std::unordered_map<const Allocation*, Slot> slots;
   size_t bytes = 0;
+  size_t live_bytes = 0;  ///< The most that is in use at once. The rest of `bytes` is gaps.
 };
 
 /// Takes O(n log n) time in the number of allocations.

@@ -22,6 +22,12 @@ enum class Overlap : uint8_t {
   defer,     ///< It, and the rest of its batch of instructions, may finish after their place.
 };
 
+/// One end of a transfer between two ranks of a lane.
+struct Message {
+  bool outgoing = false;
+  int peer = 0;
+};
+
 /// What an instruction does, whatever memory it is given.
 struct Action {
   std::string name;
@@ -35,6 +41,8 @@ struct Action {
   std::function<void()> abandon;
   /// Of a collective: what every rank of its lane must do at this place.
   std::string signature;
+  /// Set for a send or a receive. Its peer counts on it, so it is never dead code.
+  std::optional<Message> message;
   /// Set for matrix products, even where this rank's share is empty.
   std::optional<double> flops;
 };

@@ -7,6 +7,7 @@
 namespace weft {
 
 void Recorder::emit(Action action, std::span<const Operand> operands) {
+  if (muted_) return;
   Emitted emitted{{std::move(action), context_}};
   for (const auto& [tensor, access] : operands) {
     const View view{nullptr,         tensor.rows(),  tensor.cols(),
@@ -26,6 +27,10 @@ void Recorder::submit(Emitted emitted) {
     if (buffer == nullptr) continue;
     check(&buffer->device->recorder() == this, "{}: an operand belongs to another rank.", instruction.action.name);
     restore(*buffer);
+    check(buffer->allocation != nullptr,
+          "{} in \"{}\" uses a tensor of another pipeline stage. Only the input of the module at a cut passes between "
+          "stages, and modules must be registered in the order they run.",
+          instruction.action.name, instruction.context.scope);
     check(!buffer->allocation->in_arena() || (recording() && buffer->allocation->epoch == program_epoch_),
           "{}: an operand was made inside a recording that has ended; keep values in tensors made outside it.",
           instruction.action.name);
@@ -55,6 +60,7 @@ Program Recorder::record(const std::function<void()>& body) {
 }
 
 void Recorder::allocate(const std::shared_ptr<Buffer>& buffer) {
+  if (muted_) return;
   for (Journal* journal : journals_) journal->allocated.push_back(buffer);
   buffer->recipe = nullptr;
   buffer->allocation = std::make_shared<Allocation>(

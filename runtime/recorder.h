@@ -38,6 +38,12 @@ class Recorder {
   Program record(const std::function<void()>& body);
   bool recording() const { return program_ != nullptr; }
 
+  /// While muted, ops only work out shapes and layouts: instructions are dropped, and new tensors are placeholders.
+  void set_muted(bool muted) { muted_ = muted; }
+  bool muted() const { return muted_; }
+  /// Whether a Recipe is noting the instructions, and so may emit them again.
+  bool noting() const { return !journals_.empty(); }
+
   /// Starts a new lifetime of `buffer`, with undefined contents.
   void allocate(const std::shared_ptr<Buffer>& buffer);
 
@@ -66,6 +72,7 @@ class Recorder {
   Device& device_;
   Program* program_ = nullptr;
   uint64_t program_epoch_ = 0;
+  bool muted_ = false;
   std::vector<Journal*> journals_;
   Context context_;
   uint64_t epoch_ = 0;

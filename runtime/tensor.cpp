@@ -159,7 +159,7 @@ std::vector<float> Tensor::values() const {
 
 std::byte* Tensor::data() const {
   restore(*buffer_);
-  check(!buffer_->allocation->in_arena(),
+  check(buffer_->allocation && !buffer_->allocation->in_arena(),
         "a tensor made inside a recording exists only while its program runs; copy it into one made outside.");
   return buffer_->allocation->memory.get() + byte_offset();
 }

@@ -19,6 +19,8 @@ class Tensor {
 
   /// Uninitialised. Inside a recording it lives in the program's arena, from its first use to its last.
   static Tensor empty(Device& device, Shape shape, DType dtype);
+  /// A shape and a type with no memory, standing for a tensor that another rank has.
+  static Tensor placeholder(Device& device, Shape shape, DType dtype) { return {device, std::move(shape), dtype}; }
   /// Zeroed now, and kept for as long as a handle to it, also when made inside a recording.
   static Tensor zeros(Device& device, Shape shape, DType dtype);
   /// Like `zeros`, but holding `values`, rounded to `dtype`.

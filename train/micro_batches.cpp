@@ -29,10 +29,11 @@ Batch by_sample(const Batch& batch) {
   return {arrange(tokens), arrange(targets)};
 }
 
-std::vector<int64_t> micro_batch_sizes(const Batch& batch, int64_t per_rank) {
+std::vector<int64_t> micro_batch_sizes(const Batch& batch, int64_t per_rank, int64_t count) {
   const int64_t samples = batch.tokens.shape()[0];
-  int64_t full = per_rank > 0 ? std::min(per_rank, samples) : samples;
-  for (const Split& split : batch.tokens.layout().dims[0]) full *= batch.tokens.mesh().shape()[split.axis].size;
+  int64_t ranks = 1;
+  for (const Split& split : batch.tokens.layout().dims[0]) ranks *= batch.tokens.mesh().shape()[split.axis].size;
+  const int64_t full = ranks * (per_rank > 0 ? std::min(per_rank, samples) : ceil_div(samples, ranks * count));
   std::vector<int64_t> sizes;
   for (int64_t left = samples; left > 0; left -= full) sizes.push_back(std::min(left, full));
   return sizes;

@@ -10,8 +10,8 @@ namespace weft {
 Batch by_sample(const Batch& batch);
 
 /// The number of samples, over all ranks, in each micro-batch of `batch`. Each rank takes `per_rank` of its own at a
-/// time (0 for all of them), so only the last can be short or uneven, and none is padded.
-std::vector<int64_t> micro_batch_sizes(const Batch& batch, int64_t per_rank);
+/// time, so only the last can be short or uneven, and none is padded. If `per_rank` is 0, there are up to `count`.
+std::vector<int64_t> micro_batch_sizes(const Batch& batch, int64_t per_rank, int64_t count);
 
 /// Zeroed tensors like those of `batch`, with room for `samples` of its samples.
 Batch batch_like(const Batch& batch, int64_t samples);

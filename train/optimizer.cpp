@@ -89,7 +89,7 @@ void Optimizer::emit_clipping(const DTensor& count) const {
   // Of the ranks that hold copies of a gradient, only the first counts it.
   const AxisSet everywhere = axes_of(mesh_);
   const auto counts_here = [&](const Entry& entry) {
-    return is_first_on(mesh_, everywhere & ~entry.parameter.state().layout.sharded());
+    return is_first_on(mesh_, everywhere & ~entry.parameter.state().master_layout().sharded());
   };
   const Tensor squares = Tensor::empty(mesh_.device(), {}, DType::f32);
   emit_map(mesh_, "zero", formulas::Fill{}, {write_to(squares)});
@@ -158,7 +158,7 @@ StateDict Optimizer::state_dict() const {
     for (const Entry& entry : entries_) {
       const ParameterState& state = entry.parameter.state();
       const Tensor local = slab_view(slab, entry.offset, state.master.shape());
-      tensors[name + '/' + state.name] = DTensor(local, mesh_, state.shape, state.layout);
+      tensors[name + '/' + state.name] = DTensor(local, mesh_, state.shape, state.master_layout());
     }
   }
   if (std::holds_alternative<AdamW>(rule_)) {

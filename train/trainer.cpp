@@ -7,6 +7,7 @@
 #include "weft/mesh/agreement.h"
 #include "weft/nn/materialize.h"
 #include "weft/nn/parameter_state.h"
+#include "weft/nn/pass_schedule.h"
 #include "weft/runtime/error.h"
 #include "weft/runtime/scope_exit.h"
 
@@ -20,6 +21,10 @@ Tensor total(const Tensor& totals, Total index) { return totals.slice({index, in
 const Module& materialized(const Module& model, const DeviceMesh& mesh, const TrainerOptions& options) {
   materialize(model, mesh, {.dtype = options.dtype, .seed = options.seed});
   return model;
+}
+
+void postpone_reduction(const Module& model, bool postpone) {
+  for (const auto& named : model.named_parameters()) named.item.state().postpone_reduction = postpone;
 }
 
 bool alike(const DTensor& a, const DTensor& b) {
@@ -55,18 +60,34 @@ Trainer::Trainer(Module& model, const DeviceMesh& mesh, const UpdateRule& rule, 
   check_ranks_agree(model, mesh_, rule, options_);
 }
 
-void Trainer::emit_micro_batch(const Batch& input, bool training, bool first) {
-  const Loss loss = loss_(input);
-  check(loss.sum && loss.count && loss.sum.ndim() == 0 && loss.count.ndim() == 0,
-        "Trainer: the loss function must return a sum and a count that are both scalars.");
-  if (training) loss.sum.backward();
-
+void Trainer::emit_passes(const std::vector<Batch>& inputs, bool training, bool opens_step, bool closes_step) {
+  Passes passes{.count = inputs.size(), .training = training};
+  passes.forward = [&](size_t index) {
+    Loss loss = loss_(inputs[index]);
+    check(loss.sum && loss.count && loss.sum.ndim() == 0 && loss.count.ndim() == 0,
+          "Trainer: the loss function must return a sum and a count that are both scalars.");
+    return loss;
+  };
+  passes.begin_backward = [&](size_t index) {
+    postpone_reduction(model_, !options_.reduce_every_micro_batch && !(closes_step && index + 1 == inputs.size()));
+  };
   // Kept partial on every axis, the totals need no communication until the step ends.
-  const Layout partial{.partial = axes_of(mesh_)};
-  const Access access = first ? Access::write : Access::accumulate;
-  relocate(mesh_,
-           {Move{loss.sum.to_local(), {}, loss.sum.layout(), partial, {total(partial_totals_, kSum), access}},
-            Move{loss.count.to_local(), {}, loss.count.layout(), partial, {total(partial_totals_, kCount), access}}});
+  passes.tally = [&](const Loss& loss) {
+    const auto add = [&](const DTensor& value, Total index) {
+      return Move{
+          value.to_local(), {}, value.layout(), {.partial = axes_of(mesh_)}, add_to(total(partial_totals_, index))};
+    };
+    relocate(mesh_, {add(loss.sum, kSum), add(loss.count, kCount)});
+  };
+
+  if (opens_step) emit_map(mesh_, "zero", formulas::Fill{}, {write_to(partial_totals_)});
+  if (PassSchedule* schedule = model_.schedule()) return schedule->emit(passes);
+  const Loss loss = passes.forward(0);
+  if (training) {
+    passes.begin_backward(0);
+    loss.sum.backward();
+  }
+  passes.tally(loss);
 }
 
 void Trainer::emit_finish(bool training) {
@@ -77,34 +98,36 @@ void Trainer::emit_finish(bool training) {
 }
 
 std::vector<Trainer::Segment> Trainer::record(const Batch& batch, bool training) {
-  const std::vector<Named<Parameter>> parameters = model_.named_parameters();
-  const auto postpone_reduction = [&](bool postpone) {
-    for (const auto& named : parameters) named.item.state().postpone_reduction = postpone;
-  };
   const auto reset_gradients = [&] {
-    postpone_reduction(false);
-    if (training) std::ranges::for_each(parameters, &Parameter::zero_grad, &Named<Parameter>::item);
+    postpone_reduction(model_, false);
+    if (training) std::ranges::for_each(model_.named_parameters(), &Parameter::zero_grad, &Named<Parameter>::item);
   };
   reset_gradients();
   const ScopeExit on_failure_too(reset_gradients);
 
   std::vector<Segment> segments;
-  const auto add = [&](std::string name, const Batch& input, const std::function<void()>& body) {
+  const auto add = [&](std::string name, const std::vector<Batch>& inputs, const std::function<void()>& body) {
     Device& device = mesh_.device();
     segments.push_back(
-        {std::move(name), input, 1, std::make_unique<Executable>(device, device.recorder().record(body))});
+        {std::move(name), inputs, 1, std::make_unique<Executable>(device, device.recorder().record(body))});
   };
-  // The first micro-batch writes the gradients and later ones add to them, so there are at most three programs.
-  const std::vector<int64_t> sizes = micro_batch_sizes(batch, options_.micro_batch);
-  for (size_t i = 0; i < sizes.size(); ++i) {
+  const PassSchedule* schedule = model_.schedule();
+  const std::vector<int64_t> sizes =
+      micro_batch_sizes(batch, options_.micro_batch, schedule ? schedule->preferred_count() : 1);
+  if (schedule) {
+    std::vector<Batch> inputs;
+    for (const int64_t size : sizes) inputs.push_back(batch_like(batch, size));
+    add("pipeline", inputs, [&] { emit_passes(inputs, training, true, true); });
+  }
+  // Otherwise the first micro-batch writes the gradients and later ones add to them: at most three programs.
+  for (size_t i = 0; !schedule && i < sizes.size(); ++i) {
     const bool last = i + 1 == sizes.size();
     if (i > 1 && sizes[i] == sizes[i - 1] && (!last || options_.reduce_every_micro_batch)) {
       ++segments.back().repeats;
       continue;
     }
-    postpone_reduction(!last && !options_.reduce_every_micro_batch);
-    const Batch input = batch_like(batch, sizes[i]);
-    add(fmt::format("micro-batch {}", i + 1), input, [&] { emit_micro_batch(input, training, i == 0); });
+    const std::vector inputs{batch_like(batch, sizes[i])};
+    add(fmt::format("micro-batch {}", i + 1), inputs, [&] { emit_passes(inputs, training, i == 0, last); });
   }
   add("update", {}, [&] { emit_finish(training); });
   return segments;
@@ -147,7 +170,7 @@ StepResult Trainer::run(const Batch& given, bool training) {
   int64_t next_sample = 0;
   for (const Segment& segment : recording.segments) {
     for (int64_t i = 0; i < segment.repeats; ++i) {
-      if (segment.input.tokens) next_sample = copy_samples(batch, next_sample, segment.input);
+      for (const Batch& input : segment.inputs) next_sample = copy_samples(batch, next_sample, input);
       segment.executable->run();
     }
   }

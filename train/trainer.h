@@ -22,7 +22,8 @@ struct TrainerOptions {
   uint64_t seed = 0;
 
   OptimizerOptions optimizer;
-  /// Samples that a rank takes at a time while gradients accumulate; 0 for all of its share.
+  /// Samples that a rank takes at a time while gradients accumulate; 0 for all of its share, or in a pipeline for
+  /// about four micro-batches per stage.
   int64_t micro_batch = 0;
   /// Otherwise gradients are reduced once a step, and each rank keeps unsharded ones until then.
   bool reduce_every_micro_batch = true;
@@ -44,7 +45,7 @@ class Trainer {
   /// A recorded program, and how often a step runs it.
   struct Segment {
     std::string name;
-    Batch input;  ///< Filled before each run; null for a program that reads no samples.
+    std::vector<Batch> inputs;  ///< The micro-batches that it reads, filled before each run.
     int64_t repeats = 1;
     std::unique_ptr<Executable> executable;
   };
@@ -79,7 +80,7 @@ class Trainer {
 
   const Recording& recording_for(const Batch& batch, bool training);
   std::vector<Segment> record(const Batch& batch, bool training);
-  void emit_micro_batch(const Batch& input, bool training, bool first);
+  void emit_passes(const std::vector<Batch>& inputs, bool training, bool opens_step, bool closes_step);
   void emit_finish(bool training);
   void bind_arena();
   StepResult run(const Batch& batch, bool training);
