@@ -14,4 +14,5 @@ function(weft_mesh_benchmark name)
 endfunction()
 
 weft_mesh_benchmark(collectives --mesh dp=3,tp=2 --max-bytes 4096 --benchmark_min_time=0.001)
+weft_mesh_benchmark(kernels --tokens 40 --hidden 64 --vocabulary 100 --benchmark_min_time=0.001)
 weft_mesh_benchmark(step --mesh dp=2,tp=2 --model tiny --batch 2 --seq 16 --steps 1 --scaling)

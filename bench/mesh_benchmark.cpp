@@ -64,7 +64,7 @@ int run_suite(int argc, char** argv, const Suite& suite) try {
   const std::map<std::string, DeviceKind> devices{{"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}};
   const std::map<std::string, LinearKernels> linears{
       {"auto", LinearKernels::automatic}, {"custom", LinearKernels::custom}, {"cublas", LinearKernels::cublas}};
-  std::string mesh = "dp=2", device, linear = "auto";
+  std::string mesh = suite.mesh, device, linear = "auto";
   LaunchOptions options;
   double timeout = options.timeout.count();
 

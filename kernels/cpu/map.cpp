@@ -78,6 +78,9 @@ void map_runs(const MapOperands& operands, Range part, const void* formula, RunF
         std::fill_n(buffer, runs.length(), float{*load(view, row, {0, 1}, buffer)});
       }
     }
+    for (size_t i = 0; i < operands.count && row + 1 < operands.shape().rows; ++i) {
+      if (operands.views[i].rows > 1 && !operands.repeats_along_row(i)) prefetch(operands.views[i], row + 1, cols);
+    }
     apply(formula, pointers.data(), cols.size());
     for (size_t i = operands.inputs; i < operands.count; ++i) {
       if (operands.views[i]) store(operands.views[i], row, cols, pointers[i]);

@@ -53,6 +53,13 @@ inline float* destination(const View& view, int64_t row, Range cols, float* buff
 /// Stores as much of the f32 matrix `values` as `view` has room for.
 [[gnu::noinline]] void store(const View& view, const View& values);
 
+/// Starts to fetch part of a row into the L2 cache. The processor does so itself along one row, but not across rows.
+inline void prefetch(const View& view, int64_t row, Range cols) {
+  const std::byte* const end = address_of(view, row, cols.end);
+  for (const std::byte* line = address_of(view, row, cols.begin); line < end; line += kCacheLine)
+    __builtin_prefetch(line, 0, 2);
+}
+
 void set_to_zero(const View& view);
 
 /// Calls body(i) for each i below `count`, several at once. No call may touch what another writes.

@@ -1,0 +1,255 @@
+#include <array>
+#include <memory>
+
+#include "mesh_benchmark.h"
+#include "weft/runtime/error.h"
+
+// Each kernel at the sizes that it has in a Llama. Every rank runs it at once, and the rates are one rank's.
+
+namespace weft::bench {
+namespace {
+
+/// Zero stands for the device's default.
+struct Sizes {
+  int64_t tokens = 0;
+  int64_t hidden = 0;
+  int64_t vocabulary = 0;
+
+  Sizes with_defaults(DeviceKind device) const {
+    const auto choose = [&](int64_t given, int64_t cpu, int64_t cuda) {
+      return given > 0 ? given : device == DeviceKind::cpu ? cpu : cuda;
+    };
+    return {choose(tokens, 2048, 16384), choose(hidden, 512, 2048), choose(vocabulary, 8192, 32000)};
+  }
+  int64_t intermediate() const { return hidden * 11 / 4; }
+};
+
+/// Owns one case's operands.
+class Operands {
+ public:
+  Operands(const DeviceMesh& mesh, DType dtype) : device_(mesh.device()), kernels_(mesh.kernels()), dtype_(dtype) {}
+
+  /// Random values, since a processor multiplies zeros with less power and so at a higher clock rate.
+  View matrix(int64_t rows, int64_t cols, DType dtype, float mean = 0) {
+    const auto floats = device_.allocate(rows * cols * sizeof(float));
+    const View normal{floats.get(), rows, cols, cols};
+    kernels_.random_normal(normal, {.stream = memory_.size(), .total_cols = cols, .mean = mean});
+    memory_.push_back(device_.allocate(rows * cols * size_of(dtype)));
+    const View result{memory_.back().get(), rows, cols, cols, dtype};
+    kernels_.map(formulas::Identity{}, std::array{normal, result});
+    return result;
+  }
+  View matrix(int64_t rows, int64_t cols) { return matrix(rows, cols, dtype_); }
+  View positive(int64_t rows, int64_t cols) { return matrix(rows, cols, DType::f32, 10); }
+
+  View ids(int64_t rows, int64_t vocabulary) {
+    std::vector<int32_t> values(rows);
+    for (int64_t row = 0; row < rows; ++row) values[row] = static_cast<int32_t>(row * 7919 % vocabulary);
+    const View result = matrix(rows, 1, DType::i32);
+    device_.upload(result.data, values.data(), rows * sizeof(int32_t));
+    return result;
+  }
+
+ private:
+  Device& device_;
+  Kernels& kernels_;
+  DType dtype_;
+  std::vector<std::shared_ptr<std::byte>> memory_;
+};
+
+/// One call of a kernel, and either its arithmetic or the least memory that it can move.
+struct Work {
+  std::function<void(Kernels&)> call;
+  double flops = 0;
+  double bytes = 0;
+};
+
+double bytes_of(std::span<const View> views) {
+  double bytes = 0;
+  for (const View& view : views) bytes += static_cast<double>(view.size() * size_of(view.dtype));
+  return bytes;
+}
+
+Work moving(std::initializer_list<View> views, std::function<void(Kernels&)> call) {
+  return {.call = std::move(call), .bytes = bytes_of(views)};
+}
+
+Work mapping(Formula formula, const std::vector<View>& views) {
+  return {.call = [=](Kernels& kernels) { kernels.map(formula, views); }, .bytes = bytes_of(views)};
+}
+
+class CaseList {
+ public:
+  CaseList(const DeviceMesh& mesh, Sizes sizes, DType dtype, std::vector<Case>& cases)
+      : mesh_(mesh), sizes_(sizes), dtype_(dtype), cases_(cases) {}
+
+  void add_gemms() const {
+    const auto [tokens, hidden, vocabulary] = sizes_;
+    add_linear(tokens, hidden, 2 * hidden);
+    add_linear(tokens, hidden, 2 * sizes_.intermediate());
+    add_linear(tokens, sizes_.intermediate(), hidden);
+    add_linear(ceil_div<int64_t>(tokens, 4), hidden, vocabulary);
+  }
+
+  void add_attention(int64_t seq, int64_t head_dim) const {
+    const int64_t tokens = round_up(sizes_.tokens, seq);
+    const int64_t kv_heads = ceil_div(sizes_.hidden, 2 * head_dim);
+    for (const bool backward : {false, true}) {
+      add(fmt::format("attention{}/seq{}/head{}", backward ? "_backward" : "", seq, head_dim), [=](Operands& make) {
+        const auto queries = [&] { return make.matrix(tokens, 2 * kv_heads * head_dim); };
+        const auto keys = [&] { return make.matrix(tokens, kv_heads * head_dim); };
+        const View q = queries(), out = queries(), grad_out = queries(), grad_q = queries();
+        const View k = keys(), v = keys(), grad_k = keys(), grad_v = keys();
+        const View table = make.matrix(seq, head_dim, DType::f32), sums = make.positive(tokens, 2 * kv_heads);
+        const AttentionOptions options{.seq = seq, .head_dim = head_dim, .group = 2};
+        const auto call = [=](Kernels& kernels) {
+          backward ? kernels.attention_backward(grad_out, q, k, v, table, out, sums, grad_q, grad_k, grad_v, options)
+                   : kernels.attention(q, k, v, table, out, sums, options);
+        };
+        // Two products forward and five backward, of which the causal mask leaves half.
+        return Work{.call = call, .flops = (backward ? 5.0 : 2.0) * static_cast<double>(q.size() * seq)};
+      });
+    }
+  }
+
+  void add_maps() const {
+    const int64_t rows = sizes_.tokens;
+    const int64_t cols = sizes_.intermediate();
+    const auto add_map = [&](const char* name, Formula formula, size_t operands) {
+      add(name, [=](Operands& make) {
+        std::vector<View> views(operands);
+        for (View& view : views) view = make.matrix(rows, cols);
+        return mapping(formula, views);
+      });
+    };
+    add_map("copy", formulas::Identity{}, 2);
+    add_map("add", formulas::Add{}, 3);
+    add_map("swiglu", formulas::SwiGlu{}, 3);
+    add_map("swiglu_backward", formulas::SwiGluBackward{}, 5);
+  }
+
+  void add_optimizer() const {
+    const int64_t size = 2 * sizes_.vocabulary * sizes_.hidden;
+    add("adamw", [=](Operands& make) {
+      const View weight = make.positive(1, size), grad = make.positive(1, size), mean = make.positive(1, size);
+      const View variance = make.positive(1, size), scalar = make.positive(1, 1);
+      return mapping(formulas::AdamWUpdate{0.1F, 0.05F, 1e-8F}, {weight, grad, mean, variance, scalar, scalar, scalar,
+                                                                 scalar, weight, mean, variance, make.matrix(1, size)});
+    });
+    add("sum_of_squares", [=](Operands& make) {
+      const View in = make.matrix(1, size), out = make.positive(1, 1);
+      return moving({in}, [=](Kernels& kernels) { kernels.sum(in, out, {.squares = true}); });
+    });
+  }
+
+  void add_norms() const {
+    const int64_t rows = sizes_.tokens;
+    const int64_t cols = sizes_.hidden;
+    add("rms_norm", [=](Operands& make) {
+      const View x = make.matrix(rows, cols), residual = make.matrix(rows, cols), total = make.matrix(rows, cols);
+      const View out = make.matrix(rows, cols), weight = make.matrix(1, cols), scales = make.positive(rows, 1);
+      return moving({x, residual, total, out},
+                    [=](Kernels& kernels) { kernels.rms_norm(x, residual, weight, total, out, scales, {1e-5F}); });
+    });
+    add("rms_norm_backward", [=](Operands& make) {
+      const View x = make.matrix(rows, cols), grad = make.matrix(rows, cols), grad_x = make.matrix(rows, cols);
+      const View weight = make.matrix(1, cols), grad_weight = make.positive(1, cols), scales = make.positive(rows, 1);
+      return moving({x, grad, grad_x},
+                    [=](Kernels& kernels) { kernels.rms_norm_backward(grad, x, weight, scales, grad_x, grad_weight); });
+    });
+  }
+
+  void add_vocabulary() const {
+    const Sizes sizes = sizes_;
+    const VocabularyShard shard{0, sizes.vocabulary};
+    add("embedding", [=](Operands& make) {
+      const View ids = make.ids(sizes.tokens, shard.size), table = make.matrix(shard.size, sizes.hidden);
+      const View out = make.matrix(sizes.tokens, sizes.hidden);
+      return moving({out, out}, [=](Kernels& kernels) { kernels.embedding(ids, table, out, shard); });
+    });
+    add("embedding_backward", [=](Operands& make) {
+      const View ids = make.ids(sizes.tokens, shard.size), table = make.positive(shard.size, sizes.hidden);
+      const View grad = make.matrix(sizes.tokens, sizes.hidden);
+      return moving({grad, table}, [=](Kernels& kernels) { kernels.embedding_backward(grad, ids, table, shard); });
+    });
+    add("cross_entropy", [=](Operands& make) {
+      const int64_t rows = ceil_div<int64_t>(sizes.tokens, 4);
+      const View logits = make.matrix(rows, shard.size), targets = make.ids(rows, shard.size);
+      const View statistics = make.positive(rows, 3), losses = make.positive(rows, 1), scale = make.positive(1, 1);
+      return moving({logits, logits, logits}, [=](Kernels& kernels) {
+        kernels.logit_statistics(logits, targets, statistics, shard);
+        kernels.cross_entropy(logits, targets, statistics, scale, losses, logits, shard);
+      });
+    });
+  }
+
+ private:
+  void add(const std::string& name, const std::function<Work(Operands&)>& prepare) const {
+    const auto run = [prepare, mesh = mesh_, dtype = dtype_](int64_t iterations) {
+      Operands operands(mesh, dtype);
+      const Work work = prepare(operands);
+      work.call(mesh.kernels());
+      const auto repeat = [&] {
+        for (int64_t i = 0; i < iterations; ++i) work.call(mesh.kernels());
+      };
+      const double seconds = time_together(mesh, repeat) / static_cast<double>(iterations);
+      return Measurement{seconds, {{"GFLOP/s", work.flops / seconds / 1e9}, {"GB/s", work.bytes / seconds / 1e9}}};
+    };
+    cases_.push_back({fmt::format("{}/{}", name, name_of(dtype_)), run});
+  }
+
+  /// The three products of y = x wᵀ.
+  void add_linear(int64_t tokens, int64_t in, int64_t out) const {
+    for (const std::string_view pass : {"forward", "input_gradient", "weight_gradient"}) {
+      add(fmt::format("gemm_{}/{}x{}x{}", pass, tokens, in, out), [=](Operands& make) {
+        const View x = make.matrix(tokens, in), w = make.matrix(out, in), y = make.matrix(tokens, out);
+        const View result = pass == "forward"          ? make.matrix(tokens, out)
+                            : pass == "input_gradient" ? make.matrix(tokens, in)
+                                                       : make.positive(out, in);
+        const GemmOptions options{.transpose_a = pass == "weight_gradient", .transpose_b = pass == "forward"};
+        const View a = options.transpose_b ? x : y, b = options.transpose_a ? x : w;
+        return Work{.call = [=](Kernels& kernels) { kernels.gemm(a, b, {}, result, options); },
+                    .flops = 2 * static_cast<double>(tokens * in * out)};
+      });
+    }
+  }
+
+  DeviceMesh mesh_;
+  Sizes sizes_;
+  DType dtype_;
+  std::vector<Case>& cases_;
+};
+
+std::vector<Case> list_cases(const DeviceMesh& mesh, Sizes sizes) {
+  std::vector<Case> cases;
+  for (const DType dtype : {DType::bf16, DType::f32}) {
+    const CaseList list(mesh, sizes, dtype, cases);
+    list.add_gemms();
+    list.add_attention(std::min<int64_t>(sizes.tokens, 256), 64);
+    for (const int64_t head_dim : {32, 128}) list.add_attention(std::min<int64_t>(sizes.tokens, 1024), head_dim);
+    if (sizes.tokens >= 2048) list.add_attention(2048, 64);
+    list.add_maps();
+    list.add_norms();
+    list.add_vocabulary();
+    list.add_optimizer();
+  }
+  return cases;
+}
+
+}  // namespace
+}  // namespace weft::bench
+
+int main(int argc, char** argv) {
+  weft::bench::Sizes sizes;
+  const auto cases = [&](const weft::DeviceMesh& mesh) {
+    return weft::bench::list_cases(mesh, sizes.with_defaults(mesh.device().kind()));
+  };
+  return weft::bench::run_suite(
+      argc, argv,
+      {.description = "Times each kernel in both types.",
+       .mesh = "dp=1",
+       .options = {{"--tokens", &sizes.tokens, "Rows of the activations; by default 2048, or 16384 on CUDA"},
+                   {"--hidden", &sizes.hidden, "The model's width; by default 512, or 2048 on CUDA"},
+                   {"--vocabulary", &sizes.vocabulary, "By default 8192, or 32000 on CUDA"}},
+       .cases = cases});
+}
