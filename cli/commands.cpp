@@ -1,6 +1,7 @@
 #include "weft/cli/commands.h"
 
 #include <CLI/CLI.hpp>
+#include <charconv>
 
 #include "weft/cli/checkpoints.h"
 #include "weft/cli/train.h"
@@ -12,12 +13,18 @@ namespace {
 
 constexpr int64_t kMostSteps = 1'000'000'000, kMostSequences = 1 << 24;
 
-/// Unlike CLI::Range, it refuses NaN and says what it wants in a few words.
-CLI::Validator from_to(double least, double most) {
-  const auto check = [=](const std::string& text) {
-    double value = 0;
-    const bool fits = CLI::detail::lexical_cast(text, value) && value >= least && value <= most;
-    return fits ? std::string() : fmt::format("{} is not a number from {:.10g} to {:.10g}", text, least, most);
+/// Unlike CLI::Range, it refuses NaN, and keeps 010 from being read as octal.
+template <class Number>
+CLI::Validator from_to(Number least, Number most) {
+  const auto check = [=](std::string& text) {
+    Number value = 0;
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+    if (error != std::errc{} || *end != '\0' || !(value >= least) || value > most) {
+      return fmt::format("{} is not a {}number from {} to {}", text, std::is_integral_v<Number> ? "whole " : "", least,
+                         most);
+    }
+    text = fmt::format("{}", value);
+    return std::string();
   };
   return {check, ""};
 }
@@ -32,7 +39,9 @@ CLI::Option* add_choice(CLI::App& command, const std::string& name, Target& targ
       if (text == given) target = value;
     }
   };
-  return command.add_option_function<std::string>(name, assign, help)->check(CLI::IsMember(names))->type_name("");
+  return command.add_option_function<std::string>(name, assign, help)
+      ->check(CLI::IsMember(names).description(""))
+      ->type_name(CLI::detail::join(names, "|"));
 }
 
 void add_dtype(CLI::App& command, std::optional<DType>& dtype, const std::string& help) {
@@ -44,10 +53,16 @@ CLI::Option* add_files(CLI::App& command, const std::string& name, std::vector<s
   return command.add_option(name, files, help)->type_name("FILE")->take_all();
 }
 
-template <class Number>
-CLI::Option* add_number(CLI::App& command, const std::string& name, Number& number, double least, double most,
-                        const std::string& help) {
-  return command.add_option(name, number, help)->check(from_to(least, most));
+template <class Target>
+CLI::Option* add_integer(CLI::App& command, const std::string& name, Target& target, uint64_t least, uint64_t most,
+                         const std::string& help) {
+  return command.add_option(name, target, help)->transform(from_to(least, most))->type_name("N");
+}
+
+template <class Target>
+CLI::Option* add_real(CLI::App& command, const std::string& name, Target& target, double least, double most,
+                      const std::string& help) {
+  return command.add_option(name, target, help)->check(from_to(least, most))->type_name("X");
 }
 
 CLI::Option* add_path(CLI::App& command, const std::string& name, std::string& path, const char* kind,
@@ -64,10 +79,10 @@ void add_model_and_data(CLI::App& command, TrainOptions& options) {
   add_files(command, "--data", options.data, "Token files (llm.c, Megatron, .npy), or text to read as bytes");
   add_choice<int>(command, "--token-bits", options.token_bits, {{"16", 16}, {"32", 32}},
                   "The width of the tokens in files that have no header");
-  add_number(command, "--batch", options.batch, 1, kMostSequences, "Sequences in a step, over all ranks (8)");
-  add_number(command, "--seq", options.seq, 1, kMostSequences, "Tokens in a sequence (256)");
-  add_number(command, "--steps", options.steps, 0, kMostSteps, "The step to end at (one pass over the data)");
-  add_number(command, "--seed", options.seed, 0, 0x1p64, "For fresh weights and the order of the data (0)");
+  add_integer(command, "--batch", options.batch, 1, kMostSequences, "Sequences in a step, over all ranks (8)");
+  add_integer(command, "--seq", options.seq, 1, kMostSequences, "Tokens in a sequence (256)");
+  add_integer(command, "--steps", options.steps, 0, kMostSteps, "The step to end at (one pass over the data)");
+  add_integer(command, "--seed", options.seed, 0, UINT64_MAX, "For fresh weights and the order of the data (0)");
   command.add_flag("--no-shuffle", options.no_shuffle, "Take the samples in the order of the files");
 }
 
@@ -76,43 +91,43 @@ void add_parallelism(CLI::App& command, TrainOptions& options) {
   add_choice<DeviceKind>(command, "--device", options.device, {{"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}},
                          "Where to compute (cuda if there is a GPU)");
   add_dtype(command, options.dtype, "The compute type (bf16 on cuda, f32 on cpu)");
-  add_number(command, "--micro-batch", options.micro_batch, 1, kMostSequences,
-             "Sequences that a rank takes at a time (all of its share)");
+  add_integer(command, "--micro-batch", options.micro_batch, 1, kMostSequences,
+              "Sequences that a rank takes at a time (all of its share)");
   add_choice<Recompute>(command, "--recompute", options.recompute,
                         {{"none", Recompute::none}, {"cheap", Recompute::cheap}, {"block", Recompute::block}},
                         "Activations to compute again in backward (none)");
   command.add_flag("--no-reshard", options.no_reshard, "Keep gathered weights from forward to backward");
   command.add_flag("--reduce-once", options.reduce_once, "Reduce gradients once a step, not after each micro-batch");
-  add_number(command, "--threads", options.kernels.threads, 1, 1024,
-             "CPU threads for each rank (the cores, shared out)");
+  add_integer(command, "--threads", options.kernels.threads, 1, 1024,
+              "CPU threads for each rank (the cores, shared out)");
   add_choice<LinearKernels>(
       command, "--linear", options.kernels.linear,
       {{"auto", LinearKernels::automatic}, {"custom", LinearKernels::custom}, {"cublas", LinearKernels::cublas}},
       "On CUDA, whose kernels run the linear layers (auto)");
   command.add_flag("--deterministic", options.kernels.deterministic, "On CUDA, the same bits from every run");
-  add_number(command, "--timeout", options.timeout, 0.001, 1e7, "Seconds that a rank waits for the others (600)");
+  add_real(command, "--timeout", options.timeout, 0.001, 1e7, "Seconds that a rank waits for the others (600)");
 }
 
 void add_optimizer(CLI::App& command, TrainOptions& options) {
   using Kind = LearningRateSchedule::Kind;
-  add_number(command, "--lr", options.lr, 0, 1e30, "The peak learning rate (6e-4 for fresh weights, else 2e-5)");
-  add_number(command, "--warmup", options.warmup, 0, kMostSteps, "Steps in which the rate climbs to its peak (20)");
+  add_real(command, "--lr", options.lr, 0, 1e30, "The peak learning rate (6e-4 for fresh weights, else 2e-5)");
+  add_integer(command, "--warmup", options.warmup, 0, kMostSteps, "Steps in which the rate climbs to its peak (20)");
   add_choice<Kind>(command, "--schedule", options.schedule, {{"constant", Kind::constant}, {"cosine", Kind::cosine}},
                    "What it does then (cosine, down to a tenth)");
-  add_number(command, "--decay-steps", options.decay_steps, 1, kMostSteps, "The step where the cosine ends (--steps)");
-  add_number(command, "--weight-decay", options.weight_decay, 0, 1e6, "On tensors of two or more dimensions (0.1)");
-  add_number(command, "--clip", options.clip, 0, INFINITY, "The largest global gradient norm; 0 for no limit (1)");
+  add_integer(command, "--decay-steps", options.decay_steps, 1, kMostSteps, "The step where the cosine ends (--steps)");
+  add_real(command, "--weight-decay", options.weight_decay, 0, 1e6, "On tensors of two or more dimensions (0.1)");
+  add_real(command, "--clip", options.clip, 0, INFINITY, "The largest global gradient norm; 0 for no limit (1)");
 }
 
 void add_outputs(CLI::App& command, TrainOptions& options) {
   CLI::Option* validation = add_files(command, "--validation", options.validation, "Held-out data, scored at the end");
-  add_number(command, "--validate-every", options.validate_every, 0, kMostSteps, "Also score it every so many steps")
+  add_integer(command, "--validate-every", options.validate_every, 0, kMostSteps, "Also score it every so many steps")
       ->needs(validation);
   add_path(command, "--metrics", options.metrics, "FILE", "Write a line of JSON for each step");
   CLI::Option* out =
       add_path(command, "--out", options.out, "DIR", "Save a checkpoint at the end; resume if there is one");
-  add_number(command, "--save-every", options.save_every, 0, kMostSteps, "Also save every so many steps")->needs(out);
-  add_number(command, "--keep", options.keep, 0, kMostSteps, "How many checkpoints stay; 0 for all (2)")->needs(out);
+  add_integer(command, "--save-every", options.save_every, 0, kMostSteps, "Also save every so many steps")->needs(out);
+  add_integer(command, "--keep", options.keep, 0, kMostSteps, "How many checkpoints stay; 0 for all (2)")->needs(out);
   add_path(command, "--export", options.export_folder, "DIR", "At the end, write a Hugging Face folder in --dtype");
 }
 

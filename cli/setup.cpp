@@ -13,6 +13,7 @@
 namespace weft::cli {
 namespace {
 
+constexpr int64_t kMostTokensInAStep = 1 << 27;
 /// A rate that suits fresh weights would wreck trained ones.
 constexpr double kFreshLearningRate = 6e-4, kFineTuningLearningRate = 2e-5;
 
@@ -83,9 +84,9 @@ RunSetup::RunSetup(TrainOptions given)
       source(open_llama(options.model)),
       data(open_data(*this, "--data", options.data)),
       validation(open_data(*this, "--validation", options.validation)) {
-  check(options.batch * options.seq <= INT32_MAX,
+  check(options.batch * options.seq <= kMostTokensInAStep,
         "--batch {} of --seq {} is more than the {} tokens that a step may have.", options.batch, options.seq,
-        INT32_MAX);
+        kMostTokensInAStep);
   if (validation) validation_fingerprint = validation->fingerprint();
   if (data) {
     check(!validation || validation->is_text() == data->is_text(),

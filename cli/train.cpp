@@ -46,7 +46,10 @@ class RankRun {
         mesh_(mesh),
         stop_poll_(mesh, "asking whether to stop") {
     check_same_on_all_ranks(mesh, "the run", describe_run(setup, attributes));
-    if (mesh.rank() == 0) console_.emplace(setup.steps);
+    if (mesh.rank() == 0) {
+      console_.emplace(setup.steps);
+      files_ = setup.source.files;
+    }
     if (setup.data) loader_.emplace(*setup.data, data_mesh(mesh), setup.loader_options());
     const std::optional<TensorStore> saved = options_.out.empty() ? std::nullopt : open_checkpoints();
     if (mesh.rank() == 0) {
@@ -55,9 +58,9 @@ class RankRun {
     }
     rank_.emplace(setup, mesh, saved);
     rank_->trainer.set_steps_taken(step_);
-    say(fmt::format("{}: {:.1f}M parameters in {} on {} ({})", options_.model,
-                    static_cast<double>(setup.source.config.parameter_count()) / 1e6, name_of(setup.dtype),
-                    mesh.device().kind() == DeviceKind::cuda ? "cuda" : "cpu", to_string(mesh.shape())));
+    say(fmt::format("{}: {} parameters in {} on {} ({})", options_.model, setup.source.config.parameter_count(),
+                    name_of(setup.dtype), mesh.device().kind() == DeviceKind::cuda ? "cuda" : "cpu",
+                    to_string(mesh.shape())));
   }
 
   /// The step at which a signal stopped the run, if one did.
@@ -75,7 +78,7 @@ class RankRun {
     if (stopped_) return step_;
     if (!options_.export_folder.empty()) {
       export_llama(setup_.source.config, rank_->model.state_dict(), mesh_, options_.export_folder,
-                   {.dtype = setup_.dtype, .files = setup_.source.files});
+                   {.dtype = setup_.dtype, .files = files_});
       say(fmt::format("Exported to {}.", options_.export_folder));
     }
     return std::nullopt;
@@ -88,7 +91,7 @@ class RankRun {
 
   /// Takes the folder, and returns the state to resume from, if there is any.
   std::optional<TensorStore> open_checkpoints() {
-    checkpoints_.emplace(mesh_, options_.out, CheckpointOptions{options_.keep, setup_.source.files});
+    checkpoints_.emplace(mesh_, options_.out, CheckpointOptions{options_.keep, files_});
 
     const std::optional<Checkpoint> saved = checkpoints_->latest(report_damage);
     if (!saved) {
@@ -97,6 +100,7 @@ class RankRun {
     }
     const std::vector<std::string> changes = check_resumable(*saved, setup_, attributes_);
     saved_step_ = step_ = saved->step();
+    if (setup_.steps == 0) files_ = saved->attachments();
     if (loader_) loader_->seek(saved_position(*saved));
     say(fmt::format("Resuming from step {} in {}.", step_, options_.out));
     for (const std::string& change : changes) say(fmt::format("The {}.", change));
@@ -109,7 +113,7 @@ class RankRun {
   void train_to_the_end() {
     say(fmt::format("{}: {} tokens; {} x {} a step, at a learning rate of up to {}", setup_.data->name(),
                     setup_.data->size(), options_.batch, options_.seq, setup_.schedule.peak));
-    const int64_t most_skipped = std::min<int64_t>(kMostSkippedInARow, setup_.steps);
+
     int skipped_in_a_row = 0;
     while (step_ < setup_.steps && !should_stop()) {
       const StepReport report = train_step();
@@ -124,10 +128,14 @@ class RankRun {
         if (is_due(step_, options_.save_every)) save();
       } else {
         say(fmt::format("step {}  skipped: the gradient is not finite", step_));
-        check(++skipped_in_a_row < most_skipped,
+        // A run that ends in the middle of a streak mustn't pass for a success.
+        const int64_t limit = step_ < setup_.steps ? kMostSkippedInARow : std::min<int64_t>(2, step_);
+        ++skipped_in_a_row;
+        if (skipped_in_a_row >= limit) barrier(mesh_, "giving up");  // Rank 0 finishes its report first.
+        check(skipped_in_a_row < limit,
               "the gradient has not been finite since step {}, and none of it has reached the weights. Lower --lr, or "
               "check the model's weights.",
-              step_ + 1 - most_skipped);
+              step_ + 1 - skipped_in_a_row);
       }
       if (checkpoints_) checkpoints_->check_progress();
     }
@@ -168,6 +176,7 @@ class RankRun {
   const StringMap& attributes_;
   DeviceMesh mesh_;
   Poll stop_poll_;
+  StringMap files_;  ///< What goes with the weights, on the rank that writes it.
   std::optional<Console> console_;
   std::optional<MetricsFile> metrics_;
   std::optional<TokenLoader> loader_;
@@ -195,13 +204,15 @@ void train(const TrainOptions& options) {
   if (!options.out.empty()) catch_stop_signals();
 
   const StringMap attributes = run_attributes(setup);
-  std::atomic<int64_t> stopped_at = -1;
-  launch(setup.mesh, setup.launch,
-         [&](const DeviceMesh& mesh) { stopped_at = RankRun(setup, attributes, mesh).run().value_or(-1); });
-  if (stopped_at >= 0) {
-    throw Exit(kStoppedStatus,
-               fmt::format("stopped by a signal at step {}; the same command resumes.", stopped_at.load()));
-  }
+  std::atomic<bool> stopped = false;
+  std::string farewell;  // Stays empty in the processes of other ranks.
+  launch(setup.mesh, setup.launch, [&](const DeviceMesh& mesh) {
+    const std::optional<int64_t> step = RankRun(setup, attributes, mesh).run();
+    stopped = step.has_value();
+    if (step && mesh.rank() == 0)
+      farewell = fmt::format("stopped by a signal at step {}; the same command resumes.", *step);
+  });
+  if (stopped) throw Exit(kStoppedStatus, farewell);
 }
 
 }  // namespace weft::cli

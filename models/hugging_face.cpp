@@ -6,12 +6,13 @@
 #include "weft/models/config_json.h"
 #include "weft/models/presets.h"
 #include "weft/runtime/error.h"
+#include "weft/train/checkpoint/checkpoint.h"
 #include "weft/train/io/json.h"
 
 namespace weft {
 namespace {
 
-constexpr int64_t  kMaxIndexBytes = 64 << 20, kMaxTokenizerBytes = 256 << 20;
+constexpr int64_t kMaxIndexBytes = 64 << 20, kMaxTokenizerBytes = 256 << 20;
 const char* const kEmbeddingPath = "embed_tokens.weight";
 const char* const kHeadPath = "lm_head.weight";
 
@@ -135,6 +136,12 @@ LlamaSource open_llama(const std::string& folder_config_or_preset) {
         "the model \"{}\" is no folder, file or preset ({}). A model on the Hugging Face Hub must be downloaded first: "
         "hf download NAME --local-dir FOLDER.",
         name, preset_names());
+  check(!folder || (is_file(name + "/" + kConfigFile) && !is_file(name + "/" + Manifest::kFileName)),
+        "{} is not a Hugging Face folder, with a config.json beside the weights. `weft export` makes one from a "
+        "checkpoint.",
+        name);
+  check(!name.ends_with(".safetensors"), "{} is only the weights; give the folder that also has their config.json.",
+        name);
   const std::string path = folder ? name + "/" + kConfigFile : name;
   const std::string text = preset && !is_file(path) ? *preset : read_file(path, kMaxConfigBytes);
 

@@ -54,6 +54,9 @@ TEST(TrainCommand, EachMistakeGetsOneMessageBeforeTraining) {
   EXPECT_TRUE(refuses(train + "--mesh dp=2,dp=2", {"dp"}));
   EXPECT_TRUE(refuses(train + "--dtype f16", {"--dtype", "bf16"}));
   EXPECT_TRUE(refuses(train + "--batch 0", {"--batch", "from 1"}));
+  EXPECT_TRUE(refuses(train + "--batch 2.5", {"--batch", "whole number"}));
+  EXPECT_TRUE(refuses(train + "--batch 9999999", {"--batch 9999999 of --seq 16"}));
+  EXPECT_TRUE(refuses(train + "--model tests/fixtures/checkpoint-v1/step-00000002", {"weft export"}));
   EXPECT_TRUE(refuses(train + "--lr nan", {"--lr"}));
   EXPECT_TRUE(refuses(train + "--frobnicate", {"--frobnicate", "weft train --help"}));
   EXPECT_TRUE(refuses(train + "--save-every 1", {"--out"}));
@@ -125,6 +128,8 @@ TEST(TrainCommand, StopsWhenGradientsKeepBeingNonFinite) {
               {"not been finite since step 1"}));
   EXPECT_EQ(metric(scratch / "m", "step").size(), 10U);
   EXPECT_THAT(contents_of(scratch / "m"), HasSubstr(R"("grad_norm": null)"));
+  EXPECT_TRUE(
+      refuses(fmt::format("{} --model {} --steps 3", train_fixture(), model), {"not been finite since step 1"}));
 }
 
 }  // namespace

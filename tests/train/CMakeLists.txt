@@ -1,1 +1,4 @@
-weft_test(train_io SOURCES checkpoint_test.cpp safetensors_test.cpp schedule_test.cpp token_loader_test.cpp tokens_test.cpp LIBRARIES weft_train)
+weft_test(train_io
+  SOURCES checkpoint_test.cpp safetensors_test.cpp schedule_test.cpp token_loader_test.cpp tokens_test.cpp
+          ../support/allocations.cpp
+  LIBRARIES weft_train)

@@ -82,6 +82,14 @@ TEST(Safetensors, AnUnfinishedFileLeavesTheOldOneAndNothingElse) {
   EXPECT_THAT(list_folder(scratch.path()), ElementsAre("a"));
 }
 
+TEST(Safetensors, ASecondWriterOfTheSameFileIsRefused) {
+  const Scratch scratch;
+  SafetensorsWriter first(scratch / "a", {});
+  EXPECT_TRUE(fails_with({"another job is writing"}, [&] { SafetensorsWriter(scratch / "a", {}); }));
+  first.commit();
+  EXPECT_TRUE(SafetensorsFile(scratch / "a").entries.empty());
+}
+
 TEST(Safetensors, HalfPrecisionIsExactAtAnUnalignedOffset) {
   const Scratch scratch;
   const std::string path =

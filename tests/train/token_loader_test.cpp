@@ -4,6 +4,7 @@
 
 #include <numeric>
 
+#include "tests/support/allocations.h"
 #include "tests/support/devices.h"
 #include "tests/support/scratch.h"
 
@@ -62,6 +63,16 @@ TEST_P(Loader, TheShuffledOrderDependsOnThePositionAndNotOnTheMeshOrTheBatch) {
     loader.seek(18);
     EXPECT_EQ(whole(loader.next().tokens), std::vector(order.begin() + 18, order.begin() + 23));
     EXPECT_EQ(loader.position(), 23);
+  });
+}
+
+TEST(LoaderOnTheCpu, AllocatesNothingForABatch) {
+  const Scratch scratch;
+  launch({{"dp", 1}}, {.device = DeviceKind::cpu}, [&](const DeviceMesh& mesh) {
+    TokenLoader loader(counting_stream(scratch, 50), mesh, {.batch = 4, .seq = 8});
+    const int64_t before = allocations_so_far();
+    for (int step = 0; step < 3; ++step) loader.next();
+    EXPECT_EQ(allocations_so_far(), before);
   });
 }
 

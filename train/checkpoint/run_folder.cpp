@@ -14,8 +14,9 @@ namespace weft {
 RunFolder::RunFolder(const DeviceMesh& mesh, std::string path) : path_(std::move(path)) {
   const std::string lock_path = path_ + "/weft.lock";
   if (mesh.rank() == 0) {
+    const bool is_new = !is_folder(path_);
     make_folder(path_);
-    sync_folder(path_ + "/..");
+    if (is_new) sync_folder(path_ + "/..");
     // The system drops the lock when the process ends, however it ends, so it is never stale.
     const int lock = lock_.emplace(lock_path, O_RDWR | O_CREAT).descriptor();
     if (flock(lock, LOCK_EX | LOCK_NB) != 0) {

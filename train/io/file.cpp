@@ -1,6 +1,7 @@
 #include "weft/train/io/file.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -83,7 +84,11 @@ MappedFile::Window::~Window() { madvise(to_release_.data(), to_release_.size(), 
 std::string MappedFile::head(int64_t bytes) const { return std::string(window(0, std::min(bytes, size_)).text()); }
 
 OutputFile::OutputFile(std::string path)
-    : path_(std::move(path)), temporary_(path_ + ".partial"), file_(temporary_, O_WRONLY | O_CREAT | O_TRUNC) {}
+    : path_(std::move(path)), temporary_(path_ + ".partial"), file_(temporary_, O_WRONLY | O_CREAT) {
+  // The temporary's name is fixed, so that one left by a crash is reused; the lock keeps two live writers apart.
+  check(flock(file_.descriptor(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK, "another job is writing {}.", path_);
+  if (ftruncate(file_.descriptor(), 0) != 0) fail_on_file("write", path_);
+}
 
 OutputFile::~OutputFile() {
   if (!committed_) unlink(temporary_.c_str());
@@ -103,9 +108,12 @@ void OutputFile::write(int64_t offset, std::span<const std::byte> bytes) {
   }
 }
 
-void OutputFile::sync() const { if (fsync(file_.descriptor()) != 0) fail_on_file("write", path_); }
+void OutputFile::sync() const {
+  if (fsync(file_.descriptor()) != 0) fail_on_file("write", path_);
+}
 
-void OutputFile::commit() { sync();
+void OutputFile::commit() {
+  sync();
   rename_path(temporary_, path_);
   committed_ = true;
 }
@@ -163,7 +171,9 @@ void make_folder(const std::string& path) {
 }
 
 void sync_folder(const std::string& path) {
-  if (fsync(OpenFile(path, O_RDONLY | O_DIRECTORY).descriptor()) != 0) fail_on_file("write to", path);
+  const OpenFile folder(path, O_RDONLY | O_DIRECTORY);
+  // Some network file systems have no such operation, and no need of it.
+  if (fsync(folder.descriptor()) != 0 && errno != EINVAL) fail_on_file("write to", path);
 }
 
 }  // namespace weft
