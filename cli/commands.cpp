@@ -155,15 +155,15 @@ void add_launch_command(CLI::App& app, std::vector<std::string> program) {
   CLI::App& command =
       *app.add_subcommand("launch", "Start a process for each rank: weft launch [OPTIONS] -- COMMAND...");
   const auto options = std::make_shared<process::SupervisorOptions>();
-  add_number(command, "--nproc-per-node", options->processes, 1, 256, "Ranks on this host")->required();
-  add_number(command, "--nnodes", options->nodes, 1, 4096, "Hosts, each running this command (1)");
-  add_number(command, "--node-rank", options->node_rank, 0, 4095, "Which of them this is (0)");
+  add_integer(command, "--nproc-per-node", options->processes, 1, 256, "Ranks on this host")->required();
+  add_integer(command, "--nnodes", options->nodes, 1, 4096, "Hosts, each running this command (1)");
+  add_integer(command, "--node-rank", options->node_rank, 0, 4095, "Which of them this is (0)");
   command.add_option("--master-addr", options->master_address, "The name or address of host 0");
-  add_number(command, "--master-port", options->master_port, 1, 65535, "Its port (29500; on one host, any free one)");
+  add_integer(command, "--master-port", options->master_port, 1, 65535, "Its port (29500; on one host, any free one)");
   command.add_option("--job-id", options->job_id, "The same on all hosts; ranks with another are turned away");
-  add_number(command, "--max-restarts", options->max_restarts, 0, 1e6, "Times to start again after a failure (0)");
-  add_number(command, "--timeout", options->timeout_seconds, 0.001, 1e7,
-             "Seconds that a host whose ranks are done waits for the others (600)");
+  add_integer(command, "--max-restarts", options->max_restarts, 0, 1e6, "Times to start again after a failure (0)");
+  add_integer(command, "--timeout", options->timeout_seconds, 0.001, 1e7,
+              "Seconds that a host whose ranks are done waits for the others (600)");
   options->command = std::move(program);
   command.allow_extras(options->command.empty())->callback([options] {
     if (options->command.empty()) throw CLI::RequiredError("A command, after --,");
