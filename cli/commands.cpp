@@ -161,9 +161,10 @@ void add_launch_command(CLI::App& app, std::vector<std::string> program) {
   command.add_option("--master-addr", options->master_address, "The name or address of host 0");
   add_integer(command, "--master-port", options->master_port, 1, 65535, "Its port (29500; on one host, any free one)");
   command.add_option("--job-id", options->job_id, "The same on all hosts; ranks with another are turned away");
-  add_integer(command, "--max-restarts", options->max_restarts, 0, 1e6, "Times to start again after a failure (0)");
-  add_integer(command, "--timeout", options->timeout_seconds, 0.001, 1e7,
-              "Seconds that a host whose ranks are done waits for the others (600)");
+  add_integer(command, "--max-restarts", options->max_restarts, 0, 1'000'000,
+              "Times to start again after a failure (0)");
+  add_real(command, "--timeout", options->timeout_seconds, 0.001, 1e7,
+           "Seconds that a host whose ranks are done waits for the others (600)");
   options->command = std::move(program);
   command.allow_extras(options->command.empty())->callback([options] {
     if (options->command.empty()) throw CLI::RequiredError("A command, after --,");
