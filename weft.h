@@ -2,6 +2,8 @@
 
 // The whole public API.
 
+#include "weft/dtensor/check_op.h"
+#include "weft/dtensor/custom_op.h"
 #include "weft/dtensor/dtensor.h"
 #include "weft/dtensor/op.h"
 #include "weft/dtensor/ops.h"

@@ -112,7 +112,9 @@ RankTrainer::RankTrainer(const RunSetup& setup, const DeviceMesh& mesh, const st
                .micro_batch = setup.options.micro_batch,
                .reduce_every_micro_batch = !setup.options.reduce_once}) {
   if (checkpoint) {
-    load_state(*checkpoint, trainer.state_dict());
+    StateDict state = trainer.state_dict();
+    state.erase("dropout_counter");  // A Llama has no dropout, so a checkpoint need not have it.
+    load_state(*checkpoint, state);
   } else if (setup.source.weights) {
     load_state(*setup.source.weights, model.state_dict());
   }

@@ -45,14 +45,37 @@ struct Affine {
   WEFT_HOST_DEVICE Values<1> operator()(float x) const { return {x * scale + shift}; }
 };
 
+/// a + scale * b
 struct Add {
   static constexpr int kInputs = 2;
-  WEFT_HOST_DEVICE Values<1> operator()(float a, float b) const { return {a + b}; }
+  float scale = 1;
+  WEFT_HOST_DEVICE Values<1> operator()(float a, float b) const { return {a + scale * b}; }
 };
 
 struct Multiply {
   static constexpr int kInputs = 2;
   WEFT_HOST_DEVICE Values<1> operator()(float a, float b) const { return {a * b}; }
+};
+
+struct Divide {
+  static constexpr int kInputs = 2;
+  WEFT_HOST_DEVICE Values<1> operator()(float a, float b) const { return {a / b}; }
+};
+
+/// The gradient of the divisor.
+struct DivideBackward {
+  static constexpr int kInputs = 3;
+  WEFT_HOST_DEVICE Values<1> operator()(float grad, float a, float b) const { return {-grad * (a / b) / b}; }
+};
+
+/// Where `when` is positive, adds one to a counter of two digits, each of which a float holds exactly.
+struct CountUp {
+  static constexpr int kInputs = 3;
+  WEFT_HOST_DEVICE Values<2> operator()(float low, float high, float when) const {
+    const float next = when > 0 ? low + 1 : low;
+    const bool carries = next == 0x1p24F;
+    return {carries ? 0.0F : next, carries ? high + 1 : high};
+  }
 };
 
 /// 1 for a target that counts towards the loss, 0 for one that is ignored.

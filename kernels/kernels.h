@@ -4,16 +4,21 @@
 #include <span>
 #include <variant>
 
+#include "weft/kernels/activations.h"
 #include "weft/kernels/formulas.h"
 #include "weft/runtime/device.h"
 #include "weft/runtime/view.h"
 
 namespace weft {
 
-using Formula = std::variant<formulas::Fill, formulas::Identity, formulas::KeepIf, formulas::Affine, formulas::Add,
-                             formulas::Multiply, formulas::IsCounted, formulas::DropWhere, formulas::SwiGlu,
-                             formulas::SwiGluBackward, formulas::ClipGradients, formulas::AdamWCorrections,
-                             formulas::AdamWUpdate, formulas::SgdUpdate>;
+using Formula =
+    std::variant<formulas::Fill, formulas::Identity, formulas::KeepIf, formulas::Affine, formulas::Add,
+                 formulas::Multiply, formulas::IsCounted, formulas::DropWhere, formulas::SwiGlu,
+                 formulas::SwiGluBackward, formulas::ClipGradients, formulas::AdamWCorrections, formulas::AdamWUpdate,
+                 formulas::SgdUpdate, formulas::Divide, formulas::DivideBackward, formulas::CountUp, formulas::Relu,
+                 formulas::ReluBackward, formulas::Gelu<formulas::NormalCdf>,
+                 formulas::GeluBackward<formulas::NormalCdf>, formulas::Gelu<formulas::TanhCdf>,
+                 formulas::GeluBackward<formulas::TanhCdf>, formulas::Softmax, formulas::SoftmaxBackward>;
 
 struct GemmOptions {
   bool transpose_a = false;
@@ -62,6 +67,30 @@ struct RandomOptions {
   float deviation = 1;
 };
 
+/// Places the elements of a matrix in another array. Its rows count through several dimensions, innermost first.
+struct Strides {
+  static constexpr int kMaxDims = 7;
+
+  int64_t first = 0;
+  int64_t col_stride = 1;
+  int dims = 0;
+  int64_t extent[kMaxDims] = {};
+  int64_t stride[kMaxDims] = {};
+
+  WEFT_HOST_DEVICE int64_t row_start(int64_t row) const {
+    int64_t index = first;
+    for (int dim = 0; dim < kMaxDims && dim < dims; row /= extent[dim++]) index += row % extent[dim] * stride[dim];
+    return index;
+  }
+};
+
+struct DropoutOptions {
+  float probability = 0;    ///< Of dropping an element, which is honoured to within 2^-17.
+  uint64_t site = 0;        ///< Tells apart the calls of one step.
+  int64_t sample_size = 1;  ///< The whole tensor is a row of samples of this many elements.
+  Strides whole;            ///< Where this shard lies in it. Its columns are neighbours there too.
+};
+
 /// Arithmetic on one rank's memory, queued on its compute stream.
 ///
 /// Every kernel takes any row stride and any size, empty included, computes in fp32, and gives the same bits for the
@@ -85,12 +114,20 @@ class Kernels {
   virtual void gemm(View a, View b, View bias, View out, GemmOptions options) = 0;
 
   /// Normalises each run of weight.cols elements: a whole row, or one head of it. With the optional `residual`, first
-  /// writes total = x + residual and normalises that, as rounded. `inverse_rms` is f32 [rows, x.cols / weight.cols].
-  virtual void rms_norm(View x, View residual, View weight, View total, View out, View inverse_rms,
-                        NormOptions options) = 0;
+  /// writes total = x + residual and normalises that, as rounded. `inverse_rms` is f32 [rows, x.cols / weight.cols],
+  /// and so is `means`, without which a run is not centred. `bias` is optional.
+  virtual void layer_norm(View x, View residual, View weight, View bias, View total, View out, View means,
+                          View inverse_rms, NormOptions options) = 0;
   /// `x` is what was normalised. `grad_x` (+) and `grad_weight` (+, either float type) are each optional.
-  virtual void rms_norm_backward(View grad_out, View x, View weight, View inverse_rms, View grad_x,
-                                 View grad_weight) = 0;
+  virtual void layer_norm_backward(View grad_out, View x, View weight, View means, View inverse_rms, View grad_x,
+                                   View grad_weight) = 0;
+
+  void rms_norm(View x, View residual, View weight, View total, View out, View inverse_rms, NormOptions options) {
+    layer_norm(x, residual, weight, {}, total, out, {}, inverse_rms, options);
+  }
+  void rms_norm_backward(View grad_out, View x, View weight, View inverse_rms, View grad_x, View grad_weight) {
+    layer_norm_backward(grad_out, x, weight, {}, inverse_rms, grad_x, grad_weight);
+  }
 
   /// Rotates elements i and i + D/2 of each head of D = table.cols elements. A row of the f32 `table` holds D/2
   /// cosines, then D/2 sines. `out` may be the same view as `x`.
@@ -123,6 +160,14 @@ class Kernels {
 
   /// Fills the f32 `out` from a normal distribution.
   virtual void random_normal(View out, RandomOptions options) = 0;
+
+  /// Fills `out` with the bits of the elements that `strides` picks, counting in memory from the first of `in`. The two
+  /// have one type, which may be i32. It transposes and broadcasts.
+  virtual void gather(View in, View out, Strides strides) = 0;
+
+  /// out (+) = x * mask / (1 - probability). An element's mask is a function of `counter` (two f32 digits), the site,
+  /// its sample's number in `samples` (f32 [1, samples]) and its place in that sample alone.
+  virtual void dropout(View x, View counter, View samples, View out, DropoutOptions options) = 0;
 };
 
 enum class LinearKernels { automatic, custom, cublas };

@@ -17,8 +17,10 @@ WEFT_HOST_DEVICE inline float rms_norm_grad_weight(float grad, float x, float in
   return grad * x * inverse_rms;
 }
 
-WEFT_HOST_DEVICE inline float rms_norm_grad_x(float grad, float x, float weight, float inverse_rms, float projection) {
-  return inverse_rms * (grad * weight - x * inverse_rms * projection);
+/// `drift` is the mean of grad * weight over a run that was centred, and otherwise zero.
+WEFT_HOST_DEVICE inline float rms_norm_grad_x(float grad, float x, float weight, float inverse_rms, float projection,
+                                              float drift) {
+  return inverse_rms * (grad * weight - x * inverse_rms * projection - drift);
 }
 
 /// Turns elements i and i + D/2 of a head. The inverse, which is also the gradient, takes the negated sine.

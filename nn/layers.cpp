@@ -37,4 +37,11 @@ RmsNorm::RmsNorm(int64_t width, float epsilon) : weight({width}, {.mean = 1}), e
   register_parameters({{"weight", weight}});
 }
 
+LayerNorm::LayerNorm(int64_t width, LayerNormOptions options)
+    : weight({width}, {.mean = 1}),
+      bias(options.bias ? Parameter({width}, {}) : Parameter()),
+      epsilon_(options.epsilon) {
+  register_parameters({{"weight", weight}, {"bias", bias}});
+}
+
 }  // namespace weft

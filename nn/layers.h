@@ -56,4 +56,35 @@ class RmsNorm : public Layer<RmsNorm> {
   float epsilon_;
 };
 
+struct LayerNormOptions {
+  float epsilon = 1e-5F;
+  bool bias = true;
+};
+
+class LayerNorm : public Layer<LayerNorm> {
+ public:
+  explicit LayerNorm(int64_t width, LayerNormOptions options = {});
+  DTensor forward(const DTensor& x) const { return layer_norm(x, weight.value(), bias.value(), epsilon_); }
+  /// {norm(x + branch), x + branch}
+  std::array<DTensor, 2> forward(const DTensor& x, const DTensor& branch) const {
+    return add_layer_norm(x, branch, weight.value(), bias.value(), epsilon_);
+  }
+
+  Parameter weight;
+  Parameter bias;
+
+ private:
+  float epsilon_;
+};
+
+/// Acts in Trainer::step and inside a TrainingMode, and passes its input on elsewhere.
+class Dropout : public Layer<Dropout> {
+ public:
+  explicit Dropout(float probability) : probability_(probability) {}
+  DTensor forward(const DTensor& x) const { return dropout(x, probability_); }
+
+ private:
+  float probability_;
+};
+
 }  // namespace weft

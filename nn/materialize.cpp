@@ -6,16 +6,10 @@
 #include "weft/nn/parameter_state.h"
 #include "weft/nn/parameter_unit.h"
 #include "weft/runtime/error.h"
+#include "weft/runtime/hash.h"
 
 namespace weft {
 namespace {
-
-/// FNV-1a, which unlike std::hash is the same in every build.
-uint64_t hash_name(std::string_view name) {
-  uint64_t hash = 0xcbf29ce484222325;
-  for (const char c : name) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001b3;
-  return hash;
-}
 
 void initialize(const ParameterState& state, uint64_t seed) {
   const auto [mean, deviation] = state.init;

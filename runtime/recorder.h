@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -25,6 +26,13 @@ inline Operand add_to(Tensor tensor) { return {std::move(tensor), Access::accumu
 struct Emitted {
   Instruction instruction;
   std::vector<std::shared_ptr<Buffer>> buffers;
+};
+
+/// What the random ops of one forward pass draw on. See TrainingMode.
+struct RandomSource {
+  Tensor counter;
+  Tensor samples;
+  std::map<std::string, uint64_t> calls;  ///< So far, by scope.
 };
 
 /// The one path from ops to a device: an instruction runs at once, or is kept if a recording is open.
@@ -57,6 +65,10 @@ class Recorder {
 
   const Context& context() const { return context_; }
 
+  /// Null outside training, where random ops do nothing.
+  RandomSource* random_source() const { return random_source_; }
+  void set_random_source(RandomSource* source) { random_source_ = source; }
+
  private:
   friend class ContextGuard;
   friend class Recipe;
@@ -75,6 +87,7 @@ class Recorder {
   bool muted_ = false;
   std::vector<Journal*> journals_;
   Context context_;
+  RandomSource* random_source_ = nullptr;
   uint64_t epoch_ = 0;
   uint64_t serial_ = 0;
 };

@@ -50,6 +50,25 @@ Batch batch_like(const Batch& batch, int64_t samples) {
   return {like(batch.tokens), like(batch.targets)};
 }
 
+std::vector<int64_t> sample_numbers(const Batch& batch, const std::vector<Batch>& parts, size_t index) {
+  const Batch& part = parts[index];
+  int64_t earlier = 0;  // The same on every rank, since only the last part can be uneven.
+  for (size_t i = 0; i < index; ++i) earlier += parts[i].tokens.to_local().shape()[0];
+  // Each rank's samples in the batch and in the part, in the order of the ranks.
+  std::vector<std::pair<Range, Range>> shares{{{0, batch.tokens.shape()[0]}, {0, part.tokens.shape()[0]}}};
+  for (const Split& split : batch.tokens.layout().dims[0]) {
+    const int ranks = batch.tokens.mesh().shape()[split.axis].size;
+    for (const auto& [all, taken] : std::exchange(shares, {})) {
+      for (int i = 0; i < ranks; ++i) shares.emplace_back(split.piece(all, i, ranks), split.piece(taken, i, ranks));
+    }
+  }
+  std::vector<int64_t> numbers;
+  for (const auto& [all, taken] : shares) {
+    for (int64_t i = 0; i < taken.size(); ++i) numbers.push_back(all.begin + earlier + i);
+  }
+  return numbers;
+}
+
 int64_t copy_samples(const Batch& batch, int64_t first, const Batch& part) {
   for (const auto member : {&Batch::tokens, &Batch::targets}) {
     const Tensor &from = (batch.*member).to_local(), &to = (part.*member).to_local();

@@ -16,6 +16,9 @@ std::vector<int64_t> micro_batch_sizes(const Batch& batch, int64_t per_rank, int
 /// Zeroed tensors like those of `batch`, with room for `samples` of its samples.
 Batch batch_like(const Batch& batch, int64_t samples);
 
+/// For each sample of parts[index], on any rank, its index in `batch` when `copy_samples` fills the parts from 0 on.
+std::vector<int64_t> sample_numbers(const Batch& batch, const std::vector<Batch>& parts, size_t index);
+
 /// Fills `part` with this rank's samples of `batch` from `first` on, and returns the index after them. It isn't
 /// recorded, and allocates nothing.
 int64_t copy_samples(const Batch& batch, int64_t first, const Batch& part);

@@ -56,6 +56,8 @@ class Optimizer {
   void step(const DTensor& count = {});
   /// Waits for the device.
   Report report() const;
+  /// On the device: what the last step multiplied the gradients by, which is zero if it changed nothing.
+  Tensor gradient_scale() const { return scalar(kGradScale); }
 
   /// The moments, as "exp_avg/<parameter>" and so on, and "bias_corrections". Writing to them restores them.
   StateDict state_dict() const;

@@ -60,9 +60,12 @@ Trainer::Trainer(Module& model, const DeviceMesh& mesh, const UpdateRule& rule, 
   check_ranks_agree(model, mesh_, rule, options_);
 }
 
-void Trainer::emit_passes(const std::vector<Batch>& inputs, bool training, bool opens_step, bool closes_step) {
+void Trainer::emit_passes(const Batch& batch, const std::vector<Batch>& inputs, bool training, bool opens_step,
+                          bool closes_step) {
   Passes passes{.count = inputs.size(), .training = training};
   passes.forward = [&](size_t index) {
+    std::optional<TrainingMode> mode;
+    if (training) mode.emplace(generator_, sample_numbers(batch, inputs, index));
     Loss loss = loss_(inputs[index]);
     check(loss.sum && loss.count && loss.sum.ndim() == 0 && loss.count.ndim() == 0,
           "Trainer: the loss function must return a sum and a count that are both scalars.");
@@ -94,7 +97,9 @@ void Trainer::emit_finish(bool training) {
   const ContextGuard context(mesh_.device().recorder(), "loss");
   const Layout replicated = Layout::replicated(1);
   relocate(mesh_, Move{partial_totals_, {kTotals}, {replicated.dims, axes_of(mesh_)}, replicated, write_to(totals_)});
-  if (training) optimizer_.step(DTensor(total(totals_, kCount), mesh_, {}, {}));
+  if (!training) return;
+  optimizer_.step(DTensor(total(totals_, kCount), mesh_, {}, {}));
+  generator_.advance(optimizer_.gradient_scale());
 }
 
 std::vector<Trainer::Segment> Trainer::record(const Batch& batch, bool training) {
@@ -117,7 +122,7 @@ std::vector<Trainer::Segment> Trainer::record(const Batch& batch, bool training)
   if (schedule) {
     std::vector<Batch> inputs;
     for (const int64_t size : sizes) inputs.push_back(batch_like(batch, size));
-    add("pipeline", inputs, [&] { emit_passes(inputs, training, true, true); });
+    add("pipeline", inputs, [&] { emit_passes(batch, inputs, training, true, true); });
   }
   // Otherwise the first micro-batch writes the gradients and later ones add to them: at most three programs.
   for (size_t i = 0; !schedule && i < sizes.size(); ++i) {
@@ -127,7 +132,7 @@ std::vector<Trainer::Segment> Trainer::record(const Batch& batch, bool training)
       continue;
     }
     const std::vector inputs{batch_like(batch, sizes[i])};
-    add(fmt::format("micro-batch {}", i + 1), inputs, [&] { emit_passes(inputs, training, i == 0, last); });
+    add(fmt::format("micro-batch {}", i + 1), inputs, [&] { emit_passes(batch, inputs, training, i == 0, last); });
   }
   add("update", {}, [&] { emit_finish(training); });
   return segments;
@@ -170,6 +175,7 @@ StepResult Trainer::run(const Batch& given, bool training) {
   int64_t next_sample = 0;
   for (const Segment& segment : recording.segments) {
     for (int64_t i = 0; i < segment.repeats; ++i) {
+      if (!segment.inputs.empty()) generator_.skip_samples(next_sample);
       for (const Batch& input : segment.inputs) next_sample = copy_samples(batch, next_sample, input);
       segment.executable->run();
     }
@@ -187,6 +193,7 @@ StepResult Trainer::run(const Batch& given, bool training) {
 StateDict Trainer::state_dict() const {
   StateDict state = model_.state_dict();
   state.merge(optimizer_.state_dict());
+  state["dropout_counter"] = generator_.counter();
   return state;
 }
 

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "weft/dtensor/ops/dropout.h"
 #include "weft/dtensor/ops/loss.h"
 #include "weft/nn/module.h"
 #include "weft/runtime/executable.h"
@@ -19,7 +20,7 @@ using LossFunction = std::function<Loss(const Batch&)>;
 struct TrainerOptions {
   /// For parameters that have no memory yet: see `materialize`.
   DType dtype = DType::f32;
-  uint64_t seed = 0;
+  uint64_t seed = 0;  ///< Also of dropout.
 
   OptimizerOptions optimizer;
   /// Samples that a rank takes at a time while gradients accumulate; 0 for all of its share, or in a pipeline for
@@ -56,14 +57,14 @@ class Trainer {
 
   /// One update. Allocates nothing, once it has seen a batch of this shape.
   StepResult step(const Batch& batch);
-  /// The loss alone.
+  /// The loss alone, without dropout.
   StepResult evaluate(const Batch& batch);
 
   void set_learning_rate(double lr) { optimizer_.set_learning_rate(lr); }
   /// Errors name their step; a run that resumes says here where it is.
   void set_steps_taken(int64_t steps) { steps_taken_ = steps; }
   const Module& model() const { return model_; }
-  /// The model's state and the optimizer's. After writing to the tensors, call model().refresh().
+  /// The model's state, the optimizer's and dropout's. After writing to the tensors, call model().refresh().
   StateDict state_dict() const;
 
   /// The programs of a step on batches like this one, recorded if need be but not run.
@@ -80,7 +81,8 @@ class Trainer {
 
   const Recording& recording_for(const Batch& batch, bool training);
   std::vector<Segment> record(const Batch& batch, bool training);
-  void emit_passes(const std::vector<Batch>& inputs, bool training, bool opens_step, bool closes_step);
+  void emit_passes(const Batch& batch, const std::vector<Batch>& inputs, bool training, bool opens_step,
+                   bool closes_step);
   void emit_finish(bool training);
   void bind_arena();
   StepResult run(const Batch& batch, bool training);
@@ -90,6 +92,7 @@ class Trainer {
   LossFunction loss_;
   TrainerOptions options_;
   Optimizer optimizer_;
+  Generator generator_{mesh_, options_.seed};
   Tensor partial_totals_;  ///< This rank's share of the loss's sum and count.
   Tensor totals_;
   int64_t steps_taken_ = 0;

@@ -3,10 +3,91 @@
 #include <array>
 
 #include "weft/dtensor/op.h"
+#include "weft/dtensor/ops/dimensions.h"
 #include "weft/runtime/error.h"
 
 namespace weft {
 namespace {
+
+/// An input's gradient, as a formula of the result's gradient and then of the inputs in `reads`.
+struct Derivative {
+  Formula formula = formulas::Identity{};
+  std::vector<size_t> reads;
+};
+
+struct Arithmetic {
+  const char* name;
+  const char* backward_name;
+  Formula formula;
+  std::array<Derivative, 2> derivatives;
+};
+
+/// `saved` are the inputs that the derivative reads, and `dims` those along which input `index` was repeated.
+void emit_derivative(OpBackward& back, const Arithmetic& arithmetic, size_t index, std::vector<Broadcast> saved,
+                     const DimMask& dims, bool broadcast) {
+  const Formula& formula = arithmetic.derivatives[index].formula;
+  const DeviceMesh& mesh = back.mesh();
+  Tensor grad = back.grad();
+  if (!std::holds_alternative<formulas::Identity>(formula)) {
+    saved.insert(saved.begin(), Broadcast{grad});
+    if (!broadcast) return emit_broadcast_map(mesh, arithmetic.backward_name, formula, saved, back.into(index));
+    grad = Tensor::empty(mesh.device(), grad.shape(), DType::f32);
+    emit_broadcast_map(mesh, arithmetic.backward_name, formula, saved, write_to(grad));
+  }
+  broadcast ? emit_sum_over(mesh, grad, dims, back.into(index)) : back.pass(index, grad);
+}
+
+DTensor combine(const Arithmetic& arithmetic, const DTensor& a, const DTensor& b) {
+  const char* const name = arithmetic.name;
+  const Shape shape = broadcast_shapes(name, a.shape(), b.shape());
+  const std::array dims{repeated_dims(a.shape(), shape), repeated_dims(b.shape(), shape)};
+  const auto letters = [&](const DTensor& x, const DimMask& blank) {
+    return dim_letters(name, shape.size(), blank).substr(shape.size() - x.ndim());
+  };
+  // The operand that is not repeated is the larger, so it is the one that stays where it is.
+  const std::array broadcast{a.shape() != shape, b.shape() != shape};
+  OpCall op(name,
+            {.factors = letters(a, dims[0]) + ", " + letters(b, dims[1]) + " -> " + dim_letters(name, shape.size()),
+             .weights = {broadcast[0] && !broadcast[1] ? 1U : 0U},
+             .linear = std::holds_alternative<formulas::Add>(arithmetic.formula)},
+            {a, b});
+  const std::array types{op.common_type({0}), op.common_type({1})};
+  const DType dtype = (a.ndim() == 0) == (b.ndim() == 0) ? op.common_type({0, 1}) : types[a.ndim() == 0 ? 1 : 0];
+  const std::vector<Broadcast> inputs{{op.input(0), dims[0]}, {op.input(1), dims[1]}};
+  emit_broadcast_map(op.mesh(), name, arithmetic.formula, inputs, write_to(op.output(0, dtype)));
+
+  std::array<std::vector<Broadcast>, 2> saved;
+  for (const size_t i : {0, 1}) {
+    if (!(i == 0 ? a : b).requires_grad()) continue;
+    for (const size_t read : arithmetic.derivatives[i].reads) saved[i].push_back(inputs[read]);
+  }
+  return op.finish([arithmetic, saved, dims, broadcast](OpBackward& back) {
+    for (const size_t i : {0, 1}) {
+      if (back.needs(i)) emit_derivative(back, arithmetic, i, saved[i], dims[i], broadcast[i]);
+    }
+  })[0];
+}
+
+}  // namespace
+
+DTensor operator+(const DTensor& a, const DTensor& b) {
+  return combine({"add", "add.backward", formulas::Add{}}, a, b);
+}
+
+DTensor operator-(const DTensor& a, const DTensor& b) {
+  return combine({"subtract", "subtract.backward", formulas::Add{-1}, {Derivative{}, {formulas::Affine{-1}}}}, a, b);
+}
+
+DTensor operator*(const DTensor& a, const DTensor& b) {
+  const formulas::Multiply times;
+  return combine({"multiply", "multiply.backward", times, {Derivative{times, {1}}, {times, {0}}}}, a, b);
+}
+
+DTensor operator/(const DTensor& a, const DTensor& b) {
+  const formulas::Divide over;
+  return combine({"divide", "divide.backward", over, {Derivative{over, {1}}, {formulas::DivideBackward{}, {0, 1}}}}, a,
+                 b);
+}
 
 DTensor affine(const DTensor& x, float scale, float shift) {
   OpCall op("affine", {.factors = "... -> ...", .linear = shift == 0}, {x});
@@ -17,34 +98,11 @@ DTensor affine(const DTensor& x, float scale, float shift) {
   })[0];
 }
 
-}  // namespace
-
-DTensor operator+(const DTensor& a, const DTensor& b) {
-  const bool is_bias = b.ndim() == 1 && a.ndim() > 1;
-  OpCall op("add", {.factors = is_bias ? "... d, d -> ... d" : "..., ... -> ...", .linear = true}, {a, b});
-  emit_map(op.mesh(), "add", formulas::Add{},
-           {op.input(0), op.input(1), write_to(op.output(0, op.common_type({0, 1})))});
-  return op.finish([is_bias](OpBackward& back) {
-    back.pass(0, back.grad());
-    is_bias ? emit_sum(back.mesh(), back.grad(), back.into(1)) : back.pass(1, back.grad());
-  })[0];
+DTensor scalar(const DeviceMesh& mesh, float value) {
+  const Tensor local = Tensor::empty(mesh.device(), {}, DType::f32);
+  emit_map(mesh, "fill", formulas::Fill{value}, {write_to(local)});
+  return {local, mesh, {}, {}};
 }
-
-DTensor operator*(const DTensor& a, const DTensor& b) {
-  OpCall op("multiply", {"..., ... -> ..."}, {a, b});
-  const std::array factors{op.input(0), op.input(1)};
-  emit_map(op.mesh(), "multiply", formulas::Multiply{},
-           {factors[0], factors[1], write_to(op.output(0, op.common_type({0, 1})))});
-  return op.finish([factors](OpBackward& back) {
-    for (const size_t i : {0, 1}) {
-      if (!back.needs(i)) continue;
-      emit_map(back.mesh(), "multiply.backward", formulas::Multiply{}, {back.grad(), factors[1 - i], back.into(i)});
-    }
-  })[0];
-}
-
-DTensor operator+(const DTensor& x, float shift) { return affine(x, 1, shift); }
-DTensor operator*(const DTensor& x, float scale) { return affine(x, scale, 0); }
 
 DTensor cast(const DTensor& x, DType dtype) {
   if (x.dtype() == dtype) return x;
@@ -52,18 +110,6 @@ DTensor cast(const DTensor& x, DType dtype) {
   OpCall op("cast", {.factors = "... -> ...", .linear = dtype == DType::f32}, {x});
   emit_copy(op.mesh(), op.input(0), write_to(op.output(0, dtype)));
   return op.finish([](OpBackward& back) { back.pass(0, back.grad()); })[0];
-}
-
-DTensor swiglu(const DTensor& gate, const DTensor& up) {
-  OpCall op("swiglu", {"..., ... -> ..."}, {gate, up});
-  const Tensor g = op.input(0), u = op.input(1);
-  emit_map(op.mesh(), "swiglu", formulas::SwiGlu{}, {g, u, write_to(op.output(0, op.common_type({0, 1})))});
-  return op.finish([g, u](OpBackward& back) {
-    const Tensor grad_gate = back.scratch(0, g.dtype());
-    emit_map(back.mesh(), "swiglu.backward", formulas::SwiGluBackward{},
-             {back.grad(), g, u, write_to(grad_gate), back.into(1)});
-    back.pass(0, grad_gate);
-  })[0];
 }
 
 }  // namespace weft

@@ -1,5 +1,7 @@
 #include "weft/dtensor/ops/embedding.h"
 
+#include <numeric>
+
 #include "weft/dtensor/op.h"
 #include "weft/runtime/error.h"
 
@@ -25,6 +27,15 @@ DTensor embedding(const DTensor& ids, const DTensor& table, int64_t padding_id) 
     emit_kernel(back.mesh(), "embedding.backward", &Kernels::embedding_backward, {grad, column, out}, shard);
     if (!f32_gradient) back.pass(1, out.tensor);
   })[0];
+}
+
+DTensor positions(const DTensor& tokens) {
+  OpCall op("positions", {"... s -> ... s"}, {tokens});
+  const Range held = op.input_range(0, tokens.ndim() - 1);
+  std::vector<int32_t> row(held.size());
+  std::iota(row.begin(), row.end(), static_cast<int32_t>(held.begin));
+  emit_copy(op.mesh(), Tensor::from_values(op.mesh().device(), {held.size()}, row), write_to(op.output(0, DType::i32)));
+  return op.finish()[0];
 }
 
 }  // namespace weft

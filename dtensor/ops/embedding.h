@@ -8,4 +8,7 @@ namespace weft {
 /// Looking up `padding_id` gives its row no gradient.
 DTensor embedding(const DTensor& ids, const DTensor& table, int64_t padding_id = -1);
 
+/// For learned positions: i32 of the shape and layout of `tokens`, holding each one's index along the last dimension.
+DTensor positions(const DTensor& tokens);
+
 }  // namespace weft

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "weft/dtensor/op.h"
+#include "weft/dtensor/ops/elementwise.h"
+#include "weft/dtensor/ops/reduce.h"
 #include "weft/dtensor/ops/reshape.h"
 #include "weft/dtensor/relocate.h"
 #include "weft/runtime/error.h"
@@ -13,41 +15,24 @@ namespace {
 /// Enough rows that reading the weight and accumulating its gradient hide behind a chunk's GEMMs.
 int64_t chunk_rows(const Device& device) { return device.kind() == DeviceKind::cuda ? 4096 : 512; }
 
-/// This rank's part of a head and its loss.
-struct ChunkedHead {
-  DeviceMesh mesh;
-  Tensor x, weight, targets;
-  Tensor total;  ///< The result.
-  VocabularyShard shard;
-  std::vector<Split> vocabulary_splits;
+/// This rank's part of a cross entropy: some of the rows, and some of the vocabulary.
+struct LossShard {
+  /// `classes` is the input and the dimension that run over the vocabulary.
+  LossShard(OpCall& op, size_t targets_input, std::pair<size_t, size_t> classes)
+      : mesh(op.mesh()),
+        targets(contiguous(mesh, op.input(targets_input)).reshape({op.input(targets_input).size(), 1})),
+        total(op.output(0, DType::f32)),
+        shard{op.input_range(classes.first, classes.second).begin,
+              op.sharding().inputs[classes.first].shape[classes.second]},
+        vocabulary_splits(op.sharding().inputs[classes.first].layout.dims[classes.second]) {}
 
-  /// Emits the loss and, given the gradient of the total, the gradients of x and the weight along with it.
-  void emit(const Tensor& grad_total = {}, const Operand& grad_x = {}, Operand grad_weight = {}) const {
-    Device& device = mesh.device();
-    const Tensor losses = Tensor::empty(device, {x.rows(), 1}, DType::f32);
-    const auto chunks = static_cast<int>(std::max<int64_t>(1, ceil_div(x.rows(), chunk_rows(device))));
-    for (int chunk = 0; chunk < chunks; ++chunk, grad_weight.access = Access::accumulate) {
-      const Range rows = Split{}.piece({0, x.rows()}, chunk, chunks);
-      const Tensor logits = Tensor::empty(device, {rows.size(), weight.rows()}, x.dtype());
-      emit_gemm(mesh, "head", x.slice(rows), weight, {}, write_to(logits), {.transpose_b = true});
-      emit_kernel(mesh, "cross_entropy", &Kernels::cross_entropy,
-                  {logits, targets.slice(rows), gather_statistics(logits, targets.slice(rows)), grad_total,
-                   write_to(losses.slice(rows)), write_to(grad_total ? logits : Tensor{})},
-                  shard);
-      if (grad_x.tensor)
-        emit_gemm(mesh, "head.grad_input", logits, weight, {}, {grad_x.tensor.slice(rows), grad_x.access}, {});
-      emit_gemm(mesh, "head.grad_weight", logits, x.slice(rows), {}, grad_weight, {.transpose_a = true});
-    }
-    // Every vocabulary shard has the whole loss, but the result is partial over them, so only the first may count it.
-    const Tensor sum = Tensor::empty(device, {}, DType::f32);
-    emit_sum(mesh, losses, write_to(sum));
-    const bool counts = is_first_on(mesh, Layout{{vocabulary_splits}}.sharded());
-    emit_map(mesh, "keep_on_first", formulas::KeepIf{counts}, {sum, write_to(total)});
-  }
+  Tensor new_losses() const { return Tensor::empty(mesh.device(), targets.shape(), DType::f32); }
 
-  Tensor gather_statistics(const Tensor& logits, const Tensor& chunk_targets) const {
+  /// Of every vocabulary shard, for the logits of `rows`.
+  Tensor gather_statistics(const Tensor& logits, Range rows) const {
     const Tensor local = Tensor::empty(mesh.device(), {logits.rows(), 3}, DType::f32);
-    emit_kernel(mesh, "logit_statistics", &Kernels::logit_statistics, {logits, chunk_targets, write_to(local)}, shard);
+    emit_kernel(mesh, "logit_statistics", &Kernels::logit_statistics, {logits, targets.slice(rows), write_to(local)},
+                shard);
     Move move{local, local.shape(), Layout::replicated(2), Layout::replicated(2)};
     for (const Split& split : vocabulary_splits) {
       move.from.dims[0].push_back({split.axis});
@@ -55,7 +40,64 @@ struct ChunkedHead {
     }
     return relocate(mesh, move);
   }
+
+  void emit_rows(const Tensor& logits, Range rows, const Tensor& statistics, const Tensor& losses,
+                 const Tensor& grad_total = {}, const Tensor& grad_logits = {}) const {
+    emit_kernel(
+        mesh, "cross_entropy", &Kernels::cross_entropy,
+        {logits, targets.slice(rows), statistics, grad_total, write_to(losses.slice(rows)), write_to(grad_logits)},
+        shard);
+  }
+
+  void emit_total(const Tensor& losses) const {
+    // Every vocabulary shard has the whole loss, but the result is partial over them, so only the first may count it.
+    const Tensor sum = Tensor::empty(mesh.device(), {}, DType::f32);
+    emit_sum(mesh, losses, write_to(sum));
+    const bool counts = is_first_on(mesh, Layout{{vocabulary_splits}}.sharded());
+    emit_map(mesh, "keep_on_first", formulas::KeepIf{counts}, {sum, write_to(total)});
+  }
+
+  DeviceMesh mesh;
+  Tensor targets;
+  Tensor total;  ///< The result.
+  VocabularyShard shard;
+  std::vector<Split> vocabulary_splits;
 };
+
+/// This rank's part of a head and its loss.
+struct ChunkedHead {
+  LossShard loss;
+  Tensor x, weight;
+
+  /// Emits the loss and, given the gradient of the total, the gradients of x and the weight along with it.
+  void emit(const Tensor& grad_total = {}, const Operand& grad_x = {}, Operand grad_weight = {}) const {
+    const DeviceMesh& mesh = loss.mesh;
+    const Tensor losses = loss.new_losses();
+    const auto chunks = static_cast<int>(std::max<int64_t>(1, ceil_div(x.rows(), chunk_rows(mesh.device()))));
+    for (int chunk = 0; chunk < chunks; ++chunk, grad_weight.access = Access::accumulate) {
+      const Range rows = Split{}.piece({0, x.rows()}, chunk, chunks);
+      const Tensor logits = Tensor::empty(mesh.device(), {rows.size(), weight.rows()}, x.dtype());
+      emit_gemm(mesh, "head", x.slice(rows), weight, {}, write_to(logits), {.transpose_b = true});
+      loss.emit_rows(logits, rows, loss.gather_statistics(logits, rows), losses, grad_total,
+                     grad_total ? logits : Tensor{});
+      if (grad_x.tensor) {
+        emit_gemm(mesh, "head.grad_input", logits, weight, {}, {grad_x.tensor.slice(rows), grad_x.access}, {});
+      }
+      emit_gemm(mesh, "head.grad_weight", logits, x.slice(rows), {}, grad_weight, {.transpose_a = true});
+    }
+    loss.emit_total(losses);
+  }
+};
+
+/// x as a matrix with a row for each target.
+DTensor rows_for(std::string_view op, const DTensor& x, const DTensor& targets) {
+  check(targets.dtype() == DType::i32, "{}: targets must be i32, not {}.", op, name_of(targets.dtype()));
+  const int64_t rows = product(targets.shape());
+  check(x.ndim() > 0 && product(std::span(x.shape()).first(x.ndim() - 1)) == rows,
+        "{}: {} doesn't have one row for each of the targets {}.", op, to_string(x.shape()),
+        to_string(targets.shape()));
+  return reshape(x, {rows, x.shape().back()});
+}
 
 DTensor count_targets(const DTensor& targets) {
   OpCall op("count_targets", {"... -> "}, {targets});
@@ -68,28 +110,45 @@ DTensor count_targets(const DTensor& targets) {
 }  // namespace
 
 Loss linear_cross_entropy(const DTensor& x, const DTensor& weight, const DTensor& targets) {
-  check(targets.dtype() == DType::i32, "linear_cross_entropy: targets must be i32, not {}.", name_of(targets.dtype()));
-  check(x.ndim() > 0, "linear_cross_entropy: x must have rows, but is a scalar.");
   OpCall op("linear_cross_entropy", {.factors = "t d, v d, t -> ", .whole = "d", .weights = {1}},
-            {reshape(x, {-1, x.shape().back()}), weight, flatten(targets)});
+            {rows_for("linear_cross_entropy", x, targets), weight, flatten(targets)});
   op.common_type({0, 1});
-  const ChunkedHead head{.mesh = op.mesh(),
-                         .x = op.input(0),
-                         .weight = op.input(1),
-                         .targets = contiguous(op.mesh(), op.input(2)).reshape({op.input(2).size(), 1}),
-                         .total = op.output(0, DType::f32),
-                         .shard = {op.input_range(1, 0).begin, weight.shape()[0]},
-                         .vocabulary_splits = op.sharding().inputs[1].layout.dims[0]};
+  const ChunkedHead head{LossShard(op, 2, {1, 0}), op.input(0), op.input(1)};
   head.emit();
   // Backward needs the logits again, and gets the loss with them. It puts that in place of the forward pass's, which
   // a recording then drops as dead code if nothing has read it: a training step computes the logits once.
   const DTensor sum = op.finish([head](OpBackward& back) {
-    head.mesh.device().recorder().allocate(head.total.buffer());
+    back.mesh().device().recorder().allocate(head.loss.total.buffer());
     const Tensor& grad_total = back.grad();
     const Operand grad_x = back.into(0);
     head.emit(grad_total, grad_x, back.into(1));
   })[0];
   return {sum, count_targets(targets)};
 }
+
+Loss cross_entropy(const DTensor& logits, const DTensor& targets) {
+  OpCall op("cross_entropy", {"t v, t -> "}, {rows_for("cross_entropy", logits, targets), flatten(targets)});
+  op.common_type({0});
+  const LossShard loss(op, 1, {0, 1});
+  const Range rows{0, loss.targets.rows()};
+  const Tensor in = op.input(0), statistics = loss.gather_statistics(in, rows), losses = loss.new_losses();
+  loss.emit_rows(in, rows, statistics, losses);
+  loss.emit_total(losses);
+  const DTensor sum = op.finish([=](OpBackward& back) {
+    const Tensor grad_logits = back.scratch(0, in.dtype());
+    loss.emit_rows(in, rows, statistics, loss.new_losses(), back.grad(), grad_logits);
+    back.pass(0, grad_logits);
+  })[0];
+  return {sum, count_targets(targets)};
+}
+
+Loss mse_loss(const DTensor& prediction, const DTensor& target) {
+  check(prediction.shape() == target.shape(), "mse_loss: the prediction is {}, but the target {}.",
+        to_string(prediction.shape()), to_string(target.shape()));
+  const DTensor wide = cast(prediction, DType::f32), error = wide - cast(target, DType::f32);
+  return {sum(error * error), scalar(error.mesh(), static_cast<float>(product(error.shape())))};
+}
+
+DTensor Loss::mean() const { return sum / count; }
 
 }  // namespace weft

@@ -11,10 +11,19 @@ inline constexpr int32_t kIgnoredTarget = -100;
 struct Loss {
   DTensor sum;
   DTensor count;
+
+  /// For use outside a Trainer, which divides by the count of a whole step.
+  DTensor mean() const;
 };
 
 /// The cross entropy of the logits x weightᵀ against the i32 `targets`, one for each row of x in any shape.
 /// Logits exist a chunk of rows at a time; with the weight sharded on its rows, each rank has only its own columns.
 Loss linear_cross_entropy(const DTensor& x, const DTensor& weight, const DTensor& targets);
+
+/// The same from logits that exist already, with the classes last. They stay sharded on those if they are.
+Loss cross_entropy(const DTensor& logits, const DTensor& targets);
+
+/// The squared error of each element, in f32. The two have one shape.
+Loss mse_loss(const DTensor& prediction, const DTensor& target);
 
 }  // namespace weft

@@ -4,12 +4,18 @@
 
 #include "weft/dtensor/dtensor.h"
 
+// Norms are over the last dimension. A shorter weight normalises each head of its size.
+
 namespace weft {
 
-/// x / sqrt(mean(x²) + epsilon) * weight, over the last dimension. A shorter weight normalises each head of its size.
+/// x / sqrt(mean(x²) + epsilon) * weight
 DTensor rms_norm(const DTensor& x, const DTensor& weight, float epsilon);
+/// (x - mean) / sqrt(variance + epsilon) * weight + bias. The bias may be null.
+DTensor layer_norm(const DTensor& x, const DTensor& weight, const DTensor& bias, float epsilon);
 
-/// {rms_norm(x + branch), x + branch}, in one pass over memory.
+/// {norm(x + branch), x + branch}, in one pass over memory.
 std::array<DTensor, 2> add_rms_norm(const DTensor& x, const DTensor& branch, const DTensor& weight, float epsilon);
+std::array<DTensor, 2> add_layer_norm(const DTensor& x, const DTensor& branch, const DTensor& weight,
+                                      const DTensor& bias, float epsilon);
 
 }  // namespace weft

@@ -14,9 +14,10 @@ class CpuKernels final : public Kernels {
   void map(const Formula& formula, std::span<const View> operands) override;
   void sum(View in, View out, SumOptions options) override;
   void gemm(View a, View b, View bias, View out, GemmOptions options) override;
-  void rms_norm(View x, View residual, View weight, View total, View out, View inverse_rms,
-                NormOptions options) override;
-  void rms_norm_backward(View grad_out, View x, View weight, View inverse_rms, View grad_x, View grad_weight) override;
+  void layer_norm(View x, View residual, View weight, View bias, View total, View out, View means, View inverse_rms,
+                  NormOptions options) override;
+  void layer_norm_backward(View grad_out, View x, View weight, View means, View inverse_rms, View grad_x,
+                           View grad_weight) override;
   void rope(View x, View table, View out, RopeOptions options) override;
   void attention(View q, View k, View v, View rope_table, View out, View log_sum_exp,
                  AttentionOptions options) override;
@@ -28,6 +29,8 @@ class CpuKernels final : public Kernels {
   void cross_entropy(View logits, View targets, View statistics, View grad_loss, View losses, View grad_logits,
                      VocabularyShard shard) override;
   void random_normal(View out, RandomOptions options) override;
+  void gather(View in, View out, Strides strides) override;
+  void dropout(View x, View counter, View samples, View out, DropoutOptions options) override;
 
  private:
   Workers workers_;

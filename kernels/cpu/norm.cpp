@@ -40,10 +40,16 @@ void for_normalised_runs(Workers& workers, int64_t tasks, const View& x, const V
       });
 }
 
+/// `values` less their `mean`, in `buffer`, which they may be in already.
+const float* centre(const float* values, int64_t count, float mean, float* buffer) {
+  for_lanes(count, [&](int64_t i) { buffer[i] = values[i] - mean; });
+  return buffer;
+}
+
 }  // namespace
 
-void CpuKernels::rms_norm(View x, View residual, View weight, View total, View out, View inverse_rms,
-                          NormOptions options) {
+void CpuKernels::layer_norm(View x, View residual, View weight, View bias, View total, View out, View means,
+                            View inverse_rms, NormOptions options) {
   const auto forward = [&](int64_t /*task*/, NormBuffers buffers, const float* w, int64_t row, int64_t run,
                            Range cols) {
     const int64_t width = cols.size();
@@ -55,24 +61,34 @@ void CpuKernels::rms_norm(View x, View residual, View weight, View total, View o
       store(total, row, cols, sum);
       values = load(total, row, cols, buffers.x);
     }
+    if (means) {
+      const float mean = sum_of(width, [&](int64_t i) { return values[i]; }) / static_cast<float>(width);
+      means.row<float>(row)[run] = mean;
+      values = centre(values, width, mean, buffers.x);
+    }
     const float squares = sum_of(width, [&](int64_t i) { return values[i] * values[i]; });
     const float scale = formulas::inverse_rms(squares, width, options.epsilon);
     inverse_rms.row<float>(row)[run] = scale;
     float* const result = destination(out, row, cols, buffers.result);
     for_lanes(width, [&](int64_t i) { result[i] = formulas::rms_norm(values[i], w[i], scale); });
+    if (bias) {
+      const float* const shift = load(bias, 0, {0, width}, buffers.other);
+      for_lanes(width, [&](int64_t i) { result[i] += shift[i]; });
+    }
     store(out, row, cols, result);
   };
   for_normalised_runs(workers_, workers_.tasks_for(x.rows, x.size()), x, weight, forward);
 }
 
-void CpuKernels::rms_norm_backward(View grad_out, View x, View weight, View inverse_rms, View grad_x,
-                                   View grad_weight) {
+void CpuKernels::layer_norm_backward(View grad_out, View x, View weight, View means, View inverse_rms, View grad_x,
+                                     View grad_weight) {
   const int64_t tasks = workers_.tasks_for(x.rows, x.size());
   const View partial_sums = workers_.shared_matrix(tasks, weight.cols);
   set_to_zero(partial_sums);
   const auto backward = [&](int64_t task, NormBuffers buffers, const float* w, int64_t row, int64_t run, Range cols) {
     const int64_t width = cols.size();
-    const float* const values = load(x, row, cols, buffers.x);
+    const float* values = load(x, row, cols, buffers.x);
+    if (means) values = centre(values, width, means.row<float>(row)[run], buffers.x);
     const float* const grad = load(grad_out, row, cols, buffers.other);
     const float scale = inverse_rms.row<float>(row)[run];
     const auto share = [&](int64_t i) { return formulas::rms_norm_grad_weight(grad[i], values[i], scale); };
@@ -82,9 +98,12 @@ void CpuKernels::rms_norm_backward(View grad_out, View x, View weight, View inve
     }
     if (!grad_x) return;
     const float projection = sum_of(width, [&](int64_t i) { return share(i) * w[i]; }) / static_cast<float>(width);
+    const float drift =
+        means ? sum_of(width, [&](int64_t i) { return grad[i] * w[i]; }) / static_cast<float>(width) : 0.0F;
     float* const result = destination(grad_x, row, cols, buffers.result);
-    for_lanes(width,
-              [&](int64_t i) { result[i] = formulas::rms_norm_grad_x(grad[i], values[i], w[i], scale, projection); });
+    for_lanes(width, [&](int64_t i) {
+      result[i] = formulas::rms_norm_grad_x(grad[i], values[i], w[i], scale, projection, drift);
+    });
     store(grad_x, row, cols, result);
   };
   for_normalised_runs(workers_, tasks, x, weight, backward);

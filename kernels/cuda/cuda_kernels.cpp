@@ -27,13 +27,14 @@ class CudaKernels final : public Kernels {
     cuda::gemm(queue(), a, b, bias, out, options);
   }
 
-  void rms_norm(View x, View residual, View weight, View total, View out, View inverse_rms,
-                NormOptions options) override {
-    cuda::rms_norm(queue(), x, residual, weight, total, out, inverse_rms, options);
+  void layer_norm(View x, View residual, View weight, View bias, View total, View out, View means, View inverse_rms,
+                  NormOptions options) override {
+    cuda::layer_norm(queue(), x, residual, weight, bias, total, out, means, inverse_rms, options);
   }
 
-  void rms_norm_backward(View grad_out, View x, View weight, View inverse_rms, View grad_x, View grad_weight) override {
-    cuda::rms_norm_backward(queue(), grad_out, x, weight, inverse_rms, grad_x, grad_weight);
+  void layer_norm_backward(View grad_out, View x, View weight, View means, View inverse_rms, View grad_x,
+                           View grad_weight) override {
+    cuda::layer_norm_backward(queue(), grad_out, x, weight, means, inverse_rms, grad_x, grad_weight);
   }
 
   void rope(View x, View table, View out, RopeOptions options) override { cuda::rope(queue(), x, table, out, options); }
@@ -76,6 +77,12 @@ class CudaKernels final : public Kernels {
   }
 
   void random_normal(View out, RandomOptions options) override { cuda::random_normal(queue(), out, options); }
+
+  void gather(View in, View out, Strides strides) override { cuda::gather(queue(), in, out, strides); }
+
+  void dropout(View x, View counter, View samples, View out, DropoutOptions options) override {
+    cuda::dropout(queue(), x, counter, samples, out, options);
+  }
 
  private:
   cuda::Queue queue() { return cuda::Queue(workspace_); }

@@ -10,10 +10,10 @@ namespace weft::cuda {
 void map(Queue queue, const Formula& formula, std::span<const View> operands);
 void sum(Queue queue, View in, View out, SumOptions options);
 void gemm(Queue queue, View a, View b, View bias, View out, GemmOptions options);
-void rms_norm(Queue queue, View x, View residual, View weight, View total, View out, View inverse_rms,
-              NormOptions options);
-void rms_norm_backward(Queue queue, View grad_out, View x, View weight, View inverse_rms, View grad_x,
-                       View grad_weight);
+void layer_norm(Queue queue, View x, View residual, View weight, View bias, View total, View out, View means,
+                View inverse_rms, NormOptions options);
+void layer_norm_backward(Queue queue, View grad_out, View x, View weight, View means, View inverse_rms, View grad_x,
+                         View grad_weight);
 void rope(Queue queue, View x, View table, View out, RopeOptions options);
 void embedding(Queue queue, View ids, View table, View out, VocabularyShard shard);
 void embedding_backward(Queue queue, View grad_out, View ids, View grad_table, VocabularyShard shard);
@@ -21,6 +21,8 @@ void logit_statistics(Queue queue, View logits, View targets, View statistics, V
 void cross_entropy(Queue queue, View logits, View targets, View statistics, View grad_loss, View losses,
                    View grad_logits, VocabularyShard shard);
 void random_normal(Queue queue, View out, RandomOptions options);
+void gather(Queue queue, View in, View out, const Strides& strides);
+void dropout(Queue queue, View x, View counter, View samples, View out, const DropoutOptions& options);
 
 constexpr int kMaxHeadDim = 256;
 constexpr int kMaxSeq = 1 << 29;  ///< Sums of a few positions fit an int.

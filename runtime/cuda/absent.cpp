@@ -1,3 +1,4 @@
+#include "weft/runtime/custom_kernel.h"
 #include "weft/runtime/device.h"
 #include "weft/runtime/error.h"
 
@@ -8,5 +9,7 @@ int gpu_count() { return 0; }
 std::shared_ptr<Device> make_cuda_device(int /*index*/) {
   fail("no GPU: weft was built without CUDA. Use --device cpu, or rebuild where nvcc and NCCL are installed.");
 }
+
+CUstream_st* compute_stream(Device& /*device*/) { fail("a CPU device has no CUDA stream."); }
 
 }  // namespace weft

@@ -4,6 +4,7 @@
 
 #include <thread>
 
+#include "weft/runtime/custom_kernel.h"
 #include "weft/runtime/error.h"
 #include "weft/runtime/program.h"
 
@@ -114,5 +115,7 @@ std::shared_ptr<Device> make_cuda_device(int index) {
   check_cuda(cudaSetDevice(index), "choosing a GPU");
   return std::make_shared<CudaDevice>(index);
 }
+
+CUstream_st* compute_stream(Device& device) { return CudaDevice::from(device).stream(); }
 
 }  // namespace weft

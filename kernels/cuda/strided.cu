@@ -1,0 +1,51 @@
+// The kernels that see more than two dimensions, through Strides.
+
+#include "weft/kernels/cuda/grids.cuh"
+#include "weft/kernels/cuda/launchers.h"
+#include "weft/kernels/dropout_mask.h"
+
+namespace weft::cuda {
+namespace {
+
+__global__ void __launch_bounds__(kBlockThreads) gather_kernel(View in, View out, Strides strides) {
+  const Position at = pack_position(out.cols);
+  if (at.row >= out.rows) return;
+  const int64_t first = strides.row_start(at.row) + at.col * strides.col_stride;
+  const int64_t count = least<int64_t>(out.cols - at.col, kPack);
+  if (strides.col_stride == 1) {
+    return put(out, at.row, at.col, fetch({address_of(in, 0, first), 1, count, count, in.dtype}, 0, 0));
+  }
+  PackBits bits{};
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) {
+    if (i >= count) continue;
+    const int64_t index = first + i * strides.col_stride;
+    if (in.dtype == DType::bf16) {
+      bits.word[i / 2] |= uint32_t{in.row<uint16_t>(0)[index]} << (i % 2 * 16);
+    } else {
+      bits.word[i] = in.row<uint32_t>(0)[index];
+    }
+  }
+  put(out, at.row, at.col, bits);
+}
+
+__global__ void __launch_bounds__(kBlockThreads)
+    dropout_kernel(View x, View counter, View samples, View out, DropoutOptions options) {
+  const Position at = pack_position(out.cols);
+  if (at.row >= out.rows) return;
+  formulas::DropoutMask mask(options, counter, samples, at.row, at.col);
+  const Pack pack = load(x, at.row, at.col);
+  store(out, at.row, at.col, pack * make_pack([&](int i) { return at.col + i < out.cols ? mask.next() : 0.0F; }));
+}
+
+}  // namespace
+
+void gather(Queue queue, View in, View out, const Strides& strides) {
+  launch(queue, gather_kernel, pack_grid(out.rows, out.cols), in, out, strides);
+}
+
+void dropout(Queue queue, View x, View counter, View samples, View out, const DropoutOptions& options) {
+  launch(queue, dropout_kernel, pack_grid(out.rows, out.cols), x, counter, samples, out, options);
+}
+
+}  // namespace weft::cuda

@@ -1,0 +1,7 @@
+weft_test(ops
+  SOURCES arithmetic_test.cpp checker_test.cpp dropout_test.cpp shape_test.cpp transformer_test.cpp
+  LIBRARIES weft::weft)
+if(WEFT_HAS_CUDA)
+  target_sources(ops_test PRIVATE cuda_test.cpp)
+  target_link_libraries(ops_test PRIVATE weft::cudart)
+endif()
