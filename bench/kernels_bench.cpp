@@ -122,6 +122,12 @@ class CaseList {
         return mapping(formula, views);
       });
     };
+    add("memcpy", [=, &device = mesh_.device()](Operands& make) {
+      const View from = make.matrix(rows, cols), to = make.matrix(rows, cols);
+      return moving({from, to}, [=, &device](Kernels& /*kernels*/) {
+        device.copy(to.data, from.data, from.size() * size_of(from.dtype));
+      });
+    });
     add_map("copy", formulas::Identity{}, 2);
     add_map("add", formulas::Add{}, 3);
     add_map("swiglu", formulas::SwiGlu{}, 3);
