@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "mesh_benchmark.h"
+#include "slow_link.h"
 #include "weft/models/hugging_face.h"
 #include "weft/weft.h"
 
@@ -27,11 +28,12 @@ double peak_resident_memory() {
 struct Settings {
   std::string model = "small", dtype = "bf16";
   int64_t batch = 8, seq = 256, micro_batch = 0, warmup = 2, steps = 10;
-  bool keep_gathered = false, scaling = false;
+  bool keep_gathered = false, scaling = false, slow_link = false, no_async_tp = false;
 
   LlamaConfig config;
   double idle_memory = peak_resident_memory();
   std::atomic<int> ranks_in_process = 0;
+  mutable StartTimes start_times;
 
   DType compute_type() const { return dtype == "f32" ? DType::f32 : DType::bf16; }
 };
@@ -72,7 +74,9 @@ Measurement measure_step(const DeviceMesh& mesh, const Settings& settings, int64
   parallelize_llama(model, mesh, {.reshard_after_forward = !settings.keep_gathered});
   const auto loss = [&](const Batch& batch) { return model.loss(batch.tokens, batch.targets); };
   Trainer trainer(model, mesh, AdamW{.lr = 3e-4}, loss,
-                  {.dtype = settings.compute_type(), .micro_batch = settings.micro_batch});
+                  {.dtype = settings.compute_type(),
+                   .micro_batch = settings.micro_batch,
+                   .async_tp = settings.no_async_tp ? AsyncTp::never : AsyncTp::automatic});
   const Batch batch = random_batch(data_mesh(mesh), sequences, settings.seq, settings.config.vocab_size);
   const auto step = [&] { check(trainer.step(batch).updated, "a step had no finite gradient, so it skipped work."); };
   for (int64_t i = 0; i < settings.warmup; ++i) step();
@@ -103,18 +107,41 @@ Measurement measure_step(const DeviceMesh& mesh, const Settings& settings, int64
   return result;
 }
 
+/// A mesh on the same device as `mesh`, over another communicator.
+DeviceMesh rebuilt(const DeviceMesh& mesh, const MeshShape& shape, std::unique_ptr<Communicator> world) {
+  return {shape,
+          {.device = mesh.device().shared_from_this(),
+           .kernels = {std::shared_ptr<void>(), &mesh.kernels()},
+           .world = std::move(world),
+           .timeout = mesh.deadline() - Clock::now()}};
+}
+
 /// Runs the step on the ranks whose dp coordinate is below `dp`, while the rest sit out.
 Measurement measure_on_part(const DeviceMesh& whole, int dp, const Settings& settings, int64_t sequences,
                             int64_t steps) {
   const bool takes_part = whole["dp"].rank() < dp;
-  RankResources resources{.device = whole.device().shared_from_this(),
-                          .kernels = {std::shared_ptr<void>(), &whole.kernels()},
-                          .world = whole.communicator().split(takes_part, whole.rank(), whole.deadline()),
-                          .timeout = whole.deadline() - Clock::now()};
+  auto part = whole.communicator().split(takes_part, whole.rank(), whole.deadline());
   if (!takes_part) return {};
   MeshShape shape = whole.shape();
   std::ranges::find(shape, "dp", &MeshAxis::name)->size = dp;
-  return measure_step(DeviceMesh(shape, std::move(resources)), settings, sequences, steps);
+  return measure_step(rebuilt(whole, shape, std::move(part)), settings, sequences, steps);
+}
+
+/// Times the step over shared memory, then over a link that is busy for half that time, and reports the share of the
+/// link's time that the step didn't grow by.
+Measurement measure_overlap(const DeviceMesh& mesh, const Settings& settings, int64_t steps) {
+  auto owner = std::make_unique<SlowLink>(mesh.communicator(), settings.start_times);
+  SlowLink& link = *owner;
+  const DeviceMesh slowed = rebuilt(mesh, mesh.shape(), std::move(owner));
+  measure_step(slowed, settings, settings.batch, 1);
+  const double bytes = link.bytes_carried / static_cast<double>(settings.warmup + 1);
+
+  const double fast = total_over(mesh, measure_step(mesh, settings, settings.batch, steps).seconds) / mesh.size();
+  check(settings.ranks_in_process == mesh.size() && bytes > 0, "--slow-link needs two or more ranks, as threads.");
+  link.seconds_per_byte = fast / 2 / bytes;
+  const double slow = measure_step(slowed, settings, settings.batch, steps).seconds;
+  return {slow,
+          {{"no_delay_ms", 1e3 * fast}, {"link_ms", 500 * fast}, {"hidden_%", 100 * (1 - (slow - fast) / (fast / 2))}}};
 }
 
 /// Strong scaling keeps the global batch as dp grows, and weak scaling each rank's. Efficiency is relative to dp=1.
@@ -163,6 +190,9 @@ std::vector<Case> list_cases(const DeviceMesh& mesh, Settings& settings, bool ge
                          return measure_gemm(mesh, settings.compute_type(), size, iterations);
                        }});
     }
+  } else if (settings.slow_link) {
+    cases.push_back(
+        {"overlap", [=, &settings](int64_t steps) { return measure_overlap(mesh, settings, steps); }, settings.steps});
   } else if (settings.scaling) {
     check(mesh.has_axis("dp"), "--scaling needs a mesh with a dp axis.");
     check(settings.batch % data_mesh(mesh).size() == 0,
@@ -202,6 +232,8 @@ int main(int argc, char** argv) {
                                 {"--steps", &settings.steps, "Steps that are"},
                                 {"--keep-gathered", &settings.keep_gathered, "No resharding after forward"},
                                 {"--scaling", &settings.scaling, "Strong and weak scaling, up to the mesh's dp"},
+                                {"--no-async-tp", &settings.no_async_tp, "Leave tp's collectives whole"},
+                                {"--slow-link", &settings.slow_link, "How much of a slow link's time is hidden"},
                                 {"--gemm", &gemm, "The mesh's GEMM rate instead"}},
                     .cases = [&](const weft::DeviceMesh& mesh) { return list_cases(mesh, settings, gemm); },
                     .context = [&] { return read_model(settings); }});

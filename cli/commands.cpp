@@ -87,7 +87,7 @@ void add_model_and_data(CLI::App& command, TrainOptions& options) {
 }
 
 void add_parallelism(CLI::App& command, TrainOptions& options) {
-  command.add_option("--mesh", options.mesh, "Such as dp=2,tp=2, with the axes replicate (DDP), dp (FSDP) and tp");
+  command.add_option("--mesh", options.mesh, "Such as dp=2,tp=2, with the axes pp, replicate (DDP), dp (FSDP) and tp");
   add_choice<DeviceKind>(command, "--device", options.device, {{"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}},
                          "Where to compute (cuda if there is a GPU)");
   add_dtype(command, options.dtype, "The compute type (bf16 on cuda, f32 on cpu)");
@@ -98,6 +98,16 @@ void add_parallelism(CLI::App& command, TrainOptions& options) {
                         "Activations to compute again in backward (none)");
   command.add_flag("--no-reshard", options.no_reshard, "Keep gathered weights from forward to backward");
   command.add_flag("--reduce-once", options.reduce_once, "Reduce gradients once a step, not after each micro-batch");
+  add_choice<AsyncTp>(command, "--async-tp", options.async_tp,
+                      {{"auto", AsyncTp::automatic}, {"on", AsyncTp::always}, {"off", AsyncTp::never}},
+                      "Overlap tp's collectives with their GEMMs, piece by piece (auto)");
+  add_choice<PipelineSchedule>(
+      command, "--pipeline", options.pipeline,
+      {{"1f1b", PipelineSchedule::one_forward_one_backward}, {"gpipe", PipelineSchedule::gpipe}},
+      "The order of micro-batches over pp (1f1b)");
+  command.add_option("--cuts", options.cuts, "Where each later stage begins, such as layers.4 (balanced by cost)")
+      ->type_name("MODULE")
+      ->take_all();
   add_integer(command, "--threads", options.kernels.threads, 1, 1024,
               "CPU threads for each rank (the cores, shared out)");
   add_choice<LinearKernels>(

@@ -19,11 +19,11 @@ constexpr double kFreshLearningRate = 6e-4, kFineTuningLearningRate = 2e-5;
 
 /// Whatever order they were typed in, the axes that communicate most are innermost, so they join the closest ranks.
 MeshShape resolve_mesh(const std::string& text) {
-  MeshShape shape{{"replicate"}, {"dp"}, {"tp"}};
+  MeshShape shape{{"pp"}, {"replicate"}, {"dp"}, {"tp"}};
   for (const MeshAxis& axis : text.empty() ? MeshShape{} : parse_mesh_shape(text)) {
-    if (axis.name == "pp" && axis.size == 1) continue;
     const auto known = std::ranges::find(shape, axis.name, &MeshAxis::name);
-    check(known != shape.end(), "--mesh has the axis \"{}\", but weft train knows replicate (DDP), dp (FSDP) and tp.",
+    check(known != shape.end(),
+          "--mesh has the axis \"{}\", but weft train knows pp (pipeline), replicate (DDP), dp (FSDP) and tp.",
           axis.name);
     known->size = axis.size;
   }
@@ -69,7 +69,10 @@ std::optional<TokenStream> open_data(const RunSetup& setup, const char* option, 
 
 Llama& spread(Llama& model, const RunSetup& setup, const DeviceMesh& mesh, bool initialize) {
   parallelize_llama(model, mesh,
-                    {.recompute = setup.options.recompute, .reshard_after_forward = !setup.options.no_reshard});
+                    {.recompute = setup.options.recompute,
+                     .reshard_after_forward = !setup.options.no_reshard,
+                     .schedule = setup.options.pipeline,
+                     .cuts = setup.options.cuts});
   materialize(model, mesh, {.dtype = setup.dtype, .seed = setup.options.seed, .initialize = initialize});
   return model;
 }
@@ -110,7 +113,8 @@ RankTrainer::RankTrainer(const RunSetup& setup, const DeviceMesh& mesh, const st
               {.dtype = setup.dtype,
                .optimizer = {.clip = setup.options.clip > 0 ? setup.options.clip : INFINITY},
                .micro_batch = setup.options.micro_batch,
-               .reduce_every_micro_batch = !setup.options.reduce_once}) {
+               .reduce_every_micro_batch = !setup.options.reduce_once,
+               .async_tp = setup.options.async_tp}) {
   if (checkpoint) {
     StateDict state = trainer.state_dict();
     state.erase("dropout_counter");  // A Llama has no dropout, so a checkpoint need not have it.

@@ -6,6 +6,8 @@
 
 #include "weft/mesh/launch.h"
 #include "weft/nn/recompute.h"
+#include "weft/pipeline/stages.h"
+#include "weft/tp/overlap.h"
 #include "weft/train/schedule.h"
 
 namespace weft::cli {
@@ -29,6 +31,9 @@ struct TrainOptions {
   Recompute recompute = Recompute::none;
   bool no_reshard = false;
   bool reduce_once = false;
+  AsyncTp async_tp = AsyncTp::automatic;
+  PipelineSchedule pipeline = PipelineSchedule::one_forward_one_backward;
+  std::vector<std::string> cuts;
   double timeout = 600;
 
   std::optional<double> lr;

@@ -17,7 +17,7 @@ void emit_gemm(const DeviceMesh& mesh, const char* name, const Tensor& a, const 
   if (!out.tensor) return;
   const int64_t depth = options.transpose_a ? a.rows() : a.cols();
   const double flops = 2.0 * static_cast<double>(out.tensor.size()) * static_cast<double>(depth);
-  emit_kernel(mesh, {name, flops}, &Kernels::gemm, {a, b, bias, out}, options);
+  emit_kernel(mesh, {name, flops, !options.transpose_a}, &Kernels::gemm, {a, b, bias, out}, options);
 }
 
 void emit_sum(const DeviceMesh& mesh, const Tensor& in, const Operand& out, SumOptions options) {

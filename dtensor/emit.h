@@ -13,12 +13,14 @@
 
 namespace weft {
 
-/// What an instruction is called, and for a matrix product its arithmetic.
+/// What an instruction is called, and for a matrix product what its Action says of it.
 struct KernelLabel {
-  KernelLabel(const char* name, std::optional<double> flops = {}) : name(name), flops(flops) {}
+  KernelLabel(const char* name, std::optional<double> flops = {}, bool by_rows = false)
+      : name(name), flops(flops), by_rows(by_rows) {}
 
   const char* name;
   std::optional<double> flops;
+  bool by_rows;
 };
 
 /// Emits kernel(views of `operands`..., options...).
@@ -30,7 +32,8 @@ void emit_kernel(const DeviceMesh& mesh, KernelLabel label, void (Kernels::*kern
       (kernels.*kernel)(views[i]..., options...);
     }(std::make_index_sequence<sizeof...(Parameters) - sizeof...(Options)>{});
   };
-  mesh.device().recorder().emit({.name = label.name, .run = run, .flops = label.flops}, operands);
+  mesh.device().recorder().emit({.name = label.name, .run = run, .flops = label.flops, .by_rows = label.by_rows},
+                                operands);
 }
 
 void emit_map(const DeviceMesh& mesh, const char* name, const Formula& formula, const std::vector<Operand>& operands);

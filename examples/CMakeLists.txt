@@ -7,3 +7,4 @@ endfunction()
 
 weft_example(fsdp_tp)
 weft_example(own_communicator)
+weft_example(pipeline)

@@ -79,6 +79,31 @@ bool is_in_place(const TensorTransfer& transfer) {
 
 }  // namespace
 
+Action collective_action(const DeviceMesh& mesh, Collective collective) {
+  const auto runs = std::make_shared<Runs>(mesh, collective);
+  if (mesh.size() == 1) {
+    const auto copy = [runs](std::span<const View> views) {
+      runs->start(views);
+      runs->wait();
+    };
+    return {.name = "copy", .run = copy};
+  }
+  std::string axes;
+  for (const MeshAxis& axis : mesh.shape()) axes += (axes.empty() ? "" : ",") + axis.name;
+  Action action{.name = fmt::format("{}({})", name_of(collective.kind), axes),
+                .run = [runs](std::span<const View> views) { runs->start(views); },
+                .wait = [runs] { runs->wait(); },
+                .lane = &mesh.communicator(),
+                .abandon = [runs] { runs->abandon(); }};
+  if (is_point_to_point(collective.kind)) {
+    action.message = Message{collective.kind == Collective::Kind::send, collective.peer};
+  } else {
+    action.signature = describe(collective);
+  }
+  action.detail = CollectiveCall{mesh, std::move(collective)};
+  return action;
+}
+
 void emit_collective(const DeviceMesh& mesh, Collective::Kind kind, std::span<const TensorTransfer> transfers,
                      int peer) {
   Recorder& recorder = mesh.device().recorder();
@@ -91,26 +116,7 @@ void emit_collective(const DeviceMesh& mesh, Collective::Kind kind, std::span<co
   check_tensors(mesh, collective, transfers);
   if (mesh.size() == 1 && std::ranges::all_of(transfers, is_in_place)) return;
 
-  std::string signature = is_point_to_point(kind) ? "" : describe(collective);
-  const auto runs = std::make_shared<Runs>(mesh, std::move(collective));
-  if (mesh.size() == 1) {
-    const auto copy = [runs](std::span<const View> views) {
-      runs->start(views);
-      runs->wait();
-    };
-    return recorder.emit({.name = "copy", .run = copy}, operands);
-  }
-  std::string axes;
-  for (const MeshAxis& axis : mesh.shape()) axes += (axes.empty() ? "" : ",") + axis.name;
-  recorder.emit({.name = fmt::format("{}({})", name_of(kind), axes),
-                 .run = [runs](std::span<const View> views) { runs->start(views); },
-                 .wait = [runs] { runs->wait(); },
-                 .lane = &mesh.communicator(),
-                 .abandon = [runs] { runs->abandon(); },
-                 .signature = std::move(signature),
-                 .message = is_point_to_point(kind) ? std::optional(Message{kind == Collective::Kind::send, peer})
-                                                    : std::nullopt},
-                operands);
+  recorder.emit(collective_action(mesh, std::move(collective)), operands);
 }
 
 }  // namespace weft

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "weft/mesh/device_mesh.h"
+#include "weft/runtime/program.h"
 #include "weft/runtime/tensor.h"
 
 namespace weft {
@@ -15,6 +16,15 @@ struct TensorTransfer {
   Tensor output;
   std::vector<int64_t> counts;
 };
+
+/// The Action::detail of a collective.
+struct CollectiveCall {
+  DeviceMesh mesh;
+  Collective collective;
+};
+
+/// For edits of a program. Its operands are each transfer's input and output in turn.
+Action collective_action(const DeviceMesh& mesh, Collective collective);
 
 /// Emits one collective over the ranks of `mesh`, as an instruction named like "all_gather(dp)" and labelled with the
 /// recorder's scope. Outside a recording it has finished on return. On one rank it is only a copy, if that.

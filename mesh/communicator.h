@@ -70,6 +70,9 @@ class Communicator {
   /// Called by every rank: a communicator over those that gave the same `color`, ordered by `key`.
   virtual std::unique_ptr<Communicator> split(int color, int key, Deadline deadline) = 0;
 
+  /// False if the rank's own thread does the copying, so that there is nothing to gain by cutting work up to hide it.
+  virtual bool runs_beside_compute() const { return true; }
+
   /// For an error between a start and its wait, before unwinding frees anything: once this returns, nobody touches
   /// the buffers of the collectives in flight. The communicator is then of no further use.
   virtual void abandon() noexcept {}

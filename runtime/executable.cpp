@@ -11,10 +11,11 @@ constexpr std::byte kNanInEveryType{0xff};
 
 }  // namespace
 
-Executable::Executable(Device& device, Program program)
+Executable::Executable(Device& device, Program program, const std::function<void(Program&)>& edit)
     : device_(device.shared_from_this()), program_(std::move(program)) {
   remove_dead_code(program_);
   prefetch(program_);
+  if (edit) edit(program_);
   defer(program_);
   plan_ = plan_memory(program_);
 }

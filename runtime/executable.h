@@ -13,7 +13,8 @@ namespace weft {
 /// A recorded program, optimised and planned, that replays without allocating.
 class Executable {
  public:
-  Executable(Device& device, Program program);
+  /// `edit` is a pass of the caller's own. It sees the program with its prefetches in place.
+  Executable(Device& device, Program program, const std::function<void(Program&)>& edit = {});
   Executable(const Executable&) = delete;
   Executable& operator=(const Executable&) = delete;
 

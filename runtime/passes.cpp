@@ -4,6 +4,7 @@
 #include <deque>
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 
 namespace weft {
 namespace {
@@ -24,6 +25,12 @@ bool conflict(const Instruction& a, const Instruction& b) {
              return x.allocation == y.allocation && (x.access != Access::read || y.access != Access::read);
            });
   });
+}
+
+bool is_between_temporaries(const Instruction& instruction) {
+  return instruction.context.overlap == Overlap::none && !instruction.action.message &&
+         std::ranges::all_of(instruction.uses,
+                             [](const Use& use) { return use.allocation && use.allocation->in_arena(); });
 }
 
 /// Deferred batches that have begun and not finished, oldest first.
@@ -90,12 +97,16 @@ void prefetch(Program& program) {
   std::unordered_map<const void*, size_t> lane_free_at;
   for (size_t i = 0; i < program.size(); ++i) {
     Instruction& instruction = program[i];
-    if (instruction.context.overlap != Overlap::prefetch || !instruction.asynchronous()) continue;
-    size_t& earliest = lane_free_at[instruction.action.lane];
+    const Overlap overlap = instruction.context.overlap;
+    if (!instruction.asynchronous() || (overlap != Overlap::prefetch && !is_between_temporaries(instruction))) continue;
+    const size_t earliest =
+        overlap == Overlap::prefetch ? std::exchange(lane_free_at[instruction.action.lane], i + 1) : 0;
     size_t place = i;
     while (place > earliest && !conflict(program[place - 1], instruction)) --place;
-    if (place < i) starts_before[place].push_back(split_off_start(instruction));
-    earliest = i + 1;
+    const bool passes_a_product =
+        std::any_of(&program[place], &instruction, [](const Instruction& passed) { return passed.action.flops; });
+    if (overlap == Overlap::prefetch ? place < i : passes_a_product)
+      starts_before[place].push_back(split_off_start(instruction));
   }
   Program output;
   for (size_t i = 0; i < program.size(); ++i) {

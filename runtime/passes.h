@@ -10,7 +10,9 @@ namespace weft {
 /// Drops the instructions whose only effect is on arena memory that nothing reads.
 void remove_dead_code(Program& program);
 
-/// Starts each Overlap::prefetch collective as soon as the one before it in its lane has finished.
+/// Starts each Overlap::prefetch collective as soon as the one before it in its lane has finished, and any other
+/// between temporaries ahead of the matrix products that it needn't wait for, as an input gradient's before the
+/// weight's.
 void prefetch(Program& program);
 
 /// Lets each batch of Overlap::defer instructions run behind the work that follows it: the batch moves on by one

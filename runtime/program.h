@@ -1,5 +1,6 @@
 #pragma once
 
+#include <any>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -45,6 +46,10 @@ struct Action {
   std::optional<Message> message;
   /// Set for matrix products, even where this rank's share is empty.
   std::optional<double> flops;
+  /// Whether it may be run on any range of the rows of its first operand and its last, together.
+  bool by_rows = false;
+  /// Whatever its maker wants to tell an edit of the program.
+  std::any detail;
 };
 
 /// Where an instruction stands in the model, and how freely it may move.

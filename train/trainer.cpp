@@ -113,8 +113,9 @@ std::vector<Trainer::Segment> Trainer::record(const Batch& batch, bool training)
   std::vector<Segment> segments;
   const auto add = [&](std::string name, const std::vector<Batch>& inputs, const std::function<void()>& body) {
     Device& device = mesh_.device();
+    const auto edit = [&](Program& program) { overlap_collectives_with_gemms(program, options_.async_tp); };
     segments.push_back(
-        {std::move(name), inputs, 1, std::make_unique<Executable>(device, device.recorder().record(body))});
+        {std::move(name), inputs, 1, std::make_unique<Executable>(device, device.recorder().record(body), edit)});
   };
   const PassSchedule* schedule = model_.schedule();
   const std::vector<int64_t> sizes =

@@ -9,6 +9,7 @@
 #include "weft/dtensor/ops/loss.h"
 #include "weft/nn/module.h"
 #include "weft/runtime/executable.h"
+#include "weft/tp/overlap.h"
 #include "weft/train/micro_batches.h"
 #include "weft/train/optimizer.h"
 
@@ -28,6 +29,7 @@ struct TrainerOptions {
   int64_t micro_batch = 0;
   /// Otherwise gradients are reduced once a step, and each rank keeps unsharded ones until then.
   bool reduce_every_micro_batch = true;
+  AsyncTp async_tp = AsyncTp::automatic;
   /// A debugging aid: see Executable::bind.
   bool poison_memory = false;
 };

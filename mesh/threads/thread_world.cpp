@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "weft/mesh/threads/post.h"
+#include "weft/runtime/device.h"
 #include "weft/runtime/error.h"
 #include "weft/runtime/scope_exit.h"
 
@@ -48,6 +49,7 @@ class ThreadCommunicator final : public Communicator {
 
   ~ThreadCommunicator() override { abandon(); }
 
+  bool runs_beside_compute() const override { return device_.kind() != DeviceKind::cpu; }
   int rank() const override { return rank_; }
   int size() const override { return static_cast<int>(group_->members.size()); }
 

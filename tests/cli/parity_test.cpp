@@ -77,6 +77,9 @@ TEST_P(Transformers, AgreesOnTp2) { expect_llama_to_agree_on("tp=2"); }
 TEST_P(Transformers, AgreesOnDp2Tp2) { expect_llama_to_agree_on("dp=2,tp=2"); }
 TEST_P(Transformers, AgreesOnDp4Tp2) { expect_llama_to_agree_on("dp=4,tp=2"); }
 
+TEST_P(Transformers, AgreesOnPp2) { expect_llama_to_agree_on("pp=2"); }
+TEST_P(Transformers, AgreesOnPp2Dp2Tp2) { expect_family_to_agree("qwen2", "--mesh pp=2,dp=2,tp=2 --async-tp on"); }
+
 TEST_P(Transformers, AgreesWithReplicasAccumulationAndRecompute) {
   expect_family_to_agree("llama", "--mesh replicate=2 --micro-batch 1 --recompute block");
 }

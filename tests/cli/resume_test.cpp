@@ -58,7 +58,8 @@ TEST_F(Resume, TheSameMeshGoesOnBitForBitEvenFromStepZero) {
 
 TEST_F(Resume, AnyMeshGoesOnWithTheSameSamples) {
   ASSERT_TRUE(succeeds(job("whole", "--mesh dp=1 --steps 12")));
-  for (const char* part : {"dp=2,tp=2 --steps 3", "dp=3 --steps 5", "replicate=2,tp=3 --steps 8", "dp=1 --steps 12"}) {
+  for (const char* part : {"dp=2,tp=2 --steps 3", "dp=3 --steps 5", "pp=2,dp=2 --steps 7", "replicate=2,tp=3 --steps 8",
+                           "dp=1 --steps 12"}) {
     ASSERT_TRUE(succeeds(job("parts", "--mesh ") + part));
   }
   EXPECT_THAT(logged("parts", "loss"), Pointwise(DoubleNear(2e-5), logged("whole", "loss")));

@@ -44,6 +44,7 @@ LlamaRun draw_run(Draws& draws, const MeshShape& mesh) {
               .schedule = static_cast<PipelineSchedule>(draws.between(0, 1))};
   run.options.micro_batch = draws.between(0, 3);
   run.options.reduce_every_micro_batch = draws.one_in(2);
+  run.options.async_tp = draws.one_in(2) ? AsyncTp::always : AsyncTp::never;
   return run;
 }
 

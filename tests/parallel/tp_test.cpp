@@ -60,6 +60,31 @@ TEST(TensorParallelProgram, AStepMakesTheLogitsOnceAndOneGemmForQkv) {
   });
 }
 
+TEST_P(TensorParallel, CutIntoPiecesItMatchesOneDeviceOnUnevenRanks) {
+  LlamaRun run{.options = {.async_tp = AsyncTp::always, .poison_memory = true}, .batch = 1, .seq = 7};
+  run.config.layers = 1;
+  run.config.output_bias = true;
+  expect_same_as_one_device(train(run, {{"tp", 3}}, launch_options()), run);
+}
+
+TEST(TensorParallelProgram, EveryCollectiveOfABlockRunsBehindAGemm) {
+  launch({{"dp", 2}, {"tp", 2}}, {.device = DeviceKind::cpu}, [](const DeviceMesh& mesh) {
+    LlamaRank rank({.options = {.async_tp = AsyncTp::always}}, mesh);
+    std::map<const Allocation*, bool> has_met_a_gemm;
+    int hidden = 0;
+    for (const Instruction& instruction : rank.trainer.segments(rank.batch(0))[0].executable->program()) {
+      for (auto& entry : has_met_a_gemm) entry.second |= instruction.action.flops.has_value();
+      if (!instruction.action.name.ends_with("(tp)") || !instruction.context.scope.starts_with("layers.1.")) continue;
+      bool& met = has_met_a_gemm[instruction.uses[1].allocation.get()];
+      if (instruction.phase != Instruction::Phase::wait) met = false;
+      if (instruction.phase == Instruction::Phase::start) continue;
+      EXPECT_TRUE(met) << instruction.action.name << " in " << instruction.context.scope;
+      ++hidden;
+    }
+    EXPECT_EQ(hidden, 10);
+  });
+}
+
 TEST(TensorParallelErrors, BadPlansAreNamed) {
   launch({{"dp", 1}, {"tp", 2}}, {.device = DeviceKind::cpu}, [](const DeviceMesh& mesh) {
     const auto refused = [&](const ParallelPlan& plan, std::initializer_list<std::string_view> phrases) {
