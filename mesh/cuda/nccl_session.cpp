@@ -94,11 +94,13 @@ void NcclSession::issue_postponed() {
 void NcclSession::watch(std::chrono::duration<double> waited) {
   std::ranges::for_each(communicators_, in_progress);  // Throws if NCCL has met an error in the background.
   if (awaited_ == nullptr) {
-    check(waited < timeout_,
-          "rank {} timed out waiting for its GPU, most likely in a collective that a peer never joined. If ranks are "
-          "only slow, raise the timeout.",
-          rank_);
-    return;
+    if (waited < timeout_) return;
+    // A graph doesn't say how far it has got, and a peer may have returned with all its work done.
+    int peer = 0;
+    while (peer < job_->size() && !job_->has_returned(peer)) ++peer;
+    fail("rank {} timed out waiting for its GPU, most likely in a collective that a peer never joined. {}", rank_,
+         peer < job_->size() ? fmt::format("Check why rank {} has returned: it may have run fewer steps.", peer)
+                             : "If ranks are only slow, raise the timeout.");
   }
   const auto& [ranks, what, together] = *awaited_;
   const auto returned = [&](int peer) { return job_->has_returned(peer); };

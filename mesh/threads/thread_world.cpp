@@ -4,6 +4,7 @@
 #include <deque>
 #include <map>
 #include <numeric>
+#include <thread>
 
 #include "weft/mesh/threads/post.h"
 #include "weft/runtime/device.h"
@@ -252,6 +253,7 @@ class ThreadCommunicator final : public Communicator {
     const Deadline end_of_spin = Deadline::clock::now() + std::chrono::microseconds(hub_.spin ? 500 : 0);
     while (Deadline::clock::now() < end_of_spin) {
       if (job_.wakeups(self()) != wakeups_seen) return;
+      std::this_thread::yield();  // On a busy host the peer may be queued for this very core.
     }
     job_.sleep(self(), wakeups_seen, deadline);
   }

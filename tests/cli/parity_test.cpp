@@ -25,8 +25,9 @@ JsonField expected_of(const std::string& model) {
 
 class Transformers : public DeviceTest {
  protected:
-  /// Emulated CUDA kernels are thousands of times slower than real ones. Two steps still take in an update.
-  static size_t steps() { return WEFT_CUDA_EMULATED && GetParam().device == DeviceKind::cuda ? 2 : kFixtureSteps; }
+  /// Emulated CUDA kernels are thousands of times slower than real ones. Three steps take in a plain run, a
+  /// graph's capture and its replay.
+  static size_t steps() { return WEFT_CUDA_EMULATED && GetParam().device == DeviceKind::cuda ? 3 : kFixtureSteps; }
 
   static std::string backend() {
     if (GetParam().device == DeviceKind::cpu) return "--device cpu";

@@ -77,6 +77,15 @@ TEST_P(Communicators, ARankThatReturnsEarlyIsNamed) {
   }));
 }
 
+TEST_P(Communicators, ARankThatReplaysFewerStepsIsNamed) {
+  const auto body = [](const DeviceMesh& mesh) {
+    const Tensor tensor = tensor_of(mesh, Floats(8));
+    Executable step(mesh.device(), mesh.device().recorder().record([&] { all_reduce(mesh, tensor); }));
+    for (int i = 0; i < 4 - mesh.rank(); ++i) step.run();
+  };
+  EXPECT_TRUE(fails_with({"rank 1 has returned"}, [&] { run(2, body, Seconds(2)); }));
+}
+
 /// Calls `stalled` on rank 0 while rank 1 sits still, until that throws.
 void while_the_peer_stalls(const DeviceMesh& mesh, std::latch& thrown, const std::function<void()>& stalled) {
   if (mesh.rank() == 1) return thrown.wait();
