@@ -1,5 +1,6 @@
 #include "weft/runtime/host.h"
 
+#include <fmt/core.h>
 #include <sched.h>
 
 #include <algorithm>
@@ -30,8 +31,9 @@ std::vector<std::string> control_groups(const std::string& root, const std::stri
   std::ifstream file(root + "/proc/self/cgroup");
   for (std::string id, controllers, path;
        getline(file, id, ':') && getline(file, controllers, ':') && getline(file, path);) {
-    if (!controllers.empty() && ("," + controllers + ",").find("," + controller + ",") == std::string::npos) continue;
-    const std::string mount = root + "/sys/fs/cgroup/" + controllers;
+    if (!controllers.empty() && fmt::format(",{},", controllers).find("," + controller + ",") == std::string::npos)
+      continue;
+    const std::string mount = fmt::format("{}/sys/fs/cgroup/{}", root, controllers);
     for (path += '/'; !path.empty(); path.pop_back()) {
       if (path.back() == '/') folders.push_back(mount + path);
     }

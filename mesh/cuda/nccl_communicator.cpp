@@ -87,7 +87,7 @@ class NcclCommunicator final : public Communicator {
         if (all[rank].color == color) fellows.push_back(rank);
       }
       const int nccl_color = fellows.size() == 1 ? NCCL_SPLIT_NOCOLOR : fellows.front();
-      std::ranges::stable_sort(fellows, {}, [&](int rank) { return all[rank].key; });
+      std::ranges::sort(fellows, {}, [&](int rank) { return std::pair(all[rank].key, rank); });
       for (int& fellow : fellows) fellow = members_[fellow];
       session_->awaiting({peers(), describe(meeting), false}, [&] {
         ncclComm_t child = session_->split(handle_, nccl_color, key);

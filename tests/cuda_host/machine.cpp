@@ -61,7 +61,7 @@ bool Machine::run_until(const std::function<bool()>& done) {
   favour_ = random();
   for (int fruitless_rounds = 0; !done();) {
     if (one_in(32)) favour_ = random();
-    std::ranges::stable_sort(ready_, {}, [&](const auto& task) { return scramble(favour_ + task->lane); });
+    std::ranges::sort(ready_, {}, [&](const auto& task) { return scramble(favour_ + task->lane); });
     const auto finished = std::ranges::find_if(ready_, [](const auto& task) { return task->step(); });
     if (finished == ready_.end()) {
       // A task that is stuck may still have freed one that was tried before it.
@@ -69,7 +69,7 @@ bool Machine::run_until(const std::function<bool()>& done) {
       continue;
     }
     fruitless_rounds = 0;
-    const std::shared_ptr<Task> task = *finished;
+    const std::shared_ptr<Task> task = std::move(*finished);
     ready_.erase(finished);
     task->step = nullptr;
     for (const auto& follower : task->followers) {

@@ -48,7 +48,9 @@ class DeviceTest : public ::testing::TestWithParam<Backend> {
 }  // namespace weft::testing
 
 /// Declares `Suite`, for use with TEST_P, and instantiates it on every back end.
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name to declare.
 #define WEFT_DEVICE_SUITE(Suite)                                                     \
   using Suite = ::weft::testing::DeviceTest;                                         \
   INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(::weft::testing::kBackends), \
                            ::testing::PrintToStringParamName())
+// NOLINTEND(bugprone-macro-parentheses)
