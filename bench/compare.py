@@ -3,7 +3,7 @@
 
 For each row PyTorch first tries its settings, and keeps the fastest. The two sides then alternate, and each figure is
 the median of its runs. Memory is the peak above the idle process, summed over ranks, with default settings on both
-sides. The GEMM limit is the model's matrix FLOPs at the best GEMM rate that either side reaches on this machine.
+sides. The GEMM limit is the model's matrix FLOPs at the best GEMM rate that weft, oneDNN or PyTorch reaches here.
 """
 
 import argparse
@@ -124,11 +124,11 @@ class Comparison:
         steps = ["--warmup", 3 if quick else 1, "--steps", self.args.steps or (10 if quick else 3)]
         return ["--device", self.args.device, "--dtype", row.dtype, "--batch", row.batch, "--seq", row.seq, *steps]
 
-    def run_weft(self, row: Row, *options: str) -> Json:
+    def run_weft(self, row: Row, *options: str, **variables: str) -> Json:
         launcher = [self.args.bin / "weft", "launch", "--nproc-per-node", row.ranks, "--"] if row.gloo else []
         with tempfile.NamedTemporaryFile("r") as out:
             command = [self.args.bin / "step_bench", "--model", row.model, "--mesh", row.mesh, *self.work_options(row)]
-            run_together([*launcher, *command, *options, f"--benchmark_out={out.name}"], [{}])
+            run_together([*launcher, *command, *options, f"--benchmark_out={out.name}"], [variables])
             return dict(json.load(out))
 
     def run_torch(self, row: Row, settings: Settings, shape: str = "") -> Json:
@@ -202,7 +202,11 @@ class Comparison:
             # A rank for each core shares nothing, which no threaded GEMM beats.
             row = Row("tiny", 1, 1, dtype, dp=CORES if cpu else 1)
             theirs = self.run_torch(row, ("gemm",))
-            ours = self.run_weft(row, "--gemm", "--benchmark_min_time=0.3")["benchmarks"]
+            ours = [
+                result
+                for gemm in (("own", "onednn") if cpu else ("own",))
+                for result in self.run_weft(row, "--gemm", "--benchmark_min_time=0.2", WEFT_CPU_GEMM=gemm)["benchmarks"]
+            ]
             rates[dtype] = max(result["GFLOP/s"] for result in [theirs, *ours])
         processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [os.uname().machine]
         hardware = f"{CORES} cores of {processor[0]}" if cpu else theirs["gpu"]

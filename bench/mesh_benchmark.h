@@ -33,7 +33,7 @@ struct Option {
 
 struct Suite {
   std::string description;
-  std::string mesh = "dp=2";  ///< The default of --mesh.
+  std::string mesh = "dp=2";    ///< The default of --mesh.
   std::vector<Option> options;  ///< Besides --mesh, --device, --threads, --linear, --timeout and Google Benchmark's.
   /// Called on every rank, and must list the same cases on all.
   std::function<std::vector<Case>(const DeviceMesh&)> cases;

@@ -252,7 +252,8 @@ def main() -> None:
     if rank == 0:
         hardware = torch.cuda.get_device_name() if args.device == "cuda" else ""
         print(json.dumps({**result, "torch": torch.__version__, "gpu": hardware}), flush=True)
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # Gloo's teardown sometimes aborts, which would cost a whole comparison.
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ void Cohort::leave() {
     job_->rethrow();
   } catch (const std::exception& error) {
     if (absences_.empty()) throw;
-    fail("{} Then: {}", absences_, error.what());
+    fail("{} This rank saw: {}", absences_, error.what());
   }
 }
 

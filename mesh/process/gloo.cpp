@@ -37,6 +37,7 @@ bool succeeds(const Call& call) {
 
 /// Hands sends and receives to Gloo on Gloo's own thread. That thread spins while any other is inside a connection,
 /// which costs a whole time slice whenever the two share a core.
+// NOLINTBEGIN(modernize-use-override): which functions override depends on Gloo's version.
 class Outbox final : public gloo::transport::tcp::Handler {
  public:
   struct Item {
@@ -50,7 +51,7 @@ class Outbox final : public gloo::transport::tcp::Handler {
       : device_(std::static_pointer_cast<gloo::transport::tcp::Device>(device)) {
     device_->registerDescriptor(bell_.get(), EPOLLIN, this);
   }
-  ~Outbox() override { device_->unregisterDescriptor(bell_.get(), this); }
+  ~Outbox() { device_->unregisterDescriptor(bell_.get(), this); }
 
   void add(const Item& item) {
     const std::lock_guard lock(mutex_);
@@ -66,8 +67,8 @@ class Outbox final : public gloo::transport::tcp::Handler {
   bool closed() const { return closed_; }
 
   // Gloo calls the first of these since 2025, and the second before.
-  void handleEvents(gloo::transport::tcp::Loop& /*loop*/, int /*events*/) { post(); }  // NOLINT(modernize-use-override)
-  void handleEvents(int /*events*/) { post(); }                                        // NOLINT(modernize-use-override)
+  void handleEvents(gloo::transport::tcp::Loop& /*loop*/, int /*events*/) { post(); }
+  void handleEvents(int /*events*/) { post(); }
 
  private:
   void post() {
@@ -92,6 +93,7 @@ class Outbox final : public gloo::transport::tcp::Handler {
   std::vector<Item> queued_, posting_;
   std::atomic<bool> closed_ = false;
 };
+// NOLINTEND(modernize-use-override)
 
 class GlooTransport final : public Transport {
  public:

@@ -2,9 +2,9 @@
 
 #include <poll.h>
 #include <sys/eventfd.h>
+#include <sys/resource.h>
 
 #include <cerrno>
-#include <cstring>
 #include <vector>
 
 #include "weft/mesh/process/store_protocol.h"
@@ -28,7 +28,7 @@ class StoreServer::Request {
   template <class Number>
   Number number() {
     Number value;
-    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }
 
@@ -71,6 +71,11 @@ class StoreServer::Request {
 
 StoreServer::StoreServer(const Address& address, const std::string& job)
     : prefix_(protocol::key_prefix(job)), listener_(address.listen()), stop_(eventfd(0, EFD_CLOEXEC)) {
+  // Every rank keeps a connection, and the usual soft limit is about a thousand.
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = std::max(files.rlim_cur, std::min<rlim_t>(files.rlim_max, 1 << 16));
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
   put(protocol::kJobKey, job);
   thread_ = std::thread(&StoreServer::serve, this);
 }
