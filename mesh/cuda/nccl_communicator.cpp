@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <deque>
 #include <numeric>
+#include <set>
 #include <utility>
 
 #include "weft/mesh/cuda/backends.h"
@@ -122,33 +123,26 @@ class NcclCommunicator final : public Communicator {
     return peers;
   }
 
-  void issue() {
+  /// Issues the flights that have been started, as one group, calling `before` ahead of each.
+  void issue(const std::function<void(const Collective&)>& before = nullptr) {
     session_->issue(handle_, [&] {
-      for (const Flight* flight : unissued_) call_nccl(*flight->collective, rank_, size(), handle_, stream_);
+      for (const Flight* flight : unissued_) {
+        if (before) before(*flight->collective);
+        call_nccl(*flight->collective, rank_, size(), handle_, stream_);
+      }
     });
     for (Flight* flight : unissued_) flight->done.record(stream_);
     unissued_.clear();
   }
 
-  void issue_paired() {
-    if (!device_.graphs().capturing()) compare_with_senders();
-    issue();
-  }
-
-  /// Copies `signatures` to the GPU, lets `calls` move them between ranks, and copies them back.
-  void exchange(std::vector<Signature>& signatures, const NcclSession::Awaited& awaited,
-                const std::function<void(Signature*)>& calls) {
+  /// Copies `signatures` to the GPU, and finishes all earlier work: whatever time passes from here on is a peer's.
+  std::shared_ptr<Signature> stage(const std::vector<Signature>& signatures) {
     const size_t bytes = signatures.size() * sizeof(Signature);
-    const auto memory = device_.allocate(bytes);
-    device_.upload(memory.get(), signatures.data(), bytes);
-    // With all earlier work done, whatever time passes from here on is a peer's.
+    auto slots = std::reinterpret_pointer_cast<Signature>(device_.allocate(bytes));
+    device_.upload(slots.get(), signatures.data(), bytes);
     fence_.order(stream_, device_.stream());
     device_.synchronize();
-    session_->awaiting(awaited, [&] {
-      session_->issue(handle_, [&] { calls(reinterpret_cast<Signature*>(memory.get())); });
-      fence_.order(stream_, device_.stream());
-      device_.download(signatures.data(), memory.get(), bytes);
-    });
+    return slots;
   }
 
   void check_match(const Signature& theirs, int peer, const Signature& mine) const {
@@ -158,32 +152,69 @@ class NcclCommunicator final : public Communicator {
 
   std::vector<Signature> compare_with_all(const Collective& collective, const Signature& mine) {
     std::vector<Signature> all(size(), mine);
-    exchange(all, {peers(), describe(collective)}, [&](Signature* slots) {
-      check_nccl(ncclAllGather(slots + rank_, slots, sizeof(Signature), ncclUint8, handle_, stream_));
+    const auto slots = stage(all);
+    session_->awaiting({peers(), describe(collective)}, [&] {
+      session_->issue(handle_, [&] {
+        check_nccl(ncclAllGather(slots.get() + rank_, slots.get(), sizeof(Signature), ncclUint8, handle_, stream_));
+      });
+      fence_.order(stream_, device_.stream());
+      device_.download(all.data(), slots.get(), all.size() * sizeof(Signature));
     });
     for (int peer = 0; peer < size(); ++peer) check_match(all[peer], peer, mine);
     return all;
   }
 
-  void compare_with_senders() {
-    NcclSession::Awaited awaited{.what = describe(*unissued_.front()->collective), .together = false};
-    std::vector<Signature> signatures;
-    for (const Flight* flight : unissued_) {
-      signatures.emplace_back(*flight->collective);
-      const int peer = members_[flight->collective->peer];
-      if (std::ranges::count(awaited.ranks, peer) == 0) awaited.ranks.push_back(peer);
-    }
-    exchange(signatures, awaited, [&](Signature* slot) {
-      for (const Flight* flight : unissued_) {
-        const int peer = flight->collective->peer;
-        check_nccl(flight->collective->kind == Kind::send
-                       ? ncclSend(slot++, sizeof(Signature), ncclUint8, peer, handle_, stream_)
-                       : ncclRecv(slot++, sizeof(Signature), ncclUint8, peer, handle_, stream_));
-      }
+  void pass_signature(Kind kind, Signature* slot, int peer) {
+    check_nccl(kind == Kind::send ? ncclSend(slot, sizeof(Signature), ncclUint8, peer, handle_, stream_)
+                                  : ncclRecv(slot, sizeof(Signature), ncclUint8, peer, handle_, stream_));
+  }
+
+  /// NCCL connects each direction on its first use, and holds back a whole group until the peer does likewise. The two
+  /// ends may group their messages differently, so ranks connect both ways when they first meet.
+  void greet(const std::vector<int>& peers, const NcclSession::Awaited& awaited, const Signature& any) {
+    const auto slots = stage(std::vector(peers.size() + 1, any));
+    session_->awaiting(awaited, [&] {
+      session_->issue(handle_, [&] {
+        for (size_t i = 0; i < peers.size(); ++i) {
+          pass_signature(Kind::send, slots.get(), peers[i]);
+          pass_signature(Kind::receive, slots.get() + 1 + i, peers[i]);
+        }
+      });
     });
-    for (size_t i = 0; i < unissued_.size(); ++i) {
-      check_match(signatures[i], unissued_[i]->collective->peer, Signature(*unissued_[i]->collective));
+    fence_.order(stream_, device_.stream());
+  }
+
+  /// A signature travels just ahead of its message, in the same group, since a later receive may depend on an earlier
+  /// send. A mismatch can hang that group, so the host looks at the signatures while it waits.
+  void issue_paired() {
+    if (device_.graphs().capturing()) return issue();
+    NcclSession::Awaited awaited{.what = describe(*unissued_.front()->collective), .together = false};
+    std::vector<Signature> mine;
+    std::vector<int> peers, strangers;
+    for (const Flight* flight : unissued_) {
+      const int peer = peers.emplace_back(flight->collective->peer);
+      mine.emplace_back(*flight->collective);
+      if (std::ranges::count(peers, peer) == 1) awaited.ranks.push_back(members_[peer]);
+      if (greeted_.insert(peer).second) strangers.push_back(peer);
     }
+    if (!strangers.empty()) greet(strangers, awaited, mine.front());
+
+    std::vector<Signature> theirs = mine;
+    const auto slots = stage(mine);
+    const auto look = [&] { device_.download(theirs.data(), slots.get(), theirs.size() * sizeof(Signature)); };
+    const Event& done = unissued_.back()->done;
+    session_->awaiting(awaited, [&] {
+      Signature* slot = slots.get();
+      issue([&](const Collective& message) { pass_signature(message.kind, slot++, message.peer); });
+      device_.wait_until([&] {
+        look();
+        return done.reached() || !std::ranges::equal(theirs, mine, {}, &Signature::hash, &Signature::hash);
+      });
+    });
+    look();
+    session_->guarded([&] {  // It aborts before the slots are freed.
+      for (size_t i = 0; i < peers.size(); ++i) check_match(theirs[i], peers[i], mine[i]);
+    });
   }
 
   std::shared_ptr<NcclSession> session_;
@@ -194,6 +225,7 @@ class NcclCommunicator final : public Communicator {
   int rank_;
   std::deque<Flight> flights_;  ///< A ticket is an index.
   std::vector<Flight*> unissued_;
+  std::set<int> greeted_;
   Event fence_;
 };
 

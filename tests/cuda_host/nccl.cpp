@@ -49,6 +49,20 @@ void outlive_kernels(ncclComm_t communicator) {
          "ending a communicator waits for ever: a graph, or a kernel that can't finish, still uses it.");
 }
 
+/// A group is launched only once both ends of each of its sends and receives have asked for that direction.
+bool connect_peers(const Endpoint& endpoint, const std::vector<NcclCall>& calls) {
+  bool connected = true;
+  for (const NcclCall& call : calls) {
+    const bool sending = call.kind == NcclCall::Kind::send;
+    if (!sending && call.kind != NcclCall::Kind::receive) continue;
+    auto& ends = endpoint.clique
+                     ->connecting[sending ? std::pair(endpoint.rank, call.root) : std::pair(call.root, endpoint.rank)];
+    ends.insert(endpoint.rank);
+    connected &= ends.contains(call.root);
+  }
+  return connected;
+}
+
 ncclResult_t add_call(const NcclCall& call, ncclComm_t communicator, cudaStream_t stream, ncclRedOp_t op = ncclSum) {
   ncclGroupStart();
   {
@@ -159,11 +173,13 @@ ncclResult_t ncclGroupEnd() {
   const OpenGroup group = std::exchange(open_group, {});
   std::ranges::for_each(group.aborted, ncclCommDestroy);
   if (group.calls.empty()) return ncclSuccess;
-  group.communicator->in_progress = at_once([group] {
+  group.communicator->in_progress = [group] {
+    if (!connect_peers(*group.communicator->endpoint, group.calls)) return false;
     insist(submit(group.stream, make_nccl_kernel(group.communicator->endpoint, group.calls)) == cudaSuccess,
            "an NCCL kernel went to a destroyed stream or a spoiled capture.");
     group.communicator->last_kernel = group.stream->frontier;
-  });
+    return true;
+  };
   return ncclInProgress;
 }
 

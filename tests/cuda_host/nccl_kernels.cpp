@@ -81,7 +81,7 @@ void arrive(const Endpoint& endpoint, const std::shared_ptr<NcclCall>& call) {
     (sending ? clique.sends : clique.receives)[pair].push_back(call);
     if (clique.sends[pair].empty() || clique.receives[pair].empty()) return;
     const auto send = take_oldest(clique.sends[pair]), receive = take_oldest(clique.receives[pair]);
-    insist(send->count == receive->count && send->type == receive->type, "a send and its receive differ.");
+    if (send->count != receive->count || send->type != receive->type) return;  // Both hang.
     std::memcpy(receive->output, send->input, bytes_of(*send));
     send->done = receive->done = true;
     return;

@@ -38,6 +38,7 @@ struct Clique {
   int size = 0;
   std::map<int, int> gpus;  ///< Of the ranks that have joined.
   std::map<int, Split> splits;
+  std::map<std::pair<int, int>, std::set<int>> connecting;  ///< By sender and receiver, which of the two have asked.
 
   // The calls of running kernels that still lack a partner.
   std::map<int, Queue> collectives;
