@@ -85,7 +85,7 @@ class Stage:
             try:
                 while (status := process.poll()) is None:
                     if time.monotonic() > self.deadline:
-                        raise Failed(f"out of time; see {log.name}")
+                        raise Failed(f"out of time ({log.name})")
                     time.sleep(0.05)
             finally:
                 with contextlib.suppress(ProcessLookupError):
@@ -93,7 +93,7 @@ class Stage:
                 process.wait()
         if status != 0:
             last = log.read_text(errors="replace").strip().splitlines()[-1]
-            raise Failed(f"exit status {status}: {last[:120]}; see {log.name}")
+            raise Failed(f"exit status {status}: {last[:160]} ({log.name})")
 
     def together(self, check: Callable[[str], str], names: Sequence[str]) -> list[Row]:
         with ThreadPoolExecutor(len(names)) as pool:
@@ -130,7 +130,8 @@ def suite(stage: Stage) -> Iterator[Row]:
 
 def sanitizer(stage: Stage) -> Iterator[Row]:
     """Our own kernels under compute-sanitizer."""
-    places = [str(ROOT / "sanitizer"), *os.get_exec_path(), "/usr/local/cuda/bin"]
+    # The machine's own is the likeliest to suit its driver.
+    places = [*os.get_exec_path(), "/usr/local/cuda/bin", str(ROOT / "sanitizer")]
     program = shutil.which("compute-sanitizer", path=os.pathsep.join(places)) or "compute-sanitizer"
 
     def check(tool: str) -> str:
