@@ -14,6 +14,9 @@ constexpr int kAll = Route::kEveryRank;
 /// Up to this size, an all-reduce in one round beats one in two rounds that move less.
 constexpr size_t kMaxOneRoundBytes = 128 << 10;
 
+/// Rounded up, so that a term of f32 may follow one of bf16.
+size_t scratch_for(size_t term_bytes) { return round_up(term_bytes, alignof(float)); }
+
 bool includes(int end, int member) { return end == kAll || end == member; }
 
 uint64_t fingerprint(const Collective& collective, const std::string& description) {
@@ -40,7 +43,8 @@ void Flight::place_terms(const Sum& sum, std::byte*& scratch, const Visit& visit
   bool output_is_free = sum.output != sum.own;
   for_each_peer([&](int member) {
     const bool in_output = std::exchange(output_is_free, false);
-    visit(member, in_output ? sum.output : std::exchange(scratch, scratch + sum.count * size_of(sum.dtype)));
+    visit(member,
+          in_output ? sum.output : std::exchange(scratch, scratch + scratch_for(sum.count * size_of(sum.dtype))));
   });
 }
 
@@ -80,7 +84,7 @@ void Flight::post_receives() {
     if (route.from != kAll || !includes(route.to, group_.self)) continue;
     const Route part = part_of(route, group_.self);
     sums_.push_back({input_of(part), output_of(part), part.count, collective_->transfers[part.transfer].dtype});
-    scratch_bytes += bytes_of(part) * (group_.size() - (input_of(part) == output_of(part) ? 1 : 2));
+    scratch_bytes += scratch_for(bytes_of(part)) * (group_.size() - (input_of(part) == output_of(part) ? 1 : 2));
   }
   if (scratch_.size() < scratch_bytes) scratch_ = std::vector<std::byte>(scratch_bytes);
 

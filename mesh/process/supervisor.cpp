@@ -76,7 +76,8 @@ class Supervisor {
                  options_.max_restarts);
     }
     if (!failure_) return 0;
-    fmt::print(stderr, "weft launch: the job failed because {}\n", failure_->cause);
+    fmt::print(stderr, "weft launch: {} {}\n", interrupted_ ? "after the signal," : "the job failed because",
+               failure_->cause);
     return failure_->status;
   }
 
