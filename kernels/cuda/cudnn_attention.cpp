@@ -122,7 +122,7 @@ void check_cudnn(cudnnStatus_t status) {
   }
 }
 
-void check_cudnn(fe::error_t status) {
+void check_cudnn(fe::error_t&& status) {
   if (status.is_bad()) fail("cuDNN's attention failed: {}. Deterministic kernels do without it.", status.get_message());
 }
 

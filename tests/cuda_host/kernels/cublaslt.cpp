@@ -126,9 +126,9 @@ struct Matmul {
   }
 
   /// Touches only this file's own vectors, and is many times faster unwatched.
-  [[gnu::no_sanitize("address", "undefined"), gnu::noinline]] static void multiply(const float* matrix,
-                                                                                   const float* vector, float* sums,
-                                                                                   int64_t rows, int64_t cols) {
+  __attribute__((no_sanitize("address", "undefined"), noinline)) static void multiply(const float* matrix,
+                                                                                      const float* vector, float* sums,
+                                                                                      int64_t rows, int64_t cols) {
     for (int64_t col = 0; col < cols; ++col) {
       for (int64_t row = 0; row < rows; ++row) sums[row] += matrix[row + col * rows] * vector[col];
     }
