@@ -20,7 +20,7 @@ import sys
 from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TextIO
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
 try:
     from tokenizers import Tokenizer
@@ -116,44 +116,49 @@ def in_batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     yield batch
 
 
+def load_tokenizer(path: Path) -> tuple[Any, int]:
+    """What encodes text, and the largest id that it can give."""
+    try:
+        spec = json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
+        vocab = spec["model"]["vocab"]
+        ids = vocab.values() if isinstance(vocab, dict) else range(len(vocab))
+        largest_id = max([*ids, *(token["id"] for token in spec["added_tokens"])])
+        tokenizer: Any = Tokenizer.from_str(json.dumps(spec))
+        # Since tokenizers 1.0 it has to be compiled, but transformers holds many environments to an older release.
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer, largest_id
+    except Exception as error:  # The library raises nothing narrower.
+        raise InputError(
+            f"cannot read {path} ({error}). transformers writes one with "
+            "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
+        ) from error
+
+
 class Encoder:
     def __init__(self, folder: Path, add_eos: bool) -> None:
-        path = folder / "tokenizer.json"
-        try:
-            self.tokenizer = Tokenizer.from_file(str(path))
-        except Exception as error:  # The library raises nothing narrower.
-            raise InputError(
-                f"cannot read {path} ({error}). transformers writes one with "
-                "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
-            ) from error
-        self.tokenizer.no_truncation()
-        self.tokenizer.no_padding()
-        self.largest_id: int = max(self.tokenizer.get_vocab().values())
-
-        probe = self.tokenizer.encode("a")
-        start = probe.special_tokens_mask.index(0)
-        self.prefix: list[int] = probe.ids[:start]
-        self.suffix: list[int] = probe.ids[start + probe.special_tokens_mask.count(0) :]
+        self.tokenizer, self.largest_id = load_tokenizer(folder / "tokenizer.json")
+        bare, wrapped = self.ids_of(["a"])[0], list(self.tokenizer.encode("a").ids)
+        start = wrapped.index(bare[0])
+        self.prefix: list[int] = wrapped[:start]
+        self.suffix: list[int] = wrapped[start + len(bare) :]
         if add_eos and (eos := self.find_eos(folder)) not in self.suffix:
             self.suffix.append(eos)
+
+    def ids_of(self, texts: list[str]) -> list[list[int]]:
+        return [list(encoding.ids) for encoding in self.tokenizer.encode_batch(texts, add_special_tokens=False)]
 
     def find_eos(self, folder: Path) -> int:
         path = folder / "tokenizer_config.json"
         try:
             token = json.loads(path.read_bytes())["eos_token"]
-            return int(self.tokenizer.token_to_id(token["content"] if isinstance(token, dict) else token))
+            [[eos]] = self.ids_of([token["content"] if isinstance(token, dict) else token])
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path} names no eos_token; give --no-eos to do without one") from error
+            raise InputError(f"{path} names no eos_token of this tokenizer; give --no-eos to do without") from error
+        return eos
 
     def encode(self, pieces: list[Piece]) -> Iterator[list[int]]:
-        texts = [piece.context + piece.text for piece in pieces]
-        for piece, encoding in zip(pieces, self.tokenizer.encode_batch(texts, add_special_tokens=False), strict=True):
-            if piece.context:
-                starts = [start for start, _ in encoding.offsets[:64]]
-                ids = encoding.ids[sum(start < len(piece.context) for start in starts) :]
-            else:
-                ids = self.prefix + encoding.ids
-            yield ids + self.suffix if piece.is_last else ids
+        for piece, ids in zip(pieces, self.ids_of([piece.context + piece.text for piece in pieces]), strict=True):
+            own = ids[len(self.ids_of([piece.context])[0]) :] if piece.context else self.prefix + ids
+            yield own + self.suffix if piece.is_last else own
 
 
 class ShardWriter:

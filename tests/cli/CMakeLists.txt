@@ -1,3 +1,9 @@
 weft_test(cli SOURCES command.cpp parity_test.cpp resume_test.cpp train_test.cpp LIBRARIES weft_train)
 add_dependencies(cli_test weft_cli)
 target_compile_definitions(cli_test PRIVATE WEFT_CUDA_EMULATED=$<BOOL:${WEFT_CUDA_HOST}>)
+
+find_program(WEFT_PYTHON python3)
+if(WEFT_PYTHON AND NOT WEFT_SANITIZE)
+  add_test(NAME tokenize_text COMMAND ${WEFT_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/tokenize_test.py)
+  set_tests_properties(tokenize_text PROPERTIES SKIP_RETURN_CODE 77)
+endif()
