@@ -116,13 +116,17 @@ RankTrainer::RankTrainer(const RunSetup& setup, const DeviceMesh& mesh, const st
                .reduce_every_micro_batch = !setup.options.reduce_once,
                .async_tp = setup.options.async_tp}) {
   if (checkpoint) {
-    StateDict state = trainer.state_dict();
-    state.erase("dropout_counter");  // A Llama has no dropout, so a checkpoint need not have it.
-    load_state(*checkpoint, state);
+    load_state(*checkpoint, state());
   } else if (setup.source.weights) {
     load_state(*setup.source.weights, model.state_dict());
   }
   model.refresh();
+}
+
+StateDict RankTrainer::state() const {
+  StateDict tensors = trainer.state_dict();
+  tensors.erase("dropout_counter");  // A Llama has no dropout.
+  return tensors;
 }
 
 }  // namespace weft::cli

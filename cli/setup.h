@@ -33,6 +33,9 @@ struct RankTrainer {
   /// Takes the state of a checkpoint where one is given; else the weights of the source, or fresh ones.
   RankTrainer(const RunSetup& setup, const DeviceMesh& mesh, const std::optional<TensorStore>& checkpoint = {});
 
+  /// What a checkpoint holds.
+  StateDict state() const;
+
   Llama model;
   Trainer trainer;
 };

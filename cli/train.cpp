@@ -77,7 +77,7 @@ class RankRun {
     }
     if (stopped_) return step_;
     if (!options_.export_folder.empty()) {
-      export_llama(setup_.source.config, rank_->model.state_dict(), mesh_, options_.export_folder,
+      export_llama(setup_.source.config, rank_->model.state_dict(), options_.export_folder,
                    {.dtype = setup_.dtype, .files = files_});
       say(fmt::format("Exported to {}.", options_.export_folder));
     }
@@ -168,7 +168,7 @@ class RankRun {
 
   void save() {
     if (std::exchange(saved_step_, step_) == step_) return;
-    checkpoints_->save(step_, rank_->trainer.state_dict(), with_position(attributes_, loader_->position()));
+    checkpoints_->save(step_, rank_->state(), with_position(attributes_, loader_->position()));
   }
 
   const RunSetup& setup_;

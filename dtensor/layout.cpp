@@ -91,6 +91,12 @@ Range Layout::local_range(const DeviceMesh& mesh, const Shape& shape, size_t dim
   return range;
 }
 
+std::vector<int> coordinates_of(const MeshShape& mesh, int rank) {
+  std::vector<int> coordinates(mesh.size());
+  for (size_t axis = mesh.size(); axis-- > 0; rank /= mesh[axis].size) coordinates[axis] = rank % mesh[axis].size;
+  return coordinates;
+}
+
 Range Layout::range_at(const MeshShape& mesh, const std::vector<int>& coordinates, const Shape& shape,
                        size_t dim) const {
   Range range{0, shape[dim]};

@@ -40,6 +40,9 @@ AxisSet axes_of(const DeviceMesh& mesh);
 /// Whether this rank is at coordinate 0 on each of `axes`.
 bool is_first_on(const DeviceMesh& mesh, AxisSet axes);
 
+/// Where `rank` lies along each axis.
+std::vector<int> coordinates_of(const MeshShape& mesh, int rank);
+
 /// One dimension's division over one axis of the whole mesh.
 struct Split {
   int axis = 0;

@@ -14,12 +14,6 @@ using Bounds = std::pair<int64_t, int64_t>;
 
 std::string bounds_text(Bounds bounds) { return fmt::format("{}:{}", bounds.first, bounds.second); }
 
-std::vector<int> coordinates_of(const MeshShape& mesh, int rank) {
-  std::vector<int> coordinates(mesh.size());
-  for (size_t axis = mesh.size(); axis-- > 0; rank /= mesh[axis].size) coordinates[axis] = rank % mesh[axis].size;
-  return coordinates;
-}
-
 }  // namespace
 
 std::string to_string(const DTensor& tensor) {

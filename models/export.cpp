@@ -30,7 +30,7 @@ class FolderWriter {
 
   void write(const std::string& path, const Region& region, const std::byte* elements) {
     const std::string name = hugging_face_name(path);
-    writers_[shard_of_.at(name)].write(name, region, elements, DType::f32);
+    writers_[shard_of_.at(name)].write(name, region, elements);
   }
 
   void commit() {
@@ -99,28 +99,30 @@ void prepare_export_folder(const std::string& folder) {
         "{} holds a model that weft didn't export, and won't overwrite; choose another folder.", folder);
 }
 
-void export_llama(const LlamaConfig& config, const StateDict& weights, const DeviceMesh& mesh,
-                  const std::string& folder, const ExportOptions& options) {
-  const DeviceMesh ranks = mesh.root();
-  std::optional<FolderWriter> writer;
-  if (ranks.rank() == 0) writer.emplace(config, folder, options);
+void export_llama(const LlamaConfig& config, const StateDict& weights, const std::string& folder,
+                  const ExportOptions& options) {
+  StateDict exported;
   for (const TensorSpec& spec : llama_tensors(config)) {
     const auto found = weights.find(spec.name);
-    const DTensor weight = found == weights.end() ? DTensor() : found->second;
-    if (weight && (weight.shape() != spec.shape || weight.dtype() != spec.dtype)) {
-      fail("export: \"{}\" is {}, but the config makes it f32{}.", spec.name, to_string(weight), to_string(spec.shape));
-    }
-    stream_to_first_rank(ranks, weight, spec.name, [&](const Region& region, const std::byte* elements) {
-      writer->write(spec.name, region, elements);
-    });
+    check(found != weights.end() && found->second.shape() == spec.shape,
+          "export: the config has a weight \"{}\" of shape {}, and the model doesn't.", spec.name,
+          to_string(spec.shape));
+    exported.insert(*found);
   }
+  const DeviceMesh ranks = exported.begin()->second.mesh();
+  std::optional<FolderWriter> writer;
+  if (ranks.rank() == 0) writer.emplace(config, folder, options);
+  stream_to_first_rank(exported, options.dtype,
+                       [&](const std::string& path, const Region& region, const std::byte* elements) {
+                         writer->write(path, region, elements);
+                       });
   if (writer) writer->commit();
   barrier(ranks, "export");
 }
 
 void export_llama(const LlamaConfig& config, const TensorStore& weights, const std::string& folder,
                   const ExportOptions& options) {
-  const std::vector<TensorSpec> tensors = llama_tensors(config);
+  const std::vector<TensorSpec> tensors = llama_tensors(config, options.dtype);
   for (const TensorSpec& spec : tensors) weights.require(spec);
   FolderWriter writer(config, folder, options);
   for (const TensorSpec& spec : tensors) {

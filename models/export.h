@@ -16,8 +16,8 @@ struct ExportOptions {
 void prepare_export_folder(const std::string& folder);
 
 /// Writes a folder that transformers loads. An earlier export there stays whole until all the new weights are written.
-/// Every rank of `mesh` calls this; rank 0 writes, and holds about a megabyte of weights at a time.
-void export_llama(const LlamaConfig& config, const StateDict& weights, const DeviceMesh& mesh, const std::string& folder,
+/// Every rank calls this; rank 0 writes, and holds a few megabytes of weights at a time.
+void export_llama(const LlamaConfig& config, const StateDict& weights, const std::string& folder,
                   const ExportOptions& options = {});
 /// The same for weights on disk, such as a checkpoint's, with no mesh.
 void export_llama(const LlamaConfig& config, const TensorStore& weights, const std::string& folder,

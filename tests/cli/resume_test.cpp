@@ -59,7 +59,7 @@ TEST_F(Resume, TheSameMeshGoesOnBitForBitEvenFromStepZero) {
 TEST_F(Resume, AnyMeshGoesOnWithTheSameSamples) {
   ASSERT_TRUE(succeeds(job("whole", "--mesh dp=1 --steps 12")));
   for (const char* part : {"dp=2,tp=2 --steps 3", "dp=3 --steps 5", "pp=2,dp=2 --steps 7", "replicate=2,tp=3 --steps 8",
-                           "dp=1 --steps 12"}) {
+                           "pp=2,dp=2 --steps 10", "dp=1 --steps 12"}) {
     ASSERT_TRUE(succeeds(job("parts", "--mesh ") + part));
   }
   EXPECT_THAT(logged("parts", "loss"), Pointwise(DoubleNear(2e-5), logged("whole", "loss")));
@@ -132,7 +132,7 @@ TEST_F(Resume, AKillAtAnyMomentEndsWithTheBitsOfTheUnbrokenRun) {
 TEST_F(Resume, ExportingACheckpointGivesWhatTheRunWouldHave) {
   std::filesystem::copy("tests/fixtures/qwen2", scratch / "model");
   scratch.write("model/tokenizer.json", "{\"a\": 1}");
-  ASSERT_TRUE(succeeds(job("run", fmt::format("--steps 1 --dtype bf16 --mesh dp=2,tp=2 --model {} --export {}",
+  ASSERT_TRUE(succeeds(job("run", fmt::format("--steps 1 --dtype bf16 --mesh pp=2,dp=2,tp=2 --model {} --export {}",
                                               scratch / "model", scratch / "direct"))));
   remove_path(scratch / "model");
   ASSERT_TRUE(succeeds(fmt::format("export {} {}", scratch / "run", scratch / "later")));

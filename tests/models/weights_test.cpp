@@ -23,7 +23,7 @@ class HuggingFaceFolder : public ::testing::Test {
     SafetensorsWriter writer(scratch / kWeightsFile, tensors);
     for (const auto& [name, shape] : shapes) {
       const std::vector<float> values(product(shape), name == "lm_head.weight" ? head : 1);
-      writer.write(name, whole_region(shape), reinterpret_cast<const std::byte*>(values.data()), DType::f32);
+      writer.write(name, whole_region(shape), reinterpret_cast<const std::byte*>(values.data()));
     }
     writer.commit();
     return open_llama(scratch.path());

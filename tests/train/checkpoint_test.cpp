@@ -104,10 +104,9 @@ TEST_P(Checkpoints, SavingAndGatheringNeedLittleBeyondARanksOwnShards) {
               kTensors * kMebibyte / 4 + kMebibyte);
 
     int64_t seen = 0;
-    for (const auto& [name, tensor] : state) {
-      stream_to_first_rank(mesh, tensor, name,
-                           [&](const Region& part, const std::byte*) { seen += product(shape_of(part)); });
-    }
+    stream_to_first_rank(state, DType::f32, [&](const std::string&, const Region& part, const std::byte*) {
+      seen += product(shape_of(part));
+    });
     EXPECT_EQ(seen * 4, mesh.rank() == 0 ? kTensors * kMebibyte : 0);
     EXPECT_LE(mesh.device().peak_bytes() - before, static_cast<size_t>(kMebibyte));
   });

@@ -34,12 +34,12 @@ std::vector<float> read_floats(const TensorStore& store, const std::string& name
 
 void write_floats(SafetensorsWriter& writer, const std::string& name, const Region& region,
                   const std::vector<float>& values) {
-  writer.write(name, region, reinterpret_cast<const std::byte*>(values.data()), DType::f32);
+  writer.write(name, region, reinterpret_cast<const std::byte*>(values.data()));
 }
 
 TEST(Safetensors, PiecesWrittenInAnyOrderReadBackByAnyRegion) {
   const Scratch scratch;
-  SafetensorsWriter writer(scratch / "a", {{"m", {2, 3}, DType::bf16}, {"scalar", {}}, {"empty", {0, 4}}});
+  SafetensorsWriter writer(scratch / "a", {{"m", {2, 3}}, {"scalar", {}}, {"empty", {0, 4}}});
   write_floats(writer, "m", {{0, 2}, {1, 3}}, {1, 2, 4, 5});
   write_floats(writer, "scalar", {}, {7.5F});
   write_floats(writer, "m", {{0, 2}, {0, 1}}, {0, 3});

@@ -16,7 +16,8 @@ void Snapshot::reserve(size_t bytes) {
                      ? MAP_FAILED
                      : mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   check(memory != MAP_FAILED,
-        "the host has no room for the {} MiB copy of this rank's shards that a save needs; use more machines.", bytes >> 20);
+        "the host has no room for the {} MiB copy of this rank's shards that a save needs; use more machines.",
+        bytes >> 20);
   // With small pages, the first save would hold training up mostly for page faults.
   madvise(memory, bytes, MADV_HUGEPAGE);
   memory_.reset(static_cast<std::byte*>(memory), [bytes](std::byte* data) { munmap(data, bytes); });
@@ -32,6 +33,7 @@ void Snapshot::take(const StateDict& state) {
   for (const auto& [name, tensor] : state) {
     if (!saves_part(tensor, turn++)) continue;
     const Region region = local_region(tensor);
+    if (tensor.to_local().size() == 0 && product(tensor.shape()) > 0) continue;
     specs.push_back({name, shape_of(region), tensor.dtype()});
     parts.push_back(tensor.to_local());
     metadata.insert(describe_piece(name, tensor.shape(), region));

@@ -1,26 +1,41 @@
 #include "weft/train/checkpoint/state.h"
 
-#include <set>
-
+#include "weft/dtensor/emit.h"
 #include "weft/mesh/collectives.h"
-#include "weft/mesh/host_exchange.h"
 #include "weft/runtime/error.h"
 #include "weft/runtime/recorder.h"
 
 namespace weft {
 namespace {
 
-/// What a rank tells the others of its part: the type, then the region.
-std::string encode_offer(const DTensor& tensor) {
-  const Region region = local_region(tensor);
-  return static_cast<char>(tensor.dtype()) +
-         std::string(reinterpret_cast<const char*>(region.data()), region.size() * sizeof(Range));
+/// Large enough that ranks rarely wait for each other, and small enough to stay in the cache.
+constexpr int64_t kStreamedElements = 1 << 20;
+
+/// The part of `tensor` that `rank` holds, unless it is a replica of an earlier rank's.
+std::optional<Region> own_region(const DTensor& tensor, int rank) {
+  const MeshShape& mesh = tensor.mesh().shape();
+  const std::vector<int> coordinates = coordinates_of(mesh, rank);
+  for (int axis = 0; axis < std::ssize(mesh); ++axis) {
+    if (coordinates[axis] != 0 && (tensor.layout().sharded() & axis_bit(axis)) == 0) return std::nullopt;
+  }
+  Region region;
+  for (size_t dim = 0; dim < tensor.ndim(); ++dim)
+    region.push_back(tensor.layout().range_at(mesh, coordinates, tensor.shape(), dim));
+  return region;
 }
 
-std::pair<DType, Region> decode_offer(const std::string& offer) {
-  Region region(offer.size() / sizeof(Range));
-  offer.copy(reinterpret_cast<char*>(region.data()), region.size() * sizeof(Range), 1);
-  return {static_cast<DType>(offer[0]), region};
+void pass_to_first_rank(const DeviceMesh& mesh, int holder, const Tensor& elements) {
+  const bool sends = mesh.rank() == holder;
+  const TensorTransfer transfer{sends ? elements : Tensor(), sends ? Tensor() : elements, {elements.size()}};
+  emit_collective(mesh, sends ? Collective::Kind::send : Collective::Kind::receive, {&transfer, 1}, sends ? 0 : holder);
+}
+
+const std::byte* readable_on_host(const Tensor& elements, std::vector<std::byte>& room) {
+  if (elements.device().kind() == DeviceKind::cpu) return elements.data();
+  const size_t bytes = elements.size() * size_of(elements.dtype());
+  room.resize(std::max(room.size(), bytes));
+  elements.device().download(room.data(), elements.data(), bytes);
+  return room.data();
 }
 
 void check_not_partial(const DTensor& tensor) {
@@ -53,33 +68,28 @@ void load_state(const TensorStore& store, const StateDict& state) {
   for (const auto& [name, tensor] : state) store.read(name, local_region(tensor), tensor.to_local());
 }
 
-void stream_to_first_rank(const DeviceMesh& mesh, const DTensor& tensor, const std::string& name,
-                          const std::function<void(const Region&, const std::byte*)>& take) {
-  const std::vector<std::string> offers = all_gather_text(mesh, tensor ? encode_offer(tensor) : "", name);
-  Device& device = mesh.device();
-  const ContextGuard context(device.recorder(), name);
-  std::set<std::string> seen;
-  std::vector<std::byte> staging;
-  for (int rank = 0; rank < mesh.size(); ++rank) {
-    if (offers[rank].empty() || !seen.insert(offers[rank]).second) continue;
-    if (mesh.rank() != 0 && mesh.rank() != rank) continue;
-    const auto [dtype, region] = decode_offer(offers[rank]);
-    for (const Region& part : split_region(region)) {
-      const Range span = span_within(part, region);
-      const Tensor elements = rank == mesh.rank() ? tensor.to_local().reshape({tensor.to_local().size()}).slice(span)
-                                                  : Tensor::empty(device, {span.size()}, dtype);
-      if (mesh.rank() != 0) {
-        const TensorTransfer transfer{.input = elements, .counts = {span.size()}};
-        emit_collective(mesh, Collective::Kind::send, {&transfer, 1}, /*peer=*/0);
-        continue;
+void stream_to_first_rank(const StateDict& state, DType dtype,
+                          const std::function<void(const std::string&, const Region&, const std::byte*)>& take) {
+  Tensor buffer;
+  std::vector<std::byte> on_host;
+  for (const auto& [name, tensor] : state) {
+    check_not_partial(tensor);
+    const DeviceMesh& mesh = tensor.mesh();
+    const ContextGuard context(mesh.device().recorder(), name);
+    const Tensor flat = tensor.to_local().reshape({tensor.to_local().size()});
+    for (int holder = 0; holder < mesh.size(); ++holder) {
+      const auto region = mesh.rank() == 0 || mesh.rank() == holder ? own_region(tensor, holder) : std::nullopt;
+      if (!region) continue;
+      for (const Region& part : split_region(*region, kStreamedElements)) {
+        const Range span = span_within(part, *region);
+        if (!buffer || buffer.size() < span.size()) buffer = Tensor::empty(mesh.device(), {span.size()}, dtype);
+        const Tensor elements = buffer.slice({0, span.size()});
+        // Each rank converts its own part, so rank 0 is left with little but the writing.
+        if (mesh.rank() == holder) emit_copy(mesh, flat.slice(span), write_to(elements));
+        if (holder != 0) pass_to_first_rank(mesh, holder, elements);
+        if (mesh.rank() != 0) continue;
+        take(name, part, readable_on_host(elements, on_host));
       }
-      if (rank != 0) {
-        const TensorTransfer transfer{.output = elements, .counts = {span.size()}};
-        emit_collective(mesh, Collective::Kind::receive, {&transfer, 1}, /*peer=*/rank);
-      }
-      staging.resize(span.size() * size_of(dtype));
-      device.download(staging.data(), elements.data(), staging.size());
-      take(part, staging.data());
     }
   }
 }

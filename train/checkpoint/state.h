@@ -17,9 +17,9 @@ bool saves_part(const DTensor& tensor, int64_t turn);
 /// when saved. If any is missing or misshapen, nothing is changed. Call the model's `refresh` afterwards.
 void load_state(const TensorStore& store, const StateDict& state);
 
-/// Called by every rank of `mesh`, with a null `tensor` on any that has no part in it. On rank 0, calls `take` with
-/// one small region after another, in host memory, until it has seen every element once.
-void stream_to_first_rank(const DeviceMesh& mesh, const DTensor& tensor, const std::string& name,
-                          const std::function<void(const Region&, const std::byte*)>& take);
+/// Called by every rank. On rank 0, calls `take` with a tensor's name, a region of a few megabytes and its elements, in
+/// host memory and as `dtype`, until it has seen every element of `state` once.
+void stream_to_first_rank(const StateDict& state, DType dtype,
+                          const std::function<void(const std::string&, const Region&, const std::byte*)>& take);
 
 }  // namespace weft

@@ -119,11 +119,11 @@ std::string without_carriage_returns(const TokenFile& text) {
 TokenFile open_text(const MappedFile& file, std::string_view head) {
   check(!head.starts_with("\xFF\xFE") && !head.starts_with("\xFE\xFF"), "{} is text in UTF-16; save it as UTF-8.",
         file.path());
-  check(
-      !file.path().ends_with(".bin") && head.find('\0') == std::string_view::npos,
-      "{} is neither text nor a token file with a header. Unpack it if it is compressed; if it holds bare tokens, give "
-      "their width: --token-bits 16 (as nanoGPT writes them) or 32.",
-      file.path());
+  check(!file.path().ends_with(".bin") && head.find('\0') == std::string_view::npos,
+        "{} is not text (it has NUL bytes or is named .bin), nor a token file with a header. Unpack it if it is "
+        "compressed; if it holds bare tokens, give "
+        "their width: --token-bits 16 (as nanoGPT writes them) or 32.",
+        file.path());
   const int64_t offset = head.starts_with("\xEF\xBB\xBF") ? 3 : 0;
   TokenFile text{file, offset, file.size() - offset, {1}, /*is_text=*/true};
   if (head.find("\r\n") != std::string_view::npos) {

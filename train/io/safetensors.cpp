@@ -104,27 +104,19 @@ SafetensorsWriter::SafetensorsWriter(const std::string& path, const std::vector<
   }
 }
 
-void SafetensorsWriter::write(const std::string& name, const Region& region, const std::byte* elements, DType dtype) {
+void SafetensorsWriter::write(const std::string& name, const Region& region, const std::byte* elements) {
   const auto found = slots_.find(name);
   check(found != slots_.end(), "the file being written has no tensor \"{}\".", name);
   Slot& slot = found->second;
   const Region whole = whole_region(slot.spec.shape);
-  const Conversion convert = find_conversion(stored_name_of(dtype), slot.spec.dtype);
-  check(convert != nullptr && region.size() == whole.size() && intersection(region, whole) == region,
-        "\"{}\" is {} {}, so a piece that is {} {} doesn't fit it.", name, name_of(slot.spec.dtype),
-        to_string(slot.spec.shape), name_of(dtype), to_string(shape_of(region)));
+  check(region.size() == whole.size() && intersection(region, whole) == region,
+        "a piece {} lies outside \"{}\", which is {}.", to_string(shape_of(region)), name, to_string(slot.spec.shape));
 
-  const int64_t element_size = size_of(slot.spec.dtype);
-  for (const Region& part : split_region(region)) {
-    const Range source = span_within(part, region);
-    converted_.resize(std::max<size_t>(converted_.size(), source.size() * element_size));
-    convert(elements + source.begin * size_of(dtype), converted_.data(), source.size());
-    for_each_shared_run(part, whole, [&](int64_t from, int64_t to, int64_t count) {
-      file_.write(slot.offset + to * element_size,
-                  std::span(converted_).subspan(from * element_size, count * element_size));
-    });
-    slot.unwritten -= source.size();
-  }
+  const int64_t size = size_of(slot.spec.dtype);
+  for_each_shared_run(region, whole, [&](int64_t from, int64_t to, int64_t count) {
+    file_.write(slot.offset + to * size, std::span(elements + from * size, count * size));
+    slot.unwritten -= count;
+  });
 }
 
 void SafetensorsWriter::finish() const {
@@ -132,9 +124,12 @@ void SafetensorsWriter::finish() const {
     const int64_t size = product(slot.spec.shape);
     check(slot.unwritten == 0, "\"{}\" has {} elements, and {} were written.", name, size, size - slot.unwritten);
   }
-  file_.sync(); }
+  file_.sync();
+}
 
-void SafetensorsWriter::commit() { finish(); file_.commit();
+void SafetensorsWriter::commit() {
+  finish();
+  file_.commit();
 }
 
 }  // namespace weft

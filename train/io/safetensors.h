@@ -48,11 +48,11 @@ class SafetensorsWriter {
  public:
   SafetensorsWriter(const std::string& path, const std::vector<TensorSpec>& tensors);
 
-  /// Stores part of a tensor, converted from `dtype`. Pieces must not overlap.
-  void write(const std::string& name, const Region& region, const std::byte* elements, DType dtype);
+  /// Stores part of a tensor, given in the tensor's own type. Pieces must not overlap.
+  void write(const std::string& name, const Region& region, const std::byte* elements);
   /// Throws unless every element has been written and has reached the disk.
- void finish() const;
- /// Finishes the file, which appears only now.
+  void finish() const;
+  /// Finishes the file, which appears only now.
   void commit();
 
  private:
@@ -64,7 +64,6 @@ class SafetensorsWriter {
 
   OutputFile file_;
   std::map<std::string, Slot> slots_;
-  std::vector<std::byte> converted_;
 };
 
 }  // namespace weft

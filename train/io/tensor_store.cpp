@@ -32,7 +32,7 @@ void TensorStore::add_piece(const SafetensorsFile& file, const std::string& name
         to_string(entry.shape), to_string(origin), name, to_string(stored.shape));
 
   for (const Piece& other : stored.pieces) {
-    // Pipeline stages that share a weight each save it.
+    // The same box twice is a replica.
     if (other.region == region) return;
     if (regions_overlap(other.region, region)) {
       fail("{} and {} hold overlapping pieces of \"{}\".", other.file.path(), file.file.path(), name);
@@ -95,7 +95,8 @@ void TensorStore::read(const std::string& name, const Region& region, std::byte*
   }
 }
 
-void TensorStore::read_in_parts(const std::string& name, const Region& region, DType dtype, const std::function<void(const Region&, std::span<const std::byte>)>& take) const {
+void TensorStore::read_in_parts(const std::string& name, const Region& region, DType dtype,
+                                const std::function<void(const Region&, std::span<const std::byte>)>& take) const {
   std::unique_ptr<std::byte[]> staging;
   for (const Region& part : split_region(region)) {
     const size_t bytes = product(shape_of(part)) * size_of(dtype);
