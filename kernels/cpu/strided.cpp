@@ -1,7 +1,11 @@
 // The kernels that see more than two dimensions, through Strides.
 
+#include <cstdlib>
+#include <cstring>
+
 #include "weft/kernels/cpu/cpu_kernels.h"
 #include "weft/kernels/cpu/runs.h"
+#include "weft/kernels/cpu/simd.h"
 #include "weft/kernels/dropout_mask.h"
 
 namespace weft::cpu {
@@ -24,6 +28,23 @@ void gather_rows(const View& in, const View& out, const Strides& strides, Range 
   });
 }
 
+/// Masks up to kRun elements of one sample, from its element `first` on.
+void apply_mask(formulas::DropoutMask mask, float sample_number, int64_t first, int64_t count, const float* from,
+                float* to) {
+  constexpr int64_t kBlock = formulas::DropoutMask::kBlock;
+  vectorized([&] {
+    uint32_t words[(kRun + kBlock) / 2];
+    uint16_t halves[kRun + kBlock];
+    const int64_t skipped = first % kBlock, first_block = first / kBlock, blocks = ceil_div(skipped + count, kBlock);
+    for_lanes(blocks, [&](int64_t block) {
+      const formulas::RandomBits bits = mask.bits(sample_number, first_block + block);
+      for (int64_t i = 0; i < 4; ++i) words[4 * block + i] = bits.word[i];
+    });
+    std::memcpy(halves, words, blocks * sizeof(formulas::RandomBits));
+    for_lanes(count, [&](int64_t i) { to[i] = from[i] * mask.factor(halves[skipped + i]); });
+  });
+}
+
 }  // namespace
 
 void CpuKernels::gather(View in, View out, Strides strides) {
@@ -34,14 +55,19 @@ void CpuKernels::gather(View in, View out, Strides strides) {
 }
 
 void CpuKernels::dropout(View x, View counter, View samples, View out, DropoutOptions options) {
+  const formulas::DropoutMask mask(options, counter);
   const Runs runs(out);
   workers_.split(runs.count(), runs.length(), [&](Range part) {
     runs.for_each(part, [&](int64_t row, Range cols) {
       RunBuffer buffer;
-      formulas::DropoutMask mask(options, counter, samples, row, cols.begin);
       const float* const from = load(x, row, cols, buffer.values);
       float* const to = destination(out, row, cols, buffer.values);
-      for (int64_t i = 0; i < cols.size(); ++i) to[i] = from[i] * mask.next();
+      const int64_t start = options.whole.row_start(row) + cols.begin;
+      for (int64_t done = 0, count = 0; done < cols.size(); done += count) {
+        const auto [sample, place] = std::div(start + done, options.sample_size);
+        count = std::min(cols.size() - done, options.sample_size - place);
+        apply_mask(mask, samples.row<float>(0)[sample], place, count, from + done, to + done);
+      }
       store(out, row, cols, to);
     });
   });

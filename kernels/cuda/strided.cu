@@ -33,9 +33,24 @@ __global__ void __launch_bounds__(kBlockThreads)
     dropout_kernel(View x, View counter, View samples, View out, DropoutOptions options) {
   const Position at = pack_position(out.cols);
   if (at.row >= out.rows) return;
-  formulas::DropoutMask mask(options, counter, samples, at.row, at.col);
-  const Pack pack = load(x, at.row, at.col);
-  store(out, at.row, at.col, pack * make_pack([&](int i) { return at.col + i < out.cols ? mask.next() : 0.0F; }));
+  const formulas::DropoutMask mask(options, counter);
+  const int64_t start = options.whole.row_start(at.row) + at.col;
+  int64_t sample = start / options.sample_size, place = start % options.sample_size;
+  Pack pack = load(x, at.row, at.col);
+  formulas::RandomBits bits{};
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) {
+    if (at.col + i >= out.cols) continue;
+    // A pack need not start where a block does, and may run on into the next sample.
+    const int lane = place % mask.kBlock;
+    if (i == 0 || lane == 0) bits = mask.bits(samples.row<float>(0)[sample], place / mask.kBlock);
+    const uint32_t word = lane < 2 ? bits.word[0] : lane < 4 ? bits.word[1] : lane < 6 ? bits.word[2] : bits.word[3];
+    pack.value[i] *= mask.factor(word >> (lane % 2 * 16));
+    if (++place < options.sample_size) continue;
+    place = 0;
+    ++sample;
+  }
+  store(out, at.row, at.col, pack);
 }
 
 }  // namespace
