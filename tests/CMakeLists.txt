@@ -25,3 +25,9 @@ add_subdirectory(models)
 add_subdirectory(cli)
 add_subdirectory(fuzz)
 add_subdirectory(process)
+
+if(WEFT_INSTALL AND NOT WEFT_SANITIZE AND NOT WEFT_CUDA_HOST)
+  add_test(NAME installed_copy_trains
+           COMMAND ${CMAKE_COMMAND} -Dbuild=${PROJECT_BINARY_DIR} -Dgenerator=${CMAKE_GENERATOR}
+                   -Dcompiler=${CMAKE_CXX_COMPILER} -P ${CMAKE_CURRENT_SOURCE_DIR}/outside/install_and_run.cmake)
+endif()

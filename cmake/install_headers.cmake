@@ -1,0 +1,16 @@
+# Run by `cmake --install`. The public headers are weft.h and all that it leads to.
+
+get_filename_component(includes "${includes}" ABSOLUTE BASE_DIR "${CMAKE_INSTALL_PREFIX}")
+set(pending weft.h)
+set(installed "")
+while(pending)
+  list(POP_FRONT pending header)
+  list(APPEND installed ${header})
+  get_filename_component(folder "${includes}/weft/${header}" DIRECTORY)
+  file(INSTALL "${source}/${header}" DESTINATION "${folder}")
+  file(STRINGS "${source}/${header}" named REGEX "^#include \"weft/")
+  list(TRANSFORM named REPLACE "^#include \"weft/([^\"]+)\".*" "\\1")
+  list(APPEND pending ${named})
+  list(REMOVE_DUPLICATES pending)
+  list(REMOVE_ITEM pending ${installed})
+endwhile()
