@@ -17,3 +17,5 @@ weft_mesh_benchmark(collectives --mesh dp=3,tp=2 --max-bytes 4096 --benchmark_mi
 weft_mesh_benchmark(kernels --tokens 40 --hidden 64 --vocabulary 100 --benchmark_min_time=0.001)
 weft_mesh_benchmark(step --mesh dp=2,tp=2 --model tiny --batch 2 --seq 16 --steps 1 --scaling)
 weft_mesh_benchmark(files --model tiny --seq 16 --rounds 1)
+weft_mesh_benchmark(models --mesh dp=2,tp=1 --model tiny --batch 2 --seq 16 --steps 1)
+target_link_libraries(models_bench PRIVATE weft_gpt2)

@@ -124,4 +124,13 @@ double time_together(const DeviceMesh& mesh, const std::function<void()>& work) 
   return std::ranges::max(gather(mesh, elapsed.count()));
 }
 
+Batch random_batch(const DeviceMesh& data, int64_t batch, int64_t seq, int64_t vocabulary) {
+  check(batch % data.size() == 0, "--batch {} must be a multiple of the {} data-parallel ranks.", batch, data.size());
+  const int64_t rows = batch / data.size();
+  std::vector<int32_t> ids(rows * seq + 1);
+  uint64_t state = data.rank();
+  for (int32_t& id : ids) id = ((state = state * 6364136223846793005U + 1442695040888963407U) >> 33) % vocabulary;
+  return local_batch(data, rows, seq, std::span(ids).first(rows * seq), std::span(ids).subspan(1));
+}
+
 }  // namespace weft::bench

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "weft/mesh/launch.h"
+#include "weft/train/batch.h"
 
 // Google Benchmark over a mesh, whose ranks may be threads or processes. Rank 0 runs the library and writes its table
 // and JSON; it tells the other ranks which case to run, and for how many iterations.
@@ -49,5 +50,8 @@ std::vector<float> gather(const DeviceMesh& mesh, double value);
 
 /// The seconds that `work` takes on the slowest rank, all starting together.
 double time_together(const DeviceMesh& mesh, const std::function<void()>& work);
+
+/// `batch` sequences of random tokens, sharded over `data`.
+Batch random_batch(const DeviceMesh& data, int64_t batch, int64_t seq, int64_t vocabulary);
 
 }  // namespace weft::bench

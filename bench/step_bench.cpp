@@ -60,15 +60,6 @@ double flops_per_token(const LlamaConfig& c, int64_t seq) {
   return 6.0 * (c.layers * (layer + seq * c.heads * c.head_dim) + c.hidden_size * c.vocab_size);
 }
 
-Batch random_batch(const DeviceMesh& data, int64_t batch, int64_t seq, int64_t vocabulary) {
-  check(batch % data.size() == 0, "--batch {} must be a multiple of the {} data-parallel ranks.", batch, data.size());
-  const int64_t rows = batch / data.size();
-  std::vector<int32_t> ids(rows * seq + 1);
-  uint64_t state = data.rank();
-  for (int32_t& id : ids) id = ((state = state * 6364136223846793005U + 1442695040888963407U) >> 33) % vocabulary;
-  return local_batch(data, rows, seq, std::span(ids).first(rows * seq), std::span(ids).subspan(1));
-}
-
 Measurement measure_step(const DeviceMesh& mesh, const Settings& settings, int64_t sequences, int64_t steps) {
   Llama model(settings.config);
   parallelize_llama(model, mesh, {.reshard_after_forward = !settings.keep_gathered});

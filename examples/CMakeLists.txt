@@ -5,6 +5,12 @@ function(weft_example name)
   add_test(NAME example.${name} COMMAND ${name} ${ARGN})
 endfunction()
 
+weft_example(ddp)
 weft_example(fsdp_tp)
+weft_example(mesh_tour)
 weft_example(own_communicator)
 weft_example(pipeline)
+
+add_subdirectory(gpt2)
+weft_example(train_gpt2)
+target_link_libraries(train_gpt2 PRIVATE weft_gpt2)

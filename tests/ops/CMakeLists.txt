@@ -1,6 +1,10 @@
+if(NOT TARGET weft_gpt2)
+  add_subdirectory(${PROJECT_SOURCE_DIR}/examples/gpt2 gpt2)
+endif()
+
 weft_test(ops
-  SOURCES arithmetic_test.cpp checker_test.cpp dropout_test.cpp shape_test.cpp transformer_test.cpp
-  LIBRARIES weft::weft)
+  SOURCES arithmetic_test.cpp checker_test.cpp dropout_test.cpp gpt2_test.cpp shape_test.cpp transformer_test.cpp
+  LIBRARIES weft_gpt2)
 if(WEFT_HAS_CUDA)
   target_sources(ops_test PRIVATE cuda_test.cpp)
   target_link_libraries(ops_test PRIVATE weft::cudart)

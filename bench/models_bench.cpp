@@ -1,0 +1,99 @@
+// What a model of one's own and block recompute cost, against the built-in Llama. The models take their steps in turn,
+// so that a busy machine slows them alike.
+
+#include <algorithm>
+
+#include "gpt2/model.h"
+#include "mesh_benchmark.h"
+
+namespace weft::bench {
+namespace {
+
+struct ModelSettings {
+  std::string model = "small";
+  int64_t batch = 8, seq = 256, steps = 10;
+  bool f32 = false;
+};
+
+struct Contestant {
+  template <class Model, class ModelLoss>
+  Contestant(Model& model, const DeviceMesh& mesh, DType dtype, ModelLoss loss)
+      : trainer(model, mesh, AdamW{}, [&model, loss](const Batch& batch) { return loss(model, batch); },
+                {.dtype = dtype}) {}
+
+  /// Of this rank's matrix products in a step.
+  double flops(const Batch& batch) {
+    double total = 0;
+    for (const Trainer::Segment& segment : trainer.segments(batch)) {
+      for (const Instruction& instruction : segment.executable->program())
+        total += instruction.action.flops.value_or(0);
+    }
+    return total;
+  }
+
+  double median_seconds() {
+    std::ranges::sort(seconds);
+    return seconds[seconds.size() / 2];
+  }
+
+  Trainer trainer;
+  std::vector<double> seconds;
+};
+
+Measurement compare_models(const DeviceMesh& mesh, const ModelSettings& settings, int64_t steps) {
+  check(mesh.ndim() == 2 && mesh.has_axis("dp") && mesh.has_axis("tp"),
+        "--mesh needs the axes dp and tp, as in dp=2,tp=1.");
+  const LlamaConfig c = open_llama(settings.model).config;
+  Llama llama(c), recomputed(c);
+  parallelize_llama(llama, mesh);
+  parallelize_llama(recomputed, mesh, {.recompute = Recompute::block});
+  gpt2::Config like{c.vocab_size, settings.seq, c.heads, c.head_dim, c.layers};
+  gpt2::Model plain(like);
+  like.dropout = 0.1F;
+  gpt2::Model noisy(like);
+  for (gpt2::Model* model : {&plain, &noisy}) gpt2::parallelize(*model, mesh);
+
+  const DType dtype = settings.f32 ? DType::f32 : DType::bf16;
+  const auto llama_loss = [](const Llama& model, const Batch& b) { return model.loss(b.tokens, b.targets); };
+  const auto gpt2_loss = std::mem_fn(&gpt2::Model::loss);
+  Contestant all[] = {{llama, mesh, dtype, llama_loss},
+                      {recomputed, mesh, dtype, llama_loss},
+                      {plain, mesh, dtype, gpt2_loss},
+                      {noisy, mesh, dtype, gpt2_loss}};
+
+  const Batch batch = random_batch(mesh["dp"], settings.batch, settings.seq, c.vocab_size);
+  for (int64_t step = 0; step <= steps; ++step) {
+    for (Contestant& one : all) {
+      const double seconds =
+          time_together(mesh, [&] { check(one.trainer.step(batch).updated, "a step skipped its update."); });
+      if (step > 0) one.seconds.push_back(seconds);
+    }
+  }
+  const auto rate = [&](Contestant& one) { return one.flops(batch) / one.median_seconds(); };
+  return {all[0].median_seconds(),
+          {{"llama_GFLOP/s/rank", rate(all[0]) / 1e9},
+           {"recompute_extra_%", 100 * (all[1].median_seconds() / all[0].median_seconds() - 1)},
+           {"gpt2_of_llama_%", 100 * rate(all[2]) / rate(all[0])},
+           {"with_dropout_%", 100 * rate(all[3]) / rate(all[0])}}};
+}
+
+}  // namespace
+}  // namespace weft::bench
+
+int main(int argc, char** argv) {
+  using namespace weft::bench;
+  ModelSettings settings;
+  const auto cases = [&](const weft::DeviceMesh& mesh) {
+    return std::vector<Case>{
+        {"models", [=, &settings](int64_t steps) { return compare_models(mesh, settings, steps); }, settings.steps}};
+  };
+  return run_suite(argc, argv,
+                   {.description = "Compares the GPT-2 example's FLOP/s, and block recompute's time, with a Llama's.",
+                    .options = {{"--model", &settings.model, "The Llama; GPT-2 takes its vocabulary, heads and depth"},
+                                {"--batch", &settings.batch, "Sequences in the global batch"},
+                                {"--seq", &settings.seq, "Tokens in a sequence"},
+                                {"--steps", &settings.steps, "Timed steps of each model"},
+                                {"--f32", &settings.f32, "In place of bf16"}},
+                    .cases = cases,
+                    .context = [&] { return std::map<std::string, std::string>{{"model", settings.model}}; }});
+}

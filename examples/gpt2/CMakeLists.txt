@@ -1,0 +1,9 @@
+# The model, which the example, a test and a benchmark share.
+add_library(weft_gpt2 STATIC model.cpp soft_cap.cpp)
+target_include_directories(weft_gpt2 PUBLIC ..)
+target_link_libraries(weft_gpt2 PUBLIC weft::weft)
+if(WEFT_HAS_CUDA)
+  weft_cuda_kernels(gpt2 soft_cap.cu)
+else()
+  target_sources(weft_gpt2 PRIVATE no_cuda.cpp)
+endif()
