@@ -8,6 +8,7 @@
 #include "weft/kernels/random.h"
 #include "weft/runtime/error.h"
 #include "weft/runtime/hash.h"
+#include "weft/runtime/scope_exit.h"
 
 namespace weft {
 
@@ -59,6 +60,9 @@ TrainingMode::TrainingMode(const Generator& generator, std::span<const int64_t> 
   const DeviceMesh& mesh = generator.counter_.mesh();
   std::vector<float> numbers(samples.begin(), samples.end());
   if (numbers.empty()) numbers.push_back(0);
+  // Every stage of a pipeline needs what follows, though all but the first begin a pass muted.
+  const ScopeExit mute_again([this, muted = recorder_.muted()] { recorder_.set_muted(muted); });
+  recorder_.set_muted(false);
   // Copies, so that backward sees what forward saw, wherever the generator is by then.
   source_.counter = clone(mesh, generator.counter_.to_local());
   source_.samples = Tensor::empty(mesh.device(), {std::ssize(numbers)}, DType::f32);

@@ -6,6 +6,7 @@
 #include "weft/fsdp/fully_shard.h"
 #include "weft/nn/layers.h"
 #include "weft/nn/recompute.h"
+#include "weft/pipeline/stages.h"
 #include "weft/train/trainer.h"
 
 namespace weft::testing {
@@ -62,7 +63,7 @@ struct Noisy : Layer<Noisy> {
   explicit Noisy(float probability) : drop(probability) {
     register_modules({{"in", in}, {"drop", drop}, {"out", out}});
   }
-  DTensor forward(const DTensor& x) const { return out(drop(gelu(drop(in(x))))); }
+  DTensor forward(const DTensor& x) const { return drop(out(drop(gelu(in(x))))); }
 };
 
 struct NoisyOptions {
@@ -72,12 +73,14 @@ struct NoisyOptions {
   Recompute recomputed = Recompute::none;
 };
 
-/// Seven samples, always the same, over the only axis of a mesh.
+/// Seven samples, always the same, over the last axis of a mesh.
 struct NoisyRun {
   explicit NoisyRun(const DeviceMesh& mesh, NoisyOptions options = {}) : model(options.probability) {
+    const DeviceMesh data = mesh.root_axis(mesh.ndim() - 1);
+    if (mesh.has_axis("pp")) split_stages(model, mesh["pp"], {.cuts = {"out"}});
     recompute(model, options.recomputed);
-    fully_shard(model, mesh);
-    batch.tokens = batch.targets = counting(mesh, {7, 2, 3}, kBySample) / 42;
+    if (!mesh.has_axis("pp")) fully_shard(model, data);
+    batch.tokens = batch.targets = counting(data, {7, 2, 3}, kBySample) / 42;
     trainer.emplace(
         model, mesh, Sgd{.lr = options.lr}, [this](const Batch& b) { return mse_loss(model(b.tokens), b.targets); },
         TrainerOptions{.micro_batch = options.micro_batch, .poison_memory = true});
@@ -110,8 +113,8 @@ TEST_P(DropoutOp, AReplayedStepDrawsNewMasksAndEvaluationNone) {
 TEST_P(DropoutOp, TrainingIsTheSameOnAnyMeshAndWithAnyMicroBatch) {
   std::vector<double> expected;
   on_one_device([&](const DeviceMesh& mesh) { expected = NoisyRun(mesh).steps(2); });
-  for (const auto [ranks, micro_batch] : {std::array{1, 2}, {2, 0}, {3, 1}}) {
-    on_mesh({{"dp", ranks}}, [&, micro_batch = micro_batch](const DeviceMesh& mesh) {
+  for (const auto& [shape, micro_batch] : {std::pair{"dp=1", 2}, {"dp=2", 0}, {"dp=3", 1}, {"pp=2,dp=2", 1}}) {
+    on_mesh(parse_mesh_shape(shape), [&, micro_batch = micro_batch](const DeviceMesh& mesh) {
       EXPECT_THAT(NoisyRun(mesh, {.micro_batch = micro_batch}).steps(2),
                   ::testing::Pointwise(::testing::DoubleNear(1e-5), expected));
     });
