@@ -30,7 +30,7 @@ void tour(const weft::DeviceMesh& mesh) {
   show("Rows over dp, columns over tp", x);
   weft::check(x.to_local().shape() == weft::Shape{dp.rank() == 0 ? 3 : 2, 2}, "5 rows should be split as 3 and 2.");
 
-  // redistribute picks the collective: an all-gather over tp, then an all-to-all.
+  // redistribute picks the collective: here an all-gather over tp, and next an all-to-all.
   show("Replicated over tp", x.redistribute(tp, {Replicate{}}));
   show("Rows over both", x.redistribute(mesh, {Shard{0}, Shard{0}}));
 

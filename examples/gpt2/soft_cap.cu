@@ -13,7 +13,7 @@ __global__ void soft_cap_kernel(weft::View x, weft::View grad, weft::View out) {
 
 }  // namespace
 
-void soft_cap_on_cuda(weft::View x, weft::View grad, weft::View out, cudaStream_t stream) {
+void soft_cap_on_cuda(const weft::View x, const weft::View grad, const weft::View out, cudaStream_t stream) {
   if (x.size() == 0) return;  // A shard may be empty.
   const cudaLaunchConfig_t config{static_cast<unsigned>(x.rows), 128, 0, stream};
   const cudaError_t status = cudaLaunchKernelEx(&config, soft_cap_kernel, x, grad, out);

@@ -10,7 +10,7 @@ WEFT_OP_SUITE(Gpt2Example);
 
 /// From the fixture that tests/fixtures/make_gpt2.py writes.
 Floats stored(const std::string& name) {
-  const SafetensorsFile file("tests/fixtures/gpt2.safetensors");
+  static const SafetensorsFile file("tests/fixtures/gpt2.safetensors");
   const SafetensorsFile::Entry& entry = file.entries.at(name);
   Floats values(product(entry.shape));
   std::memcpy(values.data(), file.file.window(entry.bytes.begin, entry.bytes.size()).data(), entry.bytes.size());
