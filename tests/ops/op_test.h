@@ -20,7 +20,7 @@ class OpTest : public DeviceTest {
 
   /// The rules are the same on every back end, so CUDA takes a small sample.
   static CheckOptions sweep() {
-    if (on_cpu()) return {.most_cases = 64, .launch = launch_options()};
+    if (on_cpu()) return {.most_cases = WEFT_OP_CASES, .launch = launch_options()};
     return {.meshes = {{{"x", 3}}}, .most_cases = 2, .probes = 1, .launch = launch_options()};
   }
 
