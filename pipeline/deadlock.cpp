@@ -42,6 +42,7 @@ bool deliver(std::vector<Queue>& queues, int from, int to) {
   };
   const auto send = oldest(sender, true, to), receive = oldest(receiver, false, from);
   if (send == sender.end() || receive == receiver.end()) return false;
+  if (oldest(sender, false, to) != sender.end() && oldest(receiver, true, from) == receiver.end()) return false;
   check(send->bytes == receive->bytes, "pipeline: stage {} sends {} bytes where stage {} receives {}.", from,
         send->bytes, to, receive->bytes);
   sender.erase(send);

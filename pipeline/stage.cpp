@@ -17,13 +17,17 @@ void Stage::emit(const Passes& passes) {
   const ContextGuard context(mesh_.device().recorder(), fmt::format("stage {}", mesh_.rank()));
   lend_weights();
 
-  const size_t later_stages = mesh_.size() - 1 - mesh_.rank();
-  const size_t lead = schedule_ == PipelineSchedule::gpipe ? passes.count : std::min(later_stages, passes.count);
+  const size_t lead = lead_of(passes);
   for (size_t i = 0; i < passes.count + lead; ++i) {
     if (i < passes.count) forward(passes, i);
     if (i >= lead && passes.training) backward(passes, i - lead);
   }
   if (passes.training) collect_gradients();
+}
+
+size_t Stage::lead_of(const Passes& passes) const {
+  const size_t later_stages = mesh_.size() - 1 - mesh_.rank();
+  return schedule_ == PipelineSchedule::gpipe ? passes.count : std::min(later_stages, passes.count);
 }
 
 void Stage::forward(const Passes& passes, size_t index) {
@@ -70,7 +74,10 @@ void Stage::backward(const Passes& passes, size_t index) {
     loss.sum.backward();
     tally(passes, loss);
   } else {
-    const DTensor gradient(receive_like(output.to_local(), mesh_.rank() + 1), mesh_, output.shape(),
+    // Where the next stage needs our last output before it replies, the two messages can't start together: NCCL may
+    // hold a send back until a receive of its group has begun. Deferring the receive finishes the send first.
+    const Overlap overlap = index == 0 && lead_of(passes) == passes.count ? Overlap::defer : Overlap::none;
+    const DTensor gradient(receive_like(output.to_local(), mesh_.rank() + 1, overlap), mesh_, output.shape(),
                            {output.layout().dims});
     if (output.requires_grad()) output.backward(gradient);
   }
@@ -114,7 +121,8 @@ void Stage::receive(const Tensor& tensor, int stage) const {
   emit_collective(mesh_, Collective::Kind::receive, {{{{}, tensor, {tensor.size()}}}}, stage);
 }
 
-Tensor Stage::receive_like(const Tensor& example, int stage) const {
+Tensor Stage::receive_like(const Tensor& example, int stage, Overlap overlap) const {
+  const ContextGuard context(mesh_.device().recorder(), overlap);
   Tensor tensor = Tensor::empty(mesh_.device(), example.shape(), example.dtype());
   receive(tensor, stage);
   return tensor;

@@ -39,6 +39,8 @@ class Stage final : public PassSchedule {
   };
 
   bool is_last() const { return mesh_.rank() + 1 == mesh_.size(); }
+  /// How many forward passes the backward ones lag behind.
+  size_t lead_of(const Passes& passes) const;
   void forward(const Passes& passes, size_t index);
   void backward(const Passes& passes, size_t index);
   void tally(const Passes& passes, const Loss& loss) const;
@@ -48,7 +50,7 @@ class Stage final : public PassSchedule {
   /// A send finishes behind the next pass, unless `overlap` is none.
   void send(const Tensor& tensor, int stage, Overlap overlap = Overlap::defer) const;
   void receive(const Tensor& tensor, int stage) const;
-  Tensor receive_like(const Tensor& example, int stage) const;
+  Tensor receive_like(const Tensor& example, int stage, Overlap overlap = Overlap::none) const;
 
   DeviceMesh mesh_;
   PipelineSchedule schedule_;

@@ -184,8 +184,9 @@ class NcclCommunicator final : public Communicator {
     fence_.order(stream_, device_.stream());
   }
 
-  /// A signature travels just ahead of its message, in the same group, since a later receive may depend on an earlier
-  /// send. A mismatch can hang that group, so the host looks at the signatures while it waits.
+  /// A signature travels just ahead of its message, in the same group. NCCL runs a group's n-th send to a peer beside
+  /// its n-th receive, and only then the next pair, so no message leaves until the first signatures have arrived.
+  /// A mismatch can hang the group, so the host looks at the signatures while it waits.
   void issue_paired() {
     if (device_.graphs().capturing()) return issue();
     NcclSession::Awaited awaited{.what = describe(*unissued_.front()->collective), .together = false};
