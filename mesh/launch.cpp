@@ -1,6 +1,7 @@
 #include "weft/mesh/launch.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <thread>
 
 #include "weft/mesh/cuda/backends.h"
@@ -29,6 +30,8 @@ Connector connect_threads(const std::shared_ptr<Job>& job, const LaunchOptions& 
   const int size = job->size(), gpus = options.device == DeviceKind::cpu ? 0 : gpu_count();
   const bool cuda = options.device ? options.device == DeviceKind::cuda : gpus > 0;
   if (size > 1 && size <= gpus) {
+    // Even within one process NCCL meets over sockets, and by itself it avoids loopback.
+    setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);
     return [job, id = nccl_unique_id(), timeout = options.timeout](int rank) {
       const auto device = make_cuda_device(rank);
       return RankResources{.device = device, .world = make_nccl_communicator(*device, id, rank, job, timeout)};
