@@ -96,11 +96,13 @@ void Child::watch(std::vector<pollfd>& watched) const {
   for (const Stream& stream : streams_) watched.push_back({stream.pipe.get(), POLLIN});
 }
 
-void Child::update() {
+void Child::update(bool grace) {
   if (!running()) return;
   siginfo_t ended{};
   waitid(P_PID, pid_, &ended, WEXITED | WNOHANG | WNOWAIT);
-  if (ended.si_pid != 0) reap();
+  const bool terminated = ended.si_code == CLD_KILLED && ended.si_status == SIGTERM;
+  const bool lasts = grace && terminated && (streams_[0].pipe || streams_[1].pipe);
+  if (ended.si_pid != 0 && !lasts) reap();
   for (Stream& stream : streams_) forward(stream, !running());
 }
 
@@ -116,7 +118,8 @@ void Child::forward(Stream& stream, bool to_the_end) {
   size_t begin = 0;
   for (size_t end = 0; (end = text.find('\n', begin)) != text.npos; begin = end + 1) {
     const std::string_view line(&text[begin], end - begin);
-    fmt::print(stream.destination, "[rank {}] {}\n", rank_, line);
+    const std::string tagged = fmt::format("[rank {}] {}\n", rank_, line);
+    std::fwrite(tagged.data(), 1, tagged.size(), stream.destination);  // Its reader may have gone.
     if (!line.empty()) stream.last_line = line;
   }
   text.erase(0, begin);

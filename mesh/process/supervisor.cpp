@@ -25,7 +25,7 @@ class Signals {
   Signals() {
     std::signal(SIGCHLD, SIG_DFL);
     sigset_t caught{};
-    for (const int number : {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2}) {
+    for (const int number : {SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2}) {
       struct sigaction action{};
       sigaction(number, nullptr, &action);
       if (action.sa_handler != SIG_IGN) sigaddset(&caught, number);
@@ -94,7 +94,7 @@ class Supervisor {
     }
     while (std::ranges::any_of(children_, &Child::running)) {
       wait_for_events();
-      for (Child& child : children_) child.update();
+      for (Child& child : children_) child.update(/*grace=*/interrupted_ && now() < kill_at_);
       note_failed_rank();
       hear_from_nodes();
       for (const Child& child : children_) {
@@ -126,8 +126,9 @@ class Supervisor {
     for (const Child& child : children_) child.watch(watched);
     poll(watched.data(), watched.size(), milliseconds_until(deadline_after(kNodePollPeriod)));
     while (const int number = signals_.next()) {
-      if (number == SIGCHLD) continue;
-      for (const Child& child : children_) child.signal(number);
+      // Ctrl-C also ends the `tee` that reads the output, which is no second request to stop.
+      if (number == SIGCHLD || (number == SIGPIPE && interrupted_)) continue;
+      for (const Child& child : children_) child.signal(number == SIGPIPE ? SIGTERM : number);
       if (number == SIGUSR1 || number == SIGUSR2) continue;
       kill_at_ = interrupted_ ? now() : std::min(kill_at_, deadline_after(kTimeToObeySignal));
       interrupted_ = true;

@@ -99,6 +99,12 @@ TEST_F(Resume, ASignalSavesAndASecondJobIsTurnedAway) {
   }
 }
 
+TEST_F(Resume, ARunSavesThoughTheReaderOfItsOutputHasGone) {
+  Command command(job("run", "--steps 2"), fmt::format("mkfifo {0}; true <{0} & exec >{0}; wait", scratch / "pipe"));
+  EXPECT_EQ(command.wait().status, 0);
+  EXPECT_THAT(checkpoint_steps(scratch / "run"), ElementsAre(2));
+}
+
 TEST_F(Resume, AFailedWriteLeavesTheLastCheckpointWhole) {
   ASSERT_TRUE(succeeds(job("run", "--steps 1")));
   EXPECT_TRUE(is_refusal(Command(job("run", "--steps 9 --save-every 1 --keep 1"), "ulimit -f 20").wait(),

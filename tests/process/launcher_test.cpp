@@ -64,6 +64,19 @@ TEST_F(Launcher, PassesSignalsOnAndThenDoesNotRestart) {
   EXPECT_EQ(ending.count("] TERM\n"), 1) << ending;
 }
 
+TEST_F(Launcher, AProgramUnderAShellScriptHasTimeToObeySigterm) {
+  scratch.write("program", "trap 'sleep 0.3; echo saved; exit' TERM; kill -TERM $1; while :; do sleep 0.05; done");
+  const Ending ending = run("weft launch --nproc-per-node 1 -- sh -c 'sh {}/program $PPID; echo over'", folder);
+  EXPECT_EQ(ending.count("] saved\n"), 1) << ending;
+}
+
+TEST_F(Launcher, RanksHaveTimeToStopOnceTheReaderOfTheOutputHasGone) {
+  run(R"(weft launch --nproc-per-node 1 -- sh -c '
+      trap "echo saving; sleep 0.3; touch {}/saved; exit" TERM; while :; do echo step; sleep 0.05; done' 2>&1 | true)",
+      folder);
+  EXPECT_TRUE(std::filesystem::exists(scratch / "saved"));
+}
+
 TEST_F(Launcher, RestartsAllNodesTogetherUpToTheLimit) {
   const auto two_nodes = [](int failures) {
     const std::string node = fmt::format(
