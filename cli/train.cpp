@@ -192,10 +192,10 @@ class RankRun {
 
 void train(const TrainOptions& options) {
   check(!options.data.empty() || options.steps == 0, "give the files to train on with --data.");
-  std::error_code absent;
-  check(!std::filesystem::equivalent(options.model, options.export_folder, absent),
-        "--export would overwrite the --model, {}; choose another folder.", options.model);
   RunSetup setup(options);
+  std::error_code absent;
+  check(!setup.source.weights || !std::filesystem::equivalent(options.model, options.export_folder, absent),
+        "--export would overwrite the --model, {}; choose another folder.", options.model);
   // With nothing else to do, a run of no steps scores its data.
   if (setup.steps == 0 && !setup.validation && options.out.empty() && options.export_folder.empty()) {
     check(setup.data.has_value(), "--steps 0 needs something to do: --validation or --export.");

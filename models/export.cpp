@@ -6,6 +6,7 @@
 #include "weft/mesh/host_exchange.h"
 #include "weft/models/config_json.h"
 #include "weft/runtime/error.h"
+#include "weft/train/checkpoint/checkpoint.h"
 #include "weft/train/checkpoint/state.h"
 
 namespace weft {
@@ -90,13 +91,15 @@ class FolderWriter {
 
 void prepare_export_folder(const std::string& folder) {
   make_folder(folder);
+  check(!is_file(folder + "/" + Manifest::kFileName),
+        "{} is a checkpoint, which an export would damage; choose another folder.", folder);
   const auto is_model = [](const std::string& name) {
-    return holds_weights(name) || name.starts_with("pytorch_model");
+    return name == kConfigFile || holds_weights(name) || name.starts_with("pytorch_model");
   };
   if (std::ranges::none_of(list_folder(folder), is_model)) return;
   const std::string config = folder + "/" + kConfigFile;
   check(is_file(config) && config_flag(read_file(config, kMaxConfigBytes), kExportedKey),
-        "{} holds a model that weft didn't export, and won't overwrite; choose another folder.", folder);
+        "{} holds a model or config.json that weft didn't export, and won't overwrite; choose another folder.", folder);
 }
 
 void export_llama(const LlamaConfig& config, const StateDict& weights, const std::string& folder,

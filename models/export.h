@@ -12,7 +12,8 @@ struct ExportOptions {
   int64_t shard_bytes = 5'000'000'000;  ///< A larger model goes into several files, with an index.
 };
 
-/// Makes the folder. Throws if it can't be written to, or if it holds a model that weft didn't export.
+/// Makes the folder. Throws if it can't be written to, or if it holds a checkpoint, or a model or config.json
+/// that weft didn't export.
 void prepare_export_folder(const std::string& folder);
 
 /// Writes a folder that transformers loads. An earlier export there stays whole until all the new weights are written.

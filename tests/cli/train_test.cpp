@@ -82,6 +82,22 @@ TEST(TrainCommand, NeverOverwritesWhatItDidNotWrite) {
   }
 }
 
+TEST(TrainCommand, AnExportSparesACheckpointAndAnotherConfig) {
+  const Scratch scratch;
+  const std::string config = scratch.write("config.json", "{}"), step = scratch / "run/step-00000000";
+  ASSERT_TRUE(succeeds(train_fixture() + "--steps 0 --out " + scratch / "run"));
+  EXPECT_TRUE(refuses(fmt::format("export {0} {0}", step), {"is a checkpoint"}));
+  EXPECT_TRUE(refuses(fmt::format("export {} {}", step, scratch.path()), {"didn't export"}));
+  EXPECT_EQ(contents_of(config), "{}");
+}
+
+TEST(TrainCommand, ExportsToAnEmptyFolderNamedLikeThePreset) {
+  const Scratch scratch;
+  Command command("train --model tiny --device cpu --steps 0 --export tiny", "cd " + scratch.path() + "; mkdir tiny");
+  EXPECT_EQ(command.wait().status, 0);
+  EXPECT_TRUE(is_file(scratch / "tiny/model.safetensors"));
+}
+
 TEST(TrainCommand, GivesTheCommandThatTokenisesTextForAModelWithATokenizer) {
   const Scratch scratch;
   const std::string model = copy_of_llama(scratch, "model");
