@@ -36,6 +36,14 @@ std::string describe_run(const RunSetup& setup, const StringMap& attributes) {
              options.validate_every, !options.out.empty(), options.save_every, !options.export_folder.empty());
 }
 
+/// Throws at a token outside the vocabulary. It takes far less time than scoring them.
+void check_tokens(const TokenStream& stream) {
+  std::vector<int32_t> tokens(1 << 16);
+  for (int64_t first = 0; first < stream.size(); first += std::ssize(tokens)) {
+    stream.read(first, std::span(tokens).first(std::min(std::ssize(tokens), stream.size() - first)));
+  }
+}
+
 /// One rank's part in `weft train`. Only rank 0 reports.
 class RankRun {
  public:
@@ -201,6 +209,8 @@ void train(const TrainOptions& options) {
     check(setup.data.has_value(), "--steps 0 needs something to do: --validation or --export.");
     setup.validation = setup.data;
   }
+  // Found only after the last step, a bad token would cost the run its save and its export.
+  if (setup.validation && setup.steps > 0) check_tokens(*setup.validation);
   if (!options.out.empty()) catch_stop_signals();
 
   const StringMap attributes = run_attributes(setup);

@@ -110,6 +110,16 @@ TEST(TrainCommand, GivesTheCommandThatTokenisesTextForAModelWithATokenizer) {
   EXPECT_TRUE(is_file(program_path() + "-tokenize"));
 }
 
+TEST(TrainCommand, ABadHeldOutTokenIsFoundBeforeTheFirstStep) {
+  const Scratch scratch;
+  std::string tokens(size_t{9} << 20, '\0');  // So many that the fingerprint reads only some.
+  tokens[34'000] = 99;
+  EXPECT_TRUE(refuses(fmt::format("{} --steps 1 --token-bits 16 --validation {} --metrics {}", train_fixture(),
+                                  scratch.write("held-out.bin", tokens), scratch / "metrics.jsonl"),
+                      {"held-out.bin", "offset 17000 "}));
+  EXPECT_FALSE(is_file(scratch / "metrics.jsonl"));
+}
+
 TEST(TrainCommand, ValidationCountsEachSampleOnceOnAnyMesh) {
   const Scratch scratch;
   for (const int samples : {5, 1}) {
