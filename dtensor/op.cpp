@@ -68,9 +68,13 @@ void OpCall::set_output(size_t index, Tensor local, Gradient::Home home) {
 }
 
 std::vector<DTensor> OpCall::finish(std::function<void(OpBackward&)> backward) {
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    check(static_cast<bool>(outputs_[i]), "{}: output {} was never made; call output() or set_output().", name_, i);
+  }
   std::vector<Edge> edges;
   edges.reserve(inputs_.size());
   for (const DTensor& input : inputs_) edges.push_back(input ? input.edge() : Edge{});
+  if (OpObserver* observer = mesh_.device().recorder().op_observer()) observer->observe(*this, edges);
   std::shared_ptr<Node> node;
   if (backward && std::ranges::any_of(edges, &Edge::operator bool)) {
     node = std::make_shared<Node>(mesh_.device().recorder(), name_, std::move(edges));
@@ -82,7 +86,6 @@ std::vector<DTensor> OpCall::finish(std::function<void(OpBackward&)> backward) {
 
   std::vector<DTensor> results;
   for (size_t i = 0; i < outputs_.size(); ++i) {
-    check(static_cast<bool>(outputs_[i]), "{}: output {} was never made; call output() or set_output().", name_, i);
     const Sharding::Port& port = sharding_.outputs[i];
     if (node) node->outputs.emplace_back(mesh_, port.shape, outputs_[i].dtype(), homes_[i]);
     results.emplace_back(outputs_[i], mesh_, port.shape, port.layout, Edge{node, i});

@@ -49,6 +49,7 @@ class OpCall {
       : OpCall(name, propagate(name, signature, inputs), inputs) {}
   OpCall(std::string name, Sharding sharding, const std::vector<DTensor>& inputs);
 
+  const std::string& name() const { return name_; }
   const DeviceMesh& mesh() const { return mesh_; }
   const Sharding& sharding() const { return sharding_; }
 
@@ -64,6 +65,7 @@ class OpCall {
   Tensor output(size_t index, std::optional<DType> dtype = {});
   /// Uses `local` as an output. `home` may offer memory for its gradient.
   void set_output(size_t index, Tensor local, Gradient::Home home = {});
+  const std::vector<Tensor>& outputs() const { return outputs_; }
 
   /// Returns the outputs. `backward` keeps what it captures, which should be local tensors, until it has run.
   std::vector<DTensor> finish(std::function<void(OpBackward&)> backward = {});
@@ -75,6 +77,14 @@ class OpCall {
   std::vector<DTensor> inputs_;
   std::vector<Tensor> outputs_;
   std::vector<Gradient::Home> homes_;
+};
+
+/// Sees every op of a rank, for plans and checks. See Recorder::set_op_observer.
+class OpObserver {
+ public:
+  virtual ~OpObserver() = default;
+  /// Called as `op` finishes. `inputs` are where their gradients will go; it may put nodes of its own in the way.
+  virtual void observe(const OpCall& op, std::vector<Edge>& inputs) = 0;
 };
 
 }  // namespace weft

@@ -26,9 +26,8 @@ struct Pieces {
   }
 
   /// Elements in piece `index` of a block of `shape`.
-  int64_t count(Shape shape, size_t index) const {
-    shape[dim] = ranges[index].size();
-    return product(shape);
+  int64_t count(std::span<const int64_t> shape, size_t index) const {
+    return product(shape.first(dim)) * ranges[index].size() * product(shape.subspan(dim + 1));
   }
 
   /// Piece `index` of a contiguous block, as a matrix.

@@ -1,6 +1,6 @@
 weft_library(mesh
   SOURCES agreement.cpp collectives.cpp communicator.cpp device_mesh.cpp job.cpp host_exchange.cpp launch.cpp mesh_shape.cpp
-          routes.cpp sum.cpp threads/host_courier.cpp threads/post.cpp threads/thread_world.cpp
+          routes.cpp shortfall.cpp sum.cpp threads/host_courier.cpp threads/post.cpp threads/thread_world.cpp
   PUBLIC weft_kernels)
 set_source_files_properties(sum.cpp PROPERTIES COMPILE_OPTIONS -O3)
 

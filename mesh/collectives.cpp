@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <list>
+#include <numeric>
 
 #include "weft/mesh/routes.h"
 #include "weft/runtime/error.h"
@@ -72,6 +73,29 @@ void check_tensors(const DeviceMesh& mesh, const Collective& collective, std::sp
   }
 }
 
+Traffic traffic_of(const DeviceMesh& mesh, const Collective& collective) {
+  Traffic traffic;
+  for (int dim = 0; dim < mesh.ndim(); ++dim) {
+    for (const int axis : mesh.root_axes(dim)) traffic.axes |= uint64_t{mesh.root().shape()[axis].size > 1} << axis;
+  }
+  for (const auto& [input, output, dtype, counts] : collective.transfers) {
+    int64_t elements = std::reduce(counts.begin(), counts.end());
+    for (int rank = 0; collective.kind == Collective::Kind::all_to_all && rank < mesh.size(); ++rank) {
+      elements -= counts[rank * (mesh.size() + 1)];  // What a rank keeps.
+    }
+    traffic.bytes += static_cast<double>(elements * size_of(dtype));
+  }
+  const double ranks = mesh.size(), others = (ranks - 1) / ranks;
+  switch (collective.kind) {
+    case Collective::Kind::all_gather:
+    case Collective::Kind::reduce_scatter: traffic.bytes *= others; break;
+    case Collective::Kind::all_reduce: traffic.bytes *= 2 * others; break;
+    case Collective::Kind::all_to_all: traffic.bytes /= ranks; break;
+    default: break;
+  }
+  return traffic;
+}
+
 bool is_in_place(const TensorTransfer& transfer) {
   return transfer.input.buffer() == transfer.output.buffer() &&
          transfer.input.byte_offset() == transfer.output.byte_offset();
@@ -80,6 +104,7 @@ bool is_in_place(const TensorTransfer& transfer) {
 }  // namespace
 
 Action collective_action(const DeviceMesh& mesh, Collective collective) {
+  const Traffic traffic = traffic_of(mesh, collective);
   const auto runs = std::make_shared<Runs>(mesh, collective);
   if (mesh.size() == 1) {
     const auto copy = [runs](std::span<const View> views) {
@@ -100,6 +125,7 @@ Action collective_action(const DeviceMesh& mesh, Collective collective) {
   } else {
     action.signature = describe(collective);
   }
+  action.traffic = traffic;
   action.detail = CollectiveCall{mesh, std::move(collective)};
   return action;
 }

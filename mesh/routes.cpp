@@ -15,10 +15,19 @@ size_t counts_expected(Kind kind, size_t size) {
   return kind == Kind::all_gather || kind == Kind::reduce_scatter ? size : 1;
 }
 
-/// "8", "4 x 8" or "[8, 8, 5]"
+/// "8", "4 x 8", "[8, 8, 5]" or "[6 x 8, 5, 0]"
 std::string describe_counts(const std::vector<int64_t>& counts) {
-  if (counts.empty() || std::ranges::min(counts) != std::ranges::max(counts)) return to_string(counts);
-  return counts.size() == 1 ? std::to_string(counts[0]) : fmt::format("{} x {}", counts.size(), counts[0]);
+  constexpr ptrdiff_t kShortestRun = 4;
+  if (counts.size() == 1) return std::to_string(counts[0]);
+  std::string text;
+  for (auto next = counts.begin(); next != counts.end();) {
+    const ptrdiff_t run = std::find_if(next, counts.end(), [&](int64_t count) { return count != *next; }) - next;
+    if (run == std::ssize(counts)) return fmt::format("{} x {}", run, *next);
+    text += text.empty() ? "" : ", ";
+    text += run < kShortestRun ? std::to_string(*next) : fmt::format("{} x {}", run, *next);
+    next += run < kShortestRun ? 1 : run;
+  }
+  return "[" + text + "]";
 }
 
 }  // namespace

@@ -4,7 +4,8 @@ weft_library(runtime
   PUBLIC fmt::fmt Threads::Threads)
 
 if(WEFT_HAS_CUDA)
-  target_sources(weft_runtime PRIVATE cuda/cuda_device.cpp cuda/graphs.cpp cuda/handles.cpp cuda/uploader.cpp)
+  target_sources(weft_runtime PRIVATE cuda/cuda_device.cpp cuda/event_stopwatch.cpp cuda/graphs.cpp
+                                      cuda/handles.cpp cuda/uploader.cpp)
   target_link_libraries(weft_runtime PRIVATE weft::cudart)
 else()
   target_sources(weft_runtime PRIVATE cuda/absent.cpp)

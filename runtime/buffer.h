@@ -14,6 +14,7 @@ struct Allocation {
   size_t bytes = 0;
   std::shared_ptr<std::byte> memory;  ///< Null in an arena.
   uint64_t epoch = 0;                 ///< In an arena: the recording that it belongs to.
+  bool written = false;               ///< Whether an instruction has been emitted that writes to it.
 
   bool in_arena() const { return memory == nullptr; }
 };

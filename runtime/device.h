@@ -4,11 +4,15 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
+
+#include "weft/runtime/dtype.h"
 
 namespace weft {
 
 class Recorder;
+class Stopwatch;
 struct Instruction;
 struct View;
 
@@ -29,6 +33,8 @@ class Device : public std::enable_shared_from_this<Device> {
  public:
   /// Of every allocation, and of every buffer in an arena.
   static constexpr size_t kAlignment = 256;
+  /// What a request for `bytes` takes up.
+  static constexpr size_t footprint(size_t bytes) { return bytes == 0 ? kAlignment : round_up(bytes, kAlignment); }
 
   Device();
   Device(const Device&) = delete;
@@ -43,6 +49,8 @@ class Device : public std::enable_shared_from_this<Device> {
   size_t peak_bytes() const { return peak_bytes_; }
   /// What could still be allocated. Ranks on the same hardware all draw on it.
   virtual size_t free_bytes() = 0;
+  /// The same for all devices that draw on one memory, in any process on any host. By default the host's.
+  virtual std::string memory_name() const;
 
   /// Queues a copy from the host. `source` may be reused as soon as this returns.
   virtual void upload(void* destination, const void* source, size_t bytes) = 0;
@@ -53,9 +61,11 @@ class Device : public std::enable_shared_from_this<Device> {
   virtual void synchronize() = 0;
 
   /// Queues an instruction, given one View for each of its uses, between the observers' `begin` and `end`.
-  void execute(const Instruction& instruction, std::span<const View> views);
+  virtual void execute(const Instruction& instruction, std::span<const View> views);
   /// Adds an observer, for as long as the caller keeps it alive.
   void observe(std::weak_ptr<InstructionObserver> observer);
+  /// By default it reads the host's clock.
+  virtual std::unique_ptr<Stopwatch> make_stopwatch();
 
   /// Takes a function that queues the same work on every call, and returns the fastest way to repeat it.
   virtual std::function<void()> make_replay(std::function<void()> queue_work) { return queue_work; }

@@ -19,6 +19,7 @@ class Executable {
   Executable& operator=(const Executable&) = delete;
 
   const Program& program() const { return program_; }
+  const MemoryPlan& memory_plan() const { return plan_; }
   size_t arena_bytes() const { return plan_.bytes; }
 
   /// Gives the program at least arena_bytes() for its temporaries. Programs that run in turn can share one arena;

@@ -2,8 +2,11 @@
 
 #include <fmt/core.h>
 #include <sched.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <climits>
 #include <cstdint>
 #include <fstream>
 #include <limits>
@@ -39,6 +42,13 @@ std::vector<std::string> control_groups(const std::string& root, const std::stri
     }
   }
   return folders;
+}
+
+/// What `ulimit -v` allows this process.
+std::optional<int64_t> address_space_limit() {
+  rlimit limit{};
+  return getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur < INT64_MAX ? std::optional<int64_t>(limit.rlim_cur)
+                                                                         : std::nullopt;
 }
 
 }  // namespace
@@ -78,7 +88,21 @@ size_t available_memory(const std::string& root) {
       bytes = std::clamp<int64_t>(*limit - used, 0, bytes);
     }
   }
+  if (const auto limit = address_space_limit()) {
+    bytes =
+        std::clamp<int64_t>(*limit - 1024 * read_number(root + "/proc/self/status", "VmSize:").value_or(0), 0, bytes);
+  }
   return static_cast<size_t>(bytes);
+}
+
+std::string host_memory_name(const std::string& root) {
+  std::string name;
+  std::ifstream(root + "/proc/sys/kernel/random/boot_id") >> name;
+  // Containers share a kernel, and each may see its own control group as the root.
+  char host[HOST_NAME_MAX + 1] = "";
+  gethostname(host, HOST_NAME_MAX);
+  for (const std::string& folder : control_groups(root, "memory")) name += folder;
+  return name + host + (address_space_limit() ? std::to_string(getpid()) : "");
 }
 
 }  // namespace weft

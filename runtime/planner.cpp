@@ -58,9 +58,7 @@ class AddressSpace {
   size_t size_ = 0;
 };
 
-size_t footprint(const Allocation* allocation) {
-  return round_up(std::max<size_t>(allocation->bytes, 1), Device::kAlignment);
-}
+size_t footprint(const Allocation* allocation) { return Device::footprint(allocation->bytes); }
 
 }  // namespace
 

@@ -29,6 +29,12 @@ struct Message {
   int peer = 0;
 };
 
+/// What a collective moves.
+struct Traffic {
+  uint64_t axes = 0;  ///< Bit i is set if its ranks differ on axis i of the whole mesh.
+  double bytes = 0;   ///< That each rank sends, if they form a ring; for a receive, that it gets.
+};
+
 /// What an instruction does, whatever memory it is given.
 struct Action {
   std::string name;
@@ -44,6 +50,8 @@ struct Action {
   std::string signature;
   /// Set for a send or a receive. Its peer counts on it, so it is never dead code.
   std::optional<Message> message;
+  /// Set for every collective, send and receive.
+  std::optional<Traffic> traffic;
   /// Set for matrix products, even where this rank's share is empty.
   std::optional<double> flops;
   /// Whether it may be run on any range of the rows of its first operand and its last, together.

@@ -35,6 +35,7 @@ void Recorder::submit(Emitted emitted) {
           "{}: an operand was made inside a recording that has ended; keep values in tensors made outside it.",
           instruction.action.name);
     instruction.uses[i].allocation = buffer->allocation;
+    buffer->allocation->written |= instruction.uses[i].access != Access::read;
   }
 
   if (recording()) return program_->push_back(std::move(instruction));

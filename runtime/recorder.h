@@ -11,6 +11,8 @@
 
 namespace weft {
 
+class OpObserver;
+
 /// A tensor and what an instruction does to it. A plain Tensor is read; a null one is an absent operand.
 struct Operand {
   Operand(Tensor tensor = {}, Access access = Access::read) : tensor(std::move(tensor)), access(access) {}
@@ -69,6 +71,10 @@ class Recorder {
   RandomSource* random_source() const { return random_source_; }
   void set_random_source(RandomSource* source) { random_source_ = source; }
 
+  /// Who is told of each op on this rank, if anyone. It must live until it is replaced.
+  OpObserver* op_observer() const { return op_observer_; }
+  void set_op_observer(OpObserver* observer) { op_observer_ = observer; }
+
  private:
   friend class ContextGuard;
   friend class Recipe;
@@ -88,6 +94,7 @@ class Recorder {
   std::vector<Journal*> journals_;
   Context context_;
   RandomSource* random_source_ = nullptr;
+  OpObserver* op_observer_ = nullptr;
   uint64_t epoch_ = 0;
   uint64_t serial_ = 0;
 };
@@ -95,7 +102,7 @@ class Recorder {
 /// Sets the context of the instructions emitted while it lives.
 class ContextGuard {
  public:
-  ContextGuard(Recorder& recorder, std::string scope, std::source_location source = {});
+  ContextGuard(Recorder& recorder, std::string scope, std::source_location source = std::source_location::current());
   ContextGuard(Recorder& recorder, Overlap overlap);
   ContextGuard(const ContextGuard&) = delete;
   ContextGuard& operator=(const ContextGuard&) = delete;

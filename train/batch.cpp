@@ -5,6 +5,17 @@
 
 namespace weft {
 
+Batch zero_batch(const DeviceMesh& data_mesh, int64_t samples, int64_t seq) {
+  check(samples > 0 && seq > 0, "a batch needs at least one sequence of one token, not {} of {}.", samples, seq);
+  const Shape shape{samples, seq};
+  const Layout layout = Layout::replicated(2).with(data_mesh, std::vector<Placement>(data_mesh.ndim(), kBySample));
+  const auto zeros = [&] {
+    return DTensor(Tensor::zeros(data_mesh.device(), layout.local_shape(data_mesh, shape), DType::i32), data_mesh,
+                   shape, layout);
+  };
+  return {zeros(), zeros()};
+}
+
 Batch local_batch(const DeviceMesh& data_mesh, int64_t rows, int64_t seq, std::span<const int32_t> tokens,
                   std::span<const int32_t> targets) {
   check(rows > 0 && seq > 0 && tokens.size() == targets.size() && std::ssize(tokens) % seq == 0 &&

@@ -16,6 +16,9 @@ struct Batch {
 /// Deals out whole samples as evenly as can be.
 inline constexpr Shard kBySample{.dim = 0, .grain = 1};
 
+/// A global batch of `samples` sequences of `seq` zeros, sharded over `data_mesh`.
+Batch zero_batch(const DeviceMesh& data_mesh, int64_t samples, int64_t seq);
+
 /// A batch with room for `rows` sequences of `seq` tokens on each rank of `data_mesh`, from this rank's own data. A
 /// rank may have fewer sequences, or none: the rest are ignored, so it keeps up with the others and adds nothing to the
 /// loss.

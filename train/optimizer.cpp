@@ -13,6 +13,10 @@ void check_range(const char* name, double value, double below = INFINITY) {
   check(value >= 0 && value < below, "Optimizer: {} must be at least 0 and below {}, but is {}.", name, below, value);
 }
 
+float rate(double beta) { return static_cast<float>(1 - beta); }
+
+}  // namespace
+
 std::vector<std::string> moment_names(const UpdateRule& rule) {
   if (const auto* adamw = std::get_if<AdamW>(&rule)) {
     check_range("beta1", adamw->beta1, 1);
@@ -23,10 +27,6 @@ std::vector<std::string> moment_names(const UpdateRule& rule) {
   check_range("momentum", std::get<Sgd>(rule).momentum, 1);
   return std::get<Sgd>(rule).momentum > 0 ? std::vector<std::string>{"momentum"} : std::vector<std::string>{};
 }
-
-float rate(double beta) { return static_cast<float>(1 - beta); }
-
-}  // namespace
 
 Optimizer::Optimizer(const Module& model, const UpdateRule& rule, const OptimizerOptions& options)
     : rule_(rule), clip_(options.clip) {

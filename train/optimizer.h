@@ -26,6 +26,9 @@ struct Sgd {
 
 using UpdateRule = std::variant<AdamW, Sgd>;
 
+/// The f32 tensors that `rule` keeps for each parameter. Throws if its settings are out of range.
+std::vector<std::string> moment_names(const UpdateRule& rule);
+
 /// Settings for the parameters whose names match a pattern, such as "**.bias". The first group that matches applies.
 struct ParameterGroup {
   std::string pattern;

@@ -10,6 +10,7 @@
 #include "weft/nn/pass_schedule.h"
 #include "weft/runtime/error.h"
 #include "weft/runtime/scope_exit.h"
+#include "weft/train/memory_check.h"
 
 namespace weft {
 namespace {
@@ -18,7 +19,9 @@ enum Total { kSum, kCount, kTotals };
 
 Tensor total(const Tensor& totals, Total index) { return totals.slice({index, index + 1}).reshape({}); }
 
-const Module& materialized(const Module& model, const DeviceMesh& mesh, const TrainerOptions& options) {
+const Module& materialized(const Module& model, const DeviceMesh& mesh, const UpdateRule& rule,
+                           const TrainerOptions& options) {
+  check_state_fits(model, mesh, rule, options.dtype);
   materialize(model, mesh, {.dtype = options.dtype, .seed = options.seed});
   return model;
 }
@@ -53,11 +56,32 @@ Trainer::Trainer(Module& model, const DeviceMesh& mesh, const UpdateRule& rule, 
       mesh_(mesh.root()),
       loss_(std::move(loss)),
       options_(std::move(options)),
-      optimizer_(materialized(model, mesh, options_), rule, options_.optimizer),
+      optimizer_(materialized(model, mesh, rule, options_), rule, options_.optimizer),
       partial_totals_(Tensor::zeros(mesh.device(), {kTotals}, DType::f32)),
       totals_(Tensor::zeros(mesh.device(), {kTotals}, DType::f32)) {
-  check(options_.micro_batch >= 0, "Trainer: micro_batch can't be negative, but is {}.", options_.micro_batch);
+  set_micro_batch(options_.micro_batch);
   check_ranks_agree(model, mesh_, rule, options_);
+}
+
+void Trainer::set_micro_batch(int64_t samples) {
+  check(samples >= 0, "Trainer: micro_batch can't be negative, but is {}.", samples);
+  options_.micro_batch = samples;
+  forget_programs();
+}
+
+void Trainer::set_dropout(bool enabled) {
+  dropout_ = enabled;
+  forget_programs();
+}
+
+void Trainer::forget_programs() {
+  recordings_.clear();
+  arena_bytes_ = 0;
+}
+
+std::vector<int64_t> Trainer::micro_batches(const Batch& batch) const {
+  const PassSchedule* schedule = model_.schedule();
+  return micro_batch_sizes(batch, options_.micro_batch, schedule ? schedule->preferred_count() : 1);
 }
 
 void Trainer::emit_passes(const Batch& batch, const std::vector<Batch>& inputs, bool training, bool opens_step,
@@ -65,7 +89,7 @@ void Trainer::emit_passes(const Batch& batch, const std::vector<Batch>& inputs, 
   Passes passes{.count = inputs.size(), .training = training};
   passes.forward = [&](size_t index) {
     std::optional<TrainingMode> mode;
-    if (training) mode.emplace(generator_, sample_numbers(batch, inputs, index));
+    if (training && dropout_) mode.emplace(generator_, sample_numbers(batch, inputs, index));
     Loss loss = loss_(inputs[index]);
     check(loss.sum && loss.count && loss.sum.ndim() == 0 && loss.count.ndim() == 0,
           "Trainer: the loss function must return a sum and a count that are both scalars.");
@@ -118,8 +142,7 @@ std::vector<Trainer::Segment> Trainer::record(const Batch& batch, bool training)
         {std::move(name), inputs, 1, std::make_unique<Executable>(device, device.recorder().record(body), edit)});
   };
   const PassSchedule* schedule = model_.schedule();
-  const std::vector<int64_t> sizes =
-      micro_batch_sizes(batch, options_.micro_batch, schedule ? schedule->preferred_count() : 1);
+  const std::vector<int64_t> sizes = micro_batches(batch);
   if (schedule) {
     std::vector<Batch> inputs;
     for (const int64_t size : sizes) inputs.push_back(batch_like(batch, size));
@@ -164,6 +187,7 @@ void Trainer::bind_arena() {
   };
   // The old arena goes first, so that the two never add up.
   bind_all(nullptr);
+  check_arena_fits(mesh_, arena_bytes_);
   bind_all(mesh_.device().allocate(arena_bytes_));
   bound_ = true;
 }

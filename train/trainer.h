@@ -53,7 +53,8 @@ class Trainer {
     std::unique_ptr<Executable> executable;
   };
 
-  /// Every rank of `mesh` makes one, and calls its functions in the same order.
+  /// Every rank of `mesh` makes one, and calls its functions in the same order. It asks for the free memory
+  /// before it allocates the state, and again before the arena, and throws if either won't fit.
   Trainer(Module& model, const DeviceMesh& mesh, const UpdateRule& rule, LossFunction loss,
           TrainerOptions options = {});
 
@@ -65,10 +66,18 @@ class Trainer {
   void set_learning_rate(double lr) { optimizer_.set_learning_rate(lr); }
   /// Errors name their step; a run that resumes says here where it is.
   void set_steps_taken(int64_t steps) { steps_taken_ = steps; }
+  /// As in TrainerOptions, from the next step on.
+  void set_micro_batch(int64_t samples);
+  /// Without it, steps treat dropout as `evaluate` does.
+  void set_dropout(bool enabled);
+  /// Makes the next step record again, after a change to the model's code or hooks.
+  void forget_programs();
   const Module& model() const { return model_; }
   /// The model's state, the optimizer's and dropout's. After writing to the tensors, call model().refresh().
   StateDict state_dict() const;
 
+  /// The number of samples, over all ranks, in each micro-batch of a step on `batch`.
+  std::vector<int64_t> micro_batches(const Batch& batch) const;
   /// The programs of a step on batches like this one, recorded if need be but not run.
   const std::vector<Segment>& segments(const Batch& batch) { return recording_for(by_sample(batch), true).segments; }
   /// The memory that all programs so far share for their temporaries.
@@ -99,6 +108,7 @@ class Trainer {
   Tensor totals_;
   int64_t steps_taken_ = 0;
   size_t arena_bytes_ = 0;
+  bool dropout_ = true;
   bool bound_ = false;  ///< Whether every recording has its place in the arena.
   std::deque<Recording> recordings_;
 };

@@ -15,6 +15,9 @@ namespace {
 /// Enough rows that reading the weight and accumulating its gradient hide behind a chunk's GEMMs.
 int64_t chunk_rows(const Device& device) { return device.kind() == DeviceKind::cuda ? 4096 : 512; }
 
+/// Keeps the program short enough to record, so that a batch far too large gets its report of memory.
+constexpr int64_t kMostChunks = 1024;
+
 /// This rank's part of a cross entropy: some of the rows, and some of the vocabulary.
 struct LossShard {
   /// `classes` is the input and the dimension that run over the vocabulary.
@@ -73,7 +76,8 @@ struct ChunkedHead {
   void emit(const Tensor& grad_total = {}, const Operand& grad_x = {}, Operand grad_weight = {}) const {
     const DeviceMesh& mesh = loss.mesh;
     const Tensor losses = loss.new_losses();
-    const auto chunks = static_cast<int>(std::max<int64_t>(1, ceil_div(x.rows(), chunk_rows(mesh.device()))));
+    const auto chunks =
+        static_cast<int>(std::clamp<int64_t>(ceil_div(x.rows(), chunk_rows(mesh.device())), 1, kMostChunks));
     for (int chunk = 0; chunk < chunks; ++chunk, grad_weight.access = Access::accumulate) {
       const Range rows = Split{}.piece({0, x.rows()}, chunk, chunks);
       const Tensor logits = Tensor::empty(mesh.device(), {rows.size(), weight.rows()}, x.dtype());

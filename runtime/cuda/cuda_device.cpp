@@ -54,6 +54,13 @@ size_t CudaDevice::free_bytes() {
   return free;
 }
 
+std::string CudaDevice::memory_name() const {
+  // The index depends on CUDA_VISIBLE_DEVICES, and the slices of a partitioned GPU share a bus.
+  cudaDeviceProp properties{};
+  check_cuda(cudaGetDeviceProperties(&properties, index_), "asking for the GPU's identity");
+  return {properties.uuid.bytes, sizeof properties.uuid.bytes};
+}
+
 void CudaDevice::upload(void* destination, const void* source, size_t bytes) {
   uploader_.upload(static_cast<std::byte*>(destination), static_cast<const std::byte*>(source), bytes);
 }

@@ -35,12 +35,14 @@ class CudaDevice final : public Device {
 
   DeviceKind kind() const override { return DeviceKind::cuda; }
   size_t free_bytes() override;
+  std::string memory_name() const override;
   void upload(void* destination, const void* source, size_t bytes) override;
   void download(void* destination, const void* source, size_t bytes) override;
   void copy(void* destination, const void* source, size_t bytes) override;
   void fill(void* destination, std::byte value, size_t bytes) override;
   void synchronize() override;
   std::function<void()> make_replay(std::function<void()> queue_work) override;
+  std::unique_ptr<Stopwatch> make_stopwatch() override;
 
  private:
   void* acquire(size_t bytes) override;

@@ -13,7 +13,7 @@ std::function<void()> Graphs::make_replay(std::function<void()> queue_work) {
   graphs_.push_back(graph);
   return [this, graph, queue_work = std::move(queue_work), warm = false]() mutable {
     if (!enabled_ || !std::exchange(warm, true)) return queue_work();
-    if (!*graph) *graph = capture(queue_work);
+    if (!*graph || single_use_ > 0) *graph = capture(queue_work);
     launch(*graph);
   };
 }

@@ -28,6 +28,13 @@ class Graphs {
   /// From now on replays run plainly: for work that meets other threads on the host.
   void disable() { enabled_ = false; }
 
+  /// Between these calls, which nest, each replay captures a graph of its own, so what it queues may differ.
+  void begin_single_use() { ++single_use_; }
+  void end_single_use() {
+    --single_use_;
+    discard();
+  }
+
  private:
   using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 
@@ -39,6 +46,7 @@ class Graphs {
   Event communicated_;
   std::array<Event, 4> finished_;  ///< Of the latest launches.
   size_t launches_ = 0;
+  int single_use_ = 0;
   bool capturing_ = false;
   bool enabled_ = true;
 };

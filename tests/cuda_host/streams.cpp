@@ -3,6 +3,7 @@
 #include "tests/cuda_host/streams.h"
 
 #include <algorithm>
+#include <chrono>
 #include <optional>
 #include <utility>
 
@@ -44,6 +45,8 @@ struct CUevent_st {
   weft::cuda_host::Frontier frontier;
   std::weak_ptr<weft::cuda_host::Capture> capture;
   std::optional<std::set<size_t>> nodes;  ///< If it was last recorded in a capture.
+  /// Null if it was made without timing. Empty until a stream reaches it.
+  std::shared_ptr<std::optional<std::chrono::steady_clock::time_point>> time;
 };
 
 namespace weft::cuda_host {
@@ -113,8 +116,9 @@ cudaError_t cudaDeviceSynchronize() {
   return cudaSuccess;
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
   *event = new CUevent_st{current_gpu()};
+  if (!(flags & cudaEventDisableTiming)) (*event)->time = std::make_shared<decltype(CUevent_st::time)::element_type>();
   return cudaSuccess;
 }
 
@@ -127,8 +131,31 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   const auto lock = lock_machine();
   if (event->gpu != stream->gpu) return cudaErrorInvalidResourceHandle;
-  *event = {event->gpu, stream->frontier, stream->capture};
+  *event = {event->gpu, stream->frontier, stream->capture, std::nullopt, event->time};
   if (stream->capture) event->nodes = stream->capture->frontiers[stream];
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
+  const bool external = flags == cudaEventRecordExternal;
+  {
+    const auto lock = lock_machine();
+    if (external && !stream->capture) return cudaErrorIllegalState;
+    // In a capture, a plain event only orders nodes.
+    if (event->time && (external || !stream->capture)) {
+      const cudaError_t status =
+          submit(stream, at_once([time = event->time] { *time = std::chrono::steady_clock::now(); }));
+      if (external || status != cudaSuccess) return status;
+    }
+  }
+  return cudaEventRecord(event, stream);
+}
+
+cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) {
+  const auto lock = lock_machine();
+  if (!start->time || !end->time) return cudaErrorInvalidResourceHandle;
+  if (!*start->time || !*end->time) return cudaErrorNotReady;
+  *ms = std::chrono::duration<float, std::milli>(**end->time - **start->time).count();
   return cudaSuccess;
 }
 

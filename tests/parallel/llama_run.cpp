@@ -1,5 +1,6 @@
 #include "tests/parallel/llama_run.h"
 
+#include <cstdlib>
 #include <mutex>
 
 #include "weft/runtime/error.h"
@@ -13,6 +14,45 @@ Llama& planned(Llama& model, const LlamaRun& run, const DeviceMesh& mesh) {
   }
   parallelize_llama(model, mesh, run.plan);
   return model;
+}
+
+MeshShape draw_mesh(Draws& draws, int most_ranks) {
+  MeshShape shape;
+  for (const char* axis : {"tp", "dp", "pp", "replicate"}) {
+    if (draws.one_in(3) && !shape.empty()) continue;
+    const int size = draws.between(1, std::min(most_ranks, 4));
+    shape.insert(shape.begin() + draws.between(0, static_cast<int>(shape.size())), {axis, size});
+    most_ranks /= size;
+  }
+  return shape;
+}
+
+LlamaRun draw_run(Draws& draws, const MeshShape& mesh) {
+  const auto stages = std::ranges::find(mesh, "pp", &MeshAxis::name);
+  LlamaRun run{.batch = draws.between(1, 7), .seq = draws.between(1, 7), .steps = draws.between(1, 2)};
+  LlamaConfig& config = run.config;
+  config.vocab_size = draws.between(2, 23);
+  config.hidden_size = draws.between(5, 13);
+  config.intermediate_size = draws.between(1, 17);
+  config.layers = (stages == mesh.end() ? 1 : stages->size) + draws.between(0, 1);
+  config.kv_heads = draws.between(1, 4);
+  config.heads = config.kv_heads * draws.between(1, 3);
+  config.head_dim = 2 * draws.between(2, 4);
+  for (bool* flag :
+       {&config.tie_embeddings, &config.qkv_bias, &config.output_bias, &config.mlp_bias, &config.qk_norm}) {
+    *flag = draws.one_in(2);
+  }
+  if (draws.one_in(4)) config.windows.assign(config.layers, draws.between(1, 4));
+  if (draws.one_in(4)) config.padding_token = 1;
+  const char* frozen[] = {"embed_tokens.*", "layers.0.**", "**.k_proj.*", "**.*norm.weight"};
+  if (draws.one_in(3)) run.frozen = frozen[draws.between(0, 3)];
+  run.plan = {.recompute = static_cast<Recompute>(draws.between(0, 2)),
+              .reshard_after_forward = !draws.one_in(3),
+              .schedule = static_cast<PipelineSchedule>(draws.between(0, 1))};
+  run.options.micro_batch = draws.between(0, 3);
+  run.options.reduce_every_micro_batch = draws.one_in(2);
+  run.options.async_tp = draws.one_in(2) ? AsyncTp::always : AsyncTp::never;
+  return run;
 }
 
 }  // namespace
@@ -46,6 +86,17 @@ Batch LlamaRank::batch(int step) const {
                              std::vector<Placement>(data.ndim(), kBySample));
   };
   return {draw(0), draw(-2)};
+}
+
+void for_each_draw(bool on_cpu, const std::function<void(const MeshShape&, const LlamaRun&)>& test) {
+  const char* asked = std::getenv("WEFT_TEST_DRAWS");
+  const int count = asked ? std::stoi(asked) : on_cpu ? 24 : 3;
+  for (int seed = 0; seed < count && !::testing::Test::HasFailure(); ++seed) {
+    Draws draws(seed);
+    const MeshShape mesh = draw_mesh(draws, on_cpu ? 12 : 4);
+    SCOPED_TRACE(fmt::format("seed {} on {}", seed, to_string(mesh)));
+    test(mesh, draw_run(draws, mesh));
+  }
 }
 
 Outcome train(const LlamaRun& run, const MeshShape& shape, const LaunchOptions& options) {

@@ -36,6 +36,10 @@ struct LlamaRank {
   Trainer trainer;
 };
 
+/// Calls `test` with random meshes, models and options; emulated GPUs get fewer and smaller ones.
+/// For a longer search: WEFT_TEST_DRAWS=1000 bin/parallel_test --gtest_filter='AnyMesh.Random*/cpu'
+void for_each_draw(bool on_cpu, const std::function<void(const MeshShape&, const LlamaRun&)>& test);
+
 struct Outcome {
   Floats losses, grad_norms;
   std::map<std::string, Floats> state;

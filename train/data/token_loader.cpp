@@ -7,17 +7,6 @@
 #include "weft/train/data/permutation.h"
 
 namespace weft {
-namespace {
-
-DTensor make_token_tensor(const DeviceMesh& data_mesh, const TokenLoaderOptions& options) {
-  check(options.batch > 0, "TokenLoader: a batch needs at least one sequence, not {}.", options.batch);
-  const Shape shape{options.batch, options.seq};
-  const Layout layout = Layout::replicated(2).with(data_mesh, std::vector<Placement>(data_mesh.ndim(), kBySample));
-  const DeviceMesh mesh = data_mesh.root();
-  return {Tensor::zeros(mesh.device(), layout.local_shape(mesh, shape), DType::i32), mesh, shape, layout};
-}
-
-}  // namespace
 
 int64_t count_samples(const TokenStream& tokens, int64_t seq) {
   check(seq > 0, "a sequence needs at least one token, not {}.", seq);
@@ -30,7 +19,7 @@ TokenLoader::TokenLoader(TokenStream tokens, const DeviceMesh& data_mesh, const 
     : stream_(std::move(tokens)),
       options_(options),
       samples_(count_samples(stream_, options.seq)),
-      batch_{make_token_tensor(data_mesh, options), make_token_tensor(data_mesh, options)},
+      batch_(zero_batch(data_mesh, options.batch, options.seq)),
       rows_(batch_.tokens.local_range(0)),
       sample_(options.seq + 1),
       tokens_(rows_.size() * options.seq),
