@@ -2,6 +2,11 @@
 
 // The whole public API.
 
+#include "weft/analysis/json.h"
+#include "weft/analysis/report.h"
+#include "weft/analysis/search.h"
+#include "weft/analysis/trace.h"
+#include "weft/analysis/verify.h"
 #include "weft/dtensor/check_op.h"
 #include "weft/dtensor/custom_op.h"
 #include "weft/dtensor/dtensor.h"

@@ -1,0 +1,62 @@
+#include "weft/analysis/cuts.h"
+
+#include <algorithm>
+#include <map>
+
+namespace weft {
+
+void Cuts::add(const Layout& layout, const Shape& shape) {
+  for (size_t dim = 0; dim < layout.dims.size(); ++dim) {
+    const auto is_same = [&](const auto& cut) { return cut.first == shape[dim] && cut.second == layout.dims[dim]; };
+    if (!layout.dims[dim].empty() && std::ranges::none_of(cuts_, is_same))
+      cuts_.emplace_back(shape[dim], layout.dims[dim]);
+  }
+}
+
+void Cuts::observe(const OpCall& op, std::vector<Edge>& /*inputs*/) {
+  for (const Sharding::Port& port : op.sharding().inputs) add(port.layout, port.shape);
+  for (const Sharding::Port& port : op.sharding().outputs) add(port.layout, port.shape);
+}
+
+std::vector<int> Cuts::first_alike(const MeshShape& mesh) const {
+  std::map<std::vector<int64_t>, int> first_with_sizes;
+  std::vector<int> firsts(rank_count(mesh));
+  std::vector<int64_t> sizes;
+  for (int rank = 0; rank < std::ssize(firsts); ++rank, sizes.clear()) {
+    const std::vector<int> coordinates = coordinates_of(mesh, rank);
+    for (const auto& [extent, splits] : cuts_) {
+      // A collective undoes one split at a time, so the sizes on the way count too.
+      Range range{0, extent};
+      for (const Split& split : splits) {
+        range = split.piece(range, coordinates[split.axis], mesh[split.axis].size);
+        sizes.push_back(range.size());
+      }
+    }
+    firsts[rank] = first_with_sizes.try_emplace(sizes, rank).first->second;
+  }
+  return firsts;
+}
+
+int rank_at(const MeshShape& mesh, const std::vector<int>& coordinates) {
+  int rank = 0;
+  for (size_t axis = 0; axis < mesh.size(); ++axis) rank = rank * mesh[axis].size + coordinates[axis];
+  return rank;
+}
+
+int first_along(const MeshShape& mesh, int rank, AxisSet axes) {
+  std::vector<int> coordinates = coordinates_of(mesh, rank);
+  for (int axis = 0; axis < std::ssize(mesh); ++axis) {
+    if (axes & axis_bit(axis)) coordinates[axis] = 0;
+  }
+  return rank_at(mesh, coordinates);
+}
+
+MeshShape axes_in(const MeshShape& mesh, AxisSet axes) {
+  MeshShape chosen;
+  for (int axis = 0; axis < std::ssize(mesh); ++axis) {
+    if (axes & axis_bit(axis)) chosen.push_back(mesh[axis]);
+  }
+  return chosen;
+}
+
+}  // namespace weft

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "weft/analysis/search.h"
+
+namespace weft {
+
+/// `text` in quotes, escaped.
+std::string json_string(std::string_view text);
+
+std::string to_json(const Plan& plan, const std::optional<Estimate>& estimate = {});
+/// `command` is how to run the first.
+std::string to_json(const std::vector<Candidate>& candidates, const std::string& command);
+
+}  // namespace weft

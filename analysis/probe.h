@@ -1,0 +1,58 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "weft/analysis/sketch.h"
+#include "weft/dtensor/op.h"
+#include "weft/train/trainer.h"
+
+namespace weft {
+
+/// A tensor in a step, as the same code names it on any mesh.
+struct Site {
+  std::string tensor;  ///< Such as "output 0" or "the gradient of input 1".
+  std::string op;      ///< Empty for what belongs to no op.
+  std::string path;    ///< Of the module or the parameter.
+  std::source_location source;
+  Shape shape;
+  DType dtype = DType::f32;
+  std::string id;      ///< Tells it from the other sites of a micro-batch.
+  std::string family;  ///< The same for the gradients of one call of an op, or of one module's parameters; else empty.
+};
+
+/// One rank's part of the tensor at a Site. Plain bytes, so that it can be sent.
+struct Reading {
+  size_t key = 0;   ///< The same on every mesh and rank.
+  int replica = 0;  ///< The lowest of the ranks whose parts add up to a whole.
+  Sketch sketch;
+  char layout[128] = {};
+};
+
+/// Runs one step, with every op's outputs, the gradients that it gives its inputs, and the step's results sketched.
+class Probe final : public OpObserver {
+ public:
+  Probe(Trainer& trainer, const Batch& batch);
+
+  /// In the order that the step made them.
+  const std::vector<Reading>& readings() const { return readings_; }
+  /// One for each reading.
+  const std::vector<Site>& sites() const { return sites_; }
+
+ private:
+  void observe(const OpCall& op, std::vector<Edge>& inputs) override;
+  /// An edge that leads to `edge`, and shows what one op adds to its gradient.
+  Edge tap(const Edge& edge, const Site& site, const Layout& layout);
+  void emit_reading(const Site& site, const Tensor& local, const Layout& layout);
+  void add_reading(Site site, const Sketch& sketch, const Layout& layout);
+
+  DeviceMesh mesh_;
+  uint64_t epoch_ = 0;
+  std::map<std::string, size_t> outputs_so_far_;  ///< In this forward pass, by op.
+  std::map<std::string, int> times_read_;         ///< A site is read once in each micro-batch.
+  std::vector<Reading> readings_;
+  std::vector<Site> sites_;
+};
+
+}  // namespace weft

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "weft/analysis/dry_mesh.h"
+#include "weft/analysis/memory.h"
+#include "weft/analysis/workload.h"
+
+namespace weft {
+
+class Cuts;
+
+/// What a plan keeps of an Instruction.
+struct PlannedInstruction {
+  std::string name;
+  std::string scope;
+  std::source_location source;
+  Instruction::Phase phase = Instruction::Phase::whole;
+  size_t start = 0;  ///< For a wait, the index of its start; else its own.
+
+  std::optional<double> flops;
+  double bytes = 0;          ///< Read and written.
+  DType dtype = DType::f32;  ///< Of the first operand.
+
+  std::optional<Traffic> traffic;
+  std::optional<Message> message;
+  std::string signature;
+
+  bool starts_collective() const { return traffic && phase != Instruction::Phase::wait; }
+  bool is_attention() const { return name.starts_with("attention"); }
+};
+
+struct PlannedProgram {
+  std::string name;
+  int64_t repeats = 1;
+  std::vector<PlannedInstruction> instructions;
+};
+
+/// One kind of collective on one group of ranks, over a step.
+struct CollectiveTotal {
+  uint64_t axes = 0;
+  std::string kind;  ///< Such as "all_gather".
+  int64_t count = 0;
+  double bytes = 0;  ///< As in Traffic.
+};
+
+/// One rank's step.
+struct RankPlan {
+  int rank = 0;
+  MemoryUse memory;
+  /// Memory that only a run can measure, with a guess for each part.
+  std::vector<Named<size_t>> allowances;
+  std::vector<PlannedProgram> programs;
+
+  size_t allowance_bytes() const;
+  size_t bytes_with_allowances() const { return memory.total() + allowance_bytes(); }
+  /// Of matrix products.
+  double flops() const;
+  /// In the order of the mesh's axes.
+  std::vector<CollectiveTotal> collectives() const;
+};
+
+/// Records the step of one rank of any mesh, for any kind of device, without allocating or running it. If `cuts` is
+/// given, it learns how the step's tensors are sharded.
+RankPlan plan_rank(const MeshShape& mesh, int rank, const Workload& workload, Platform platform, Cuts* cuts = nullptr);
+
+}  // namespace weft

@@ -1,0 +1,157 @@
+#include "weft/analysis/report.h"
+
+#include <algorithm>
+#include <map>
+
+#include "weft/analysis/cuts.h"
+#include "weft/runtime/bytes.h"
+#include "weft/runtime/error.h"
+
+namespace weft {
+namespace {
+
+constexpr size_t kMostColumns = 4;
+
+std::string format_flops(double flops) {
+  constexpr std::string_view kPrefixes = "kMGTPEZ";
+  size_t prefix = 0;
+  for (flops /= 1e3; flops >= 999.5 && prefix + 1 < kPrefixes.size(); flops /= 1e3) ++prefix;
+  return fmt::format("{:.3g} {}FLOP", flops, kPrefixes[prefix]);
+}
+
+/// Ranks of one pipeline stage differ only by shards that are a little shorter, so the largest few say enough.
+std::vector<const RankPlan*> choose_columns(const Plan& plan) {
+  std::vector<const RankPlan*> ranks;
+  ranks.reserve(plan.recorded.size());
+  for (const RankPlan& rank : plan.recorded) ranks.push_back(&rank);
+  std::ranges::stable_sort(ranks, std::greater(), [](const RankPlan* rank) { return rank->memory.total(); });
+  ranks.resize(std::min(ranks.size(), kMostColumns));
+  std::ranges::sort(ranks, {}, &RankPlan::rank);
+  return ranks;
+}
+
+class Table {
+ public:
+  explicit Table(std::vector<const RankPlan*> columns) : columns_(std::move(columns)) {}
+
+  void add(std::string_view label, const std::function<std::string(const RankPlan&)>& cell) {
+    text += fmt::format("{:<32}", label);
+    for (const RankPlan* rank : columns_) text += fmt::format("{:>{}}", cell(*rank), kWidth);
+    text += '\n';
+  }
+
+  void add_bytes(std::string_view label, const std::function<size_t(const MemoryUse&)>& part) {
+    add(label, [&](const RankPlan& rank) { return format_bytes(part(rank.memory)); });
+  }
+
+  std::string text;
+
+ private:
+  static constexpr int kWidth = 19;
+
+  std::vector<const RankPlan*> columns_;
+};
+
+void add_memory(Table& table, const Plan& plan) {
+  table.add("Memory", [&](const RankPlan& rank) {
+    const auto others = std::ranges::count(plan.recording_of, plan.recording_of[rank.rank]) - 1;
+    return fmt::format("rank {}{}", rank.rank, others > 0 ? fmt::format(" (+{})", others) : "");
+  });
+  table.add_bytes("  weights", &MemoryUse::weights);
+  table.add_bytes("  gradients", &MemoryUse::gradients);
+  table.add_bytes("  optimizer", &MemoryUse::optimizer);
+  table.add_bytes("  batch and tables", &MemoryUse::inputs);
+  table.add_bytes("  arena: gathered weights", &MemoryUse::gathered_weights);
+  table.add_bytes("  arena: unreduced gradients", &MemoryUse::unreduced_gradients);
+  table.add_bytes("  arena: activations", &MemoryUse::activations);
+  table.add_bytes("  peak (exact)", &MemoryUse::total);
+  for (size_t i = 0; i < plan.largest().allowances.size(); ++i) {
+    table.add("  allowance: " + plan.largest().allowances[i].name,
+              [&](const RankPlan& rank) { return format_bytes(rank.allowances[i].item); });
+  }
+  table.add("  with allowances", [](const RankPlan& rank) { return format_bytes(rank.bytes_with_allowances()); });
+}
+
+void add_collectives(Table& table, const Plan& plan) {
+  std::map<std::pair<AxisSet, std::string>, std::map<int, std::string>> cells;
+  for (const RankPlan& rank : plan.recorded) {
+    for (const auto& [axes, kind, count, bytes] : rank.collectives()) {
+      cells[{axes, kind}][rank.rank] = fmt::format("{}, {}", count, format_bytes(static_cast<size_t>(bytes)));
+    }
+  }
+  if (!cells.empty()) table.text += "\nCollectives in a step, and the bytes that a rank sends in them\n";
+  for (auto& row : cells) {
+    table.add(fmt::format("  {}: {}", to_string(axes_in(plan.mesh, row.first.first)), row.first.second),
+              [&](const RankPlan& rank) { return row.second.try_emplace(rank.rank, "none").first->second; });
+  }
+}
+
+}  // namespace
+
+std::string to_string(const Plan& plan) {
+  Table table(choose_columns(plan));
+  add_memory(table, plan);
+  add_collectives(table, plan);
+  table.text += '\n';
+  table.add("Matrix products in a step", [](const RankPlan& rank) { return format_flops(rank.flops()); });
+
+  std::string text = std::move(table.text);
+  const size_t ranks = plan.recording_of.size(), kinds = plan.recorded.size();
+  if (ranks == 1) return text;
+  text += fmt::format("\nAll {} ranks do {} in a step.", ranks, format_flops(plan.flops()));
+  if (kinds < ranks) text += " (+n) counts the other ranks with the same shard shapes.";
+  if (kinds > kMostColumns)
+    text += fmt::format("\nThe columns are the {} largest of {} kinds of rank.", kMostColumns, kinds);
+  if (!plan.problem.empty()) return text + "\nThe step can't run: " + plan.problem + '\n';
+  text += "\nAll ranks' collectives match.";
+  if (const size_t stages = plan.stages().size(); stages > 1) {
+    text += fmt::format(
+        " Sends and receives pair up and can't deadlock.\nBy their FLOPs, the {} stages are idle for "
+        "{:.1f}% of a step (the bubble).",
+        stages, 100 * bubble_share(plan));
+  }
+  return text + '\n';
+}
+
+std::string list_programs(const RankPlan& plan) {
+  std::string text;
+  for (const auto& [name, repeats, instructions] : plan.programs) {
+    text += fmt::format("Rank {}, {}{}:\n", plan.rank, name, repeats > 1 ? fmt::format(" ({} times)", repeats) : "");
+    for (const PlannedInstruction& instruction : instructions) {
+      constexpr const char* kVerbs[] = {"", "start ", "wait "};
+      std::string line = fmt::format("  {:<28} {:<38} ", kVerbs[static_cast<int>(instruction.phase)] + instruction.name,
+                                     instruction.scope);
+      if (instruction.starts_collective()) {
+        line += fmt::format("{:>10}  {}", format_bytes(static_cast<size_t>(instruction.traffic->bytes)),
+                            to_string(instruction.source));
+      }
+      text += line.substr(0, line.find_last_not_of(' ') + 1) + '\n';
+    }
+  }
+  return text;
+}
+
+std::string list_candidates(const std::vector<Candidate>& candidates, size_t rows, int64_t tokens) {
+  constexpr const char* kRow = "{:<28}{:>12}  {:<10}{:>11}{:>16}{:>20}\n";
+  std::string text =
+      fmt::format(kRow, "mesh", "micro-batch", "recompute", "memory", "estimated step", "estimated tokens/s");
+  for (const auto& [choice, bytes, seconds] : std::span(candidates).first(std::min(rows, candidates.size()))) {
+    text +=
+        fmt::format(kRow, to_string(choice.mesh), choice.micro_batch, name_of(choice.recompute), format_bytes(bytes),
+                    fmt::format("{:.3f} s", seconds), std::llround(static_cast<double>(tokens) / seconds));
+  }
+  return text;
+}
+
+std::string to_string(const std::source_location& source) {
+  if (source.line() == 0) return {};
+  const std::string_view path = source.file_name();
+  const size_t folder = path.rfind('/', path.rfind('/') - 1);
+  return fmt::format("{}:{}", path.substr(folder + 1), source.line());
+}
+
+const char* name_of(Recompute recompute) {
+  return recompute == Recompute::none ? "none" : recompute == Recompute::cheap ? "cheap" : "block";
+}
+
+}  // namespace weft

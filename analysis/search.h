@@ -1,0 +1,35 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "weft/analysis/estimate.h"
+#include "weft/nn/recompute.h"
+
+namespace weft {
+
+/// One way to run a step.
+struct Choice {
+  MeshShape mesh;
+  int64_t batch = 0;        ///< Samples over all ranks. A long pipeline is judged by a part of its batch.
+  int64_t micro_batch = 0;  ///< As in TrainerOptions.
+  Recompute recompute = Recompute::none;
+};
+
+struct Candidate {
+  Choice choice;
+  size_t bytes = 0;    ///< Of the largest rank, with its allowances.
+  double seconds = 0;  ///< An estimate for one step.
+};
+
+/// The meshes of `devices` ranks worth trying, over the axes pp, replicate, dp and tp. Tensor parallel stays within a
+/// host, and weights are replicated only over whole hosts or without any FSDP.
+std::vector<MeshShape> list_meshes(int devices, int devices_per_host);
+
+/// For each mesh and each recompute choice, the largest micro-batch that fits in the hardware's memory, fastest first.
+/// Recompute is left out where it has nothing to gain, and so is a mesh that the workload refuses, unless it refuses
+/// all.
+std::vector<Candidate> search(const std::function<Workload(const Choice&)>& workload_for,
+                              const std::vector<MeshShape>& meshes, int64_t batch, const Hardware& hardware);
+
+}  // namespace weft
