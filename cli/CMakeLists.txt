@@ -1,10 +1,11 @@
 find_package(CLI11 2.1 REQUIRED)
 
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${WEFT_INCLUDE_DIR}/weft/cli SYMBOLIC)
-add_executable(weft_cli checkpoints.cpp commands.cpp main.cpp report.cpp setup.cpp stop_signals.cpp train.cpp)
+add_executable(weft_cli checkpoints.cpp commands.cpp loss_plot.cpp main.cpp memory_check.cpp plan_command.cpp
+                        profile.cpp report.cpp setup.cpp stop_signals.cpp train.cpp verify_command.cpp)
 set_target_properties(weft_cli PROPERTIES OUTPUT_NAME weft)
 target_compile_definitions(weft_cli PRIVATE WEFT_VERSION="${PROJECT_VERSION}")
-target_link_libraries(weft_cli PRIVATE weft_models CLI11::CLI11)
+target_link_libraries(weft_cli PRIVATE weft::weft CLI11::CLI11)
 # Parsing options takes no time, and optimising CLI11 takes a lot.
 set_source_files_properties(commands.cpp main.cpp PROPERTIES COMPILE_OPTIONS -O0)
 

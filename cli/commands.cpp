@@ -4,7 +4,9 @@
 #include <charconv>
 
 #include "weft/cli/checkpoints.h"
+#include "weft/cli/plan_command.h"
 #include "weft/cli/train.h"
+#include "weft/cli/verify_command.h"
 #include "weft/mesh/process/supervisor.h"
 #include "weft/models/presets.h"
 
@@ -134,11 +136,43 @@ void add_outputs(CLI::App& command, TrainOptions& options) {
   add_integer(command, "--validate-every", options.validate_every, 0, kMostSteps, "Also score it every so many steps")
       ->needs(validation);
   add_path(command, "--metrics", options.metrics, "FILE", "Write a line of JSON for each step");
+  add_path(command, "--trace", options.trace, "FILE", "Write a timeline of a few steps, for Perfetto");
+  command.add_flag("--profile", options.profile, "End with a table of where those steps' time went, as --trace does");
+  add_integer(command, "--trace-steps", options.trace_steps, 1, 1000, "How many steps both take, from the third (3)");
   CLI::Option* out =
       add_path(command, "--out", options.out, "DIR", "Save a checkpoint at the end; resume if there is one");
   add_integer(command, "--save-every", options.save_every, 0, kMostSteps, "Also save every so many steps")->needs(out);
   add_integer(command, "--keep", options.keep, 0, kMostSteps, "How many checkpoints stay; 0 for all (2)")->needs(out);
   add_path(command, "--export", options.export_folder, "DIR", "At the end, write a Hugging Face folder in --dtype");
+}
+
+void add_planning(CLI::App& command, PlanCommandOptions& options) {
+  CLI::Option* json = command.add_flag("--json", options.json, "Print JSON");
+  CLI::Option* program = add_integer(command, "--program", options.program, 0, kMaxMeshRanks,
+                                     "Print the instructions of this rank instead");
+  add_files(command, "--hardware", options.hardware,
+            "For an estimate: h100, a100, or the JSON of kernels_bench and collectives_bench")
+      ->type_name("NAME");
+  add_integer(command, "--devices-per-host", options.devices_per_host, 1, 1024, "GPUs on each host (8)");
+  add_real(command, "--memory", options.memory, 1e-6, 1e6, "GiB for each device (that of the hardware)");
+  add_real(command, "--network", options.network, 1e-6, 1e6,
+           "GB/s between hosts for each device (that of the hardware)");
+  CLI::Option* devices = add_integer(command, "--devices", options.devices, 1, kMaxMeshRanks,
+                                     "Search the meshes of so many devices (of h100)");
+  add_integer(command, "--top", options.top, 1, 1000, "How many choices to list (10)")->needs(devices);
+  program->excludes(json);
+  for (const char* chosen : {"--mesh", "--micro-batch", "--recompute", "--program"}) devices->excludes(chosen);
+}
+
+/// Those of `options` that were given, each as its name and its values.
+std::vector<std::vector<std::string>> typed(const std::vector<CLI::Option*>& options) {
+  std::vector<std::vector<std::string>> lists;
+  for (const CLI::Option* option : options) {
+    if (option->count() == 0 || option->get_name() == "--device") continue;
+    std::vector<std::string>& words = lists.emplace_back(1, option->get_name());
+    if (option->get_expected_min() > 0) std::ranges::copy(option->reduced_results(), std::back_inserter(words));
+  }
+  return lists;
 }
 
 }  // namespace
@@ -180,6 +214,31 @@ void add_launch_command(CLI::App& app, std::vector<std::string> program) {
     if (options->command.empty()) throw CLI::RequiredError("A command, after --,");
     if (const int status = process::supervise(*options); status != 0) throw Exit(status, "");
   });
+}
+
+void add_plan_command(CLI::App& app) {
+  CLI::App& command =
+      *app.add_subcommand("plan", "Show a run's memory and traffic without running it, or search for a mesh");
+  const auto train = std::make_shared<TrainOptions>();
+  const auto options = std::make_shared<PlanCommandOptions>();
+  add_train_options(command, *train);
+  const std::vector<CLI::Option*> of_train = command.get_options();
+  command.option_defaults()->group("Planning");
+  add_planning(command, *options);
+  command.callback([=] {
+    options->typed = typed(of_train);
+    plan(*train, *options);
+  });
+}
+
+void add_verify_command(CLI::App& app) {
+  CLI::App& command = *app.add_subcommand("verify", "Compare a step on the mesh with one on a single device");
+  const auto train = std::make_shared<TrainOptions>();
+  const auto tolerance = std::make_shared<std::optional<double>>();
+  add_train_options(command, *train);
+  command.option_defaults()->group("Verifying");
+  add_real(command, "--tolerance", *tolerance, 0, 1, "The share of a tensor's norm that it may differ by (rounding's)");
+  command.callback([=] { verify(*train, *tolerance); });
 }
 
 void add_export_command(CLI::App& app) {

@@ -21,6 +21,8 @@ struct Exit : std::runtime_error {
 void add_train_command(CLI::App& app);
 /// `program` is what follows "--". CLI11 must not see it, since it would take "[a,b]" for a list.
 void add_launch_command(CLI::App& app, std::vector<std::string> program);
+void add_plan_command(CLI::App& app);
+void add_verify_command(CLI::App& app);
 void add_export_command(CLI::App& app);
 
 /// For every command that takes the options of `train`. `options` must outlive the parsing.

@@ -22,6 +22,8 @@ int run(int argc, char** argv) {
   char** const end = argv + argc;
   if (argc > 1 && argv[1] == std::string_view("launch")) argc = std::find(argv, end, std::string_view("--")) - argv;
   weft::cli::add_launch_command(app, {std::min(argv + argc + 1, end), end});
+  weft::cli::add_plan_command(app);
+  weft::cli::add_verify_command(app);
   weft::cli::add_export_command(app);
   try {
     app.parse(argc, argv);

@@ -52,6 +52,7 @@ class Console {
   Console& operator=(const Console&) = delete;
   ~Console() { end_live_line(); }
 
+  bool on_terminal() const { return on_terminal_; }
   /// A line that stays.
   void say(std::string_view line);
   void show(const StepReport& report);

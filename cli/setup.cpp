@@ -36,16 +36,6 @@ LaunchOptions resolve_launch(const TrainOptions& options) {
   return {.device = device, .kernels = options.kernels, .timeout = std::chrono::duration<double>(options.timeout)};
 }
 
-/// A path as one word of a shell command, never taken for an option.
-std::string shell_word(std::string path) {
-  if (path.starts_with('-')) path.insert(0, "./");
-  const auto is_plain = [](unsigned char c) { return std::isalnum(c) != 0 || std::strchr("/._-+", c) != nullptr; };
-  if (std::ranges::all_of(path, is_plain)) return path;
-  std::string word = "'";
-  for (const char c : path) word += c == '\'' ? R"('\'')" : std::string(1, c);
-  return word + "'";
-}
-
 [[noreturn]] void refuse_text(const RunSetup& setup, const char* option, const std::vector<std::string>& files) {
   const bool has_tokenizer = setup.source.has_tokenizer();
   const auto script = std::filesystem::read_symlink("/proc/self/exe").replace_filename("weft-tokenize");
@@ -78,6 +68,15 @@ Llama& spread(Llama& model, const RunSetup& setup, const DeviceMesh& mesh, bool 
 }
 
 }  // namespace
+
+std::string shell_word(std::string path) {
+  if (path.starts_with('-')) path.insert(0, "./");
+  const auto is_plain = [](unsigned char c) { return std::isalnum(c) != 0 || std::strchr("/._-+", c) != nullptr; };
+  if (std::ranges::all_of(path, is_plain)) return path;
+  std::string word = "'";
+  for (const char c : path) word += c == '\'' ? R"('\'')" : std::string(1, c);
+  return word + "'";
+}
 
 RunSetup::RunSetup(TrainOptions given)
     : options(std::move(given)),

@@ -8,6 +8,9 @@
 
 namespace weft::cli {
 
+/// A path as one word of a shell command, never taken for an option.
+std::string shell_word(std::string path);
+
 /// A run as its options describe it, with its files opened and checked and its defaults filled in. It is made before
 /// any rank starts, and shared by the ranks of a process.
 struct RunSetup {

@@ -6,6 +6,9 @@
 
 #include "weft/cli/checkpoints.h"
 #include "weft/cli/commands.h"
+#include "weft/cli/loss_plot.h"
+#include "weft/cli/memory_check.h"
+#include "weft/cli/profile.h"
 #include "weft/cli/report.h"
 #include "weft/cli/stop_signals.h"
 #include "weft/mesh/agreement.h"
@@ -31,9 +34,11 @@ std::string describe_run(const RunSetup& setup, const StringMap& attributes) {
   for (const auto& [key, value] : attributes) text += fmt::format("{} {}\n", key, value);
   return text +
          fmt::format(
-             "steps {}\nmicro-batch {}\nweight-decay {}\nclip {}\nvalidation {} every {}\nout {} every {}\nexport {}\n",
+             "steps {}\nmicro-batch {}\nweight-decay {}\nclip {}\nvalidation {} every {}\nout {} every {}\nexport {}\n"
+             "traced steps {}\n",
              setup.steps, options.micro_batch, options.weight_decay, options.clip, setup.validation_fingerprint,
-             options.validate_every, !options.out.empty(), options.save_every, !options.export_folder.empty());
+             options.validate_every, !options.out.empty(), options.save_every, !options.export_folder.empty(),
+             options.profile || !options.trace.empty() ? options.trace_steps : 0);
 }
 
 /// Throws at a token outside the vocabulary. It takes far less time than scoring them.
@@ -54,6 +59,7 @@ class RankRun {
         mesh_(mesh),
         stop_poll_(mesh, "asking whether to stop") {
     check_same_on_all_ranks(mesh, "the run", describe_run(setup, attributes));
+    if (setup.steps > 0) check_run_fits(setup, mesh);
     if (mesh.rank() == 0) {
       console_.emplace(setup.steps);
       files_ = setup.source.files;
@@ -123,8 +129,14 @@ class RankRun {
                     setup_.data->size(), options_.batch, options_.seq, setup_.schedule.peak));
 
     int skipped_in_a_row = 0;
+    const Range steps{step_ + 1, setup_.steps + 1};
+    Profile profile(options_, mesh_, steps);
+    LossPlot plot(steps);
     while (step_ < setup_.steps && !should_stop()) {
+      profile.before(step_ + 1);
       const StepReport report = train_step();
+      profile.after(step_);
+      plot.add(step_, report.result.loss);
       if (console_) console_->show(report);
       const bool validates = is_due(step_, options_.validate_every) || step_ == setup_.steps;
       const std::optional<Validation> validation = validates ? validate() : std::nullopt;
@@ -147,6 +159,9 @@ class RankRun {
       }
       if (checkpoints_) checkpoints_->check_progress();
     }
+    profile.after(step_, /*run_ends=*/true);
+    if (const std::string picture = plot.draw(); console_ && console_->on_terminal() && !picture.empty()) say(picture);
+    if (!profile.summary().empty()) say(profile.summary());
   }
 
   StepReport train_step() {

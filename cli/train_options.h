@@ -46,6 +46,9 @@ struct TrainOptions {
   std::vector<std::string> validation;
   int64_t validate_every = 0;
   std::string metrics;
+  std::string trace;
+  bool profile = false;
+  int64_t trace_steps = 3;
   std::string out;
   int64_t save_every = 0;
   int keep = 2;

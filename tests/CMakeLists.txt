@@ -23,6 +23,7 @@ add_subdirectory(parallel)
 add_subdirectory(train)
 add_subdirectory(models)
 add_subdirectory(cli)
+add_subdirectory(analysis)
 add_subdirectory(fuzz)
 add_subdirectory(process)
 

@@ -1,0 +1,53 @@
+#include "tests/analysis/workloads.h"
+#include "tests/support/devices.h"
+#include "tests/support/errors.h"
+#include "weft/mesh/shortfall.h"
+
+namespace weft::testing {
+namespace {
+
+WEFT_DEVICE_SUITE(OutOfMemory);
+
+TEST_P(OutOfMemory, RanksThatShareADeviceOrAHostAddUp) {
+  on_mesh({{"dp", 3}}, [&](const DeviceMesh& mesh) {
+    const bool shared = GetParam().device == DeviceKind::cpu || gpu_count() < 3;
+    const size_t most = mesh.device().free_bytes() / 10 * 7;
+    EXPECT_FALSE(find_shortfall(mesh, mesh.rank() == 1 ? most : 0));
+    const std::optional<Shortfall> together = find_shortfall(mesh, most);
+    ASSERT_EQ(together.has_value(), shared);
+    EXPECT_TRUE(!shared || together->ranks == 3);
+
+    const std::optional<Shortfall> alone = find_shortfall(mesh, mesh.rank() == 2 ? size_t{1} << 60 : 0);
+    ASSERT_TRUE(alone);
+    EXPECT_EQ(alone->needed, size_t{1} << 60);
+    EXPECT_EQ(alone->first_rank, shared ? 0 : 2);
+  });
+}
+
+TEST_P(OutOfMemory, ATrainerReportsItsStateBeforeAllocatingAnyOfIt) {
+  LlamaRun run;
+  run.config.layers = 1;
+  run.config.intermediate_size = int64_t{1} << 40;
+  on_mesh({{"dp", 1}}, [&](const DeviceMesh& mesh) {
+    // Three matrices of 12 columns, with a weight, a gradient and a momentum of 4 bytes for each element.
+    EXPECT_TRUE(fails_with({"needs 432.0 TiB", "is free", "fully_shard"}, [&] { LlamaRank(run, mesh); }));
+    EXPECT_LT(mesh.device().peak_bytes(), 4096U);
+  });
+}
+
+TEST(OutOfMemoryOnCpu, ATrainerReportsItsArenaBeforeTheStep) {
+  LlamaRun run{.batch = 1 << 19, .seq = 4};
+  run.config.hidden_size = 1;
+  run.config.layers = 1;
+  run.config.intermediate_size = 1 << 20;
+  launch({{"dp", 2}}, {.device = DeviceKind::cpu}, [&](const DeviceMesh& mesh) {
+    LlamaRank rank(run, mesh);
+    const Batch batch = zero_batch(mesh, run.batch, run.seq);
+    EXPECT_TRUE(fails_with({"TiB", "2 ranks", "micro-batch"}, [&] { rank.trainer.step(batch); }));
+    rank.trainer.forget_programs();
+    EXPECT_TRUE(rank.trainer.step(zero_batch(mesh, 2, 1)).updated);
+  });
+}
+
+}  // namespace
+}  // namespace weft::testing
