@@ -63,6 +63,7 @@ DTensor& DTensor::mark_constant() {
 Placement DTensor::placement(std::string_view axis) const { return layout().placement(mesh()[axis].root_axes(0)[0]); }
 
 Tensor DTensor::full_tensor() const {
+  restore(*to_local().buffer());
   return relocate(mesh(), Move{to_local(), shape(), layout(), Layout::replicated(ndim())});
 }
 

@@ -38,6 +38,7 @@ OpCall::OpCall(std::string name, Sharding sharding, const std::vector<DTensor>& 
   for (size_t i = 0; i < inputs.size(); ++i) {
     check(!inputs[i] || inputs[i].mesh().shares_root_with(mesh_), "{}: its inputs are on different meshes.", name_);
     inputs_.push_back(inputs[i] ? inputs[i].redistribute_shared(sharding_.inputs[i].layout) : DTensor{});
+    if (inputs[i] && input(i).buffer() != inputs[i].to_local().buffer()) moved_.push_back(input(i));
   }
 }
 
@@ -63,7 +64,9 @@ Tensor OpCall::output(size_t index, std::optional<DType> dtype) {
 }
 
 void OpCall::set_output(size_t index, Tensor local, Gradient::Home home) {
-  outputs_.at(index) = std::move(local);
+  // A gathered input is dropped along with its source, which an output must outlive.
+  const bool is_view_of_moved = std::ranges::count(moved_, local.buffer(), &Tensor::buffer) > 0;
+  outputs_.at(index) = is_view_of_moved ? clone(mesh_, local) : std::move(local);
   homes_[index] = std::move(home);
 }
 

@@ -75,6 +75,7 @@ class OpCall {
   Sharding sharding_;
   DeviceMesh mesh_;
   std::vector<DTensor> inputs_;
+  std::vector<Tensor> moved_;  ///< The inputs that were redistributed into new memory.
   std::vector<Tensor> outputs_;
   std::vector<Gradient::Home> homes_;
 };

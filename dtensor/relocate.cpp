@@ -31,12 +31,7 @@ struct Pieces {
   }
 
   /// Piece `index` of a contiguous block, as a matrix.
-  Tensor view(const Tensor& block, size_t index) const {
-    const std::span<const int64_t> shape = block.shape();
-    const int64_t inner = product(shape.subspan(dim + 1));
-    return block.reshape({product(shape.first(dim)), shape[dim] * inner})
-        .columns({ranges[index].begin * inner, ranges[index].end * inner});
-  }
+  Tensor view(const Tensor& block, size_t index) const { return block.section(dim, ranges[index]); }
 
   /// Calls copy(piece in `block`, the same piece in `packed`), where the pieces follow each other.
   template <class Copy>

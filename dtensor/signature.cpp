@@ -38,7 +38,10 @@ class Propagation {
     require(arrow != std::string::npos, "it has no \"->\"");
     const auto input_letters = parse_operands(std::string_view(signature.factors).substr(0, arrow));
     require(input_letters.size() == inputs.size(), "it has another number of inputs");
-    for (size_t i = 0; i < inputs.size(); ++i) bind_input(input_letters[i], inputs[i]);
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      check(inputs[i] || contains(signature.optional, i), "{}: input {} is a null DTensor.", op, i);
+      bind_input(input_letters[i], inputs[i]);
+    }
     for (const auto& letters : parse_operands(std::string_view(signature.factors).substr(arrow + 2))) {
       output_factors_.push_back(expand(letters));
     }

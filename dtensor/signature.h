@@ -26,6 +26,8 @@ struct Signature {
   std::vector<size_t> weights;
   /// The inputs that are only added to the first output, such as a bias. One rank's share of a partial sum has them.
   std::vector<size_t> addends;
+  /// The inputs that may be null.
+  std::vector<size_t> optional;
   /// Whether op(a + a', b + b') = op(a, b) + op(a', b'), so that inputs which are all partial can stay so.
   bool linear = false;
   /// Needed only where the inputs don't give the extent of each output factor.
@@ -44,7 +46,7 @@ struct Sharding {
   std::vector<Port> outputs;
 };
 
-/// Checks the inputs' shapes against the signature and follows their layouts. An optional input may be null.
+/// Checks the inputs' shapes against the signature and follows their layouts.
 Sharding propagate(std::string_view op, const Signature& signature, std::span<const DTensor> inputs);
 
 }  // namespace weft

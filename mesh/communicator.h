@@ -47,7 +47,8 @@ struct Collective {
 
 /// Moves data within a group of ranks. All of them start the same collectives in the same order, each from its own
 /// thread, with the same labels; a send and its receive involve only their two ranks, and their labels may differ.
-/// Ranks that send to each other start their sends and receives with no wait or other collective in between.
+/// Ranks that send to each other start their sends and receives with no wait or other collective in between,
+/// and finish a send before they start to receive a reply that depends on it.
 class Communicator {
  public:
   using Ticket = uint64_t;

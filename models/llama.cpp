@@ -59,6 +59,8 @@ Llama::Llama(const LlamaConfig& config)
       embed_tokens(config.vocab_size, config.hidden_size, {config.init_deviation, config.padding_token}),
       norm(config.hidden_size, config.norm_epsilon),
       lm_head(config.hidden_size, config.vocab_size, {.deviation = config.init_deviation}) {
+  check(config.windows.empty() || std::ssize(config.windows) == config.layers,
+        "Llama: {} windows don't suit {} layers.", config.windows.size(), config.layers);
   const Rope rope(config.rope_frequencies());
   for (int64_t layer = 0; layer < config.layers; ++layer) layers.emplace_back(config, layer, rope);
   if (config.tie_embeddings) lm_head.weight = embed_tokens.weight;

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "weft/dtensor/ops/attention.h"
+
 namespace weft {
 namespace {
 
@@ -20,11 +22,8 @@ double scale_frequency(double frequency, const RopeScaling& scaling) {
 }  // namespace
 
 std::vector<double> LlamaConfig::rope_frequencies() const {
-  std::vector<double> frequencies(head_dim / 2);
-  for (int64_t pair = 0; pair < head_dim / 2; ++pair) {
-    const double exponent = -2 * static_cast<double>(pair) / static_cast<double>(head_dim);
-    frequencies[pair] = scale_frequency(std::pow(rope_theta, exponent), rope_scaling);
-  }
+  std::vector<double> frequencies = Rope(head_dim, rope_theta).frequencies();
+  for (double& frequency : frequencies) frequency = scale_frequency(frequency, rope_scaling);
   return frequencies;
 }
 

@@ -2,6 +2,7 @@
 
 #include "weft/fsdp/fully_shard.h"
 #include "weft/fsdp/replicate.h"
+#include "weft/runtime/error.h"
 #include "weft/tp/parallelize.h"
 
 namespace weft {
@@ -28,7 +29,7 @@ ParallelPlan tensor_parallel_plan(const LlamaConfig& config, int ranks) {
 void shard_by_block(Llama& model, const DeviceMesh& mesh, bool reshard_after_forward) {
   if (!model.config.tie_embeddings) {
     fully_shard(model.embed_tokens, mesh);
-    fully_shard(model.lm_head, mesh);
+    fully_shard(model.lm_head, mesh, {.reshard_after_forward = false});
   }
   for (LlamaBlock& layer : model.layers) {
     // The last block's backward follows its forward too closely for a second gather to save any memory.
@@ -53,6 +54,8 @@ void parallelize_llama(Llama& model, const DeviceMesh& mesh, const LlamaPlanOpti
   } else {
     replicate(model);
   }
+  check(options.cuts.empty() || mesh.has_axis("pp"), "cuts need a pp axis, which the mesh {} lacks.",
+        to_string(mesh.shape()));
   if (mesh.has_axis("pp")) {
     split_stages(model, mesh["pp"], {.blocks = "layers.*", .cuts = options.cuts, .schedule = options.schedule});
   }

@@ -24,8 +24,11 @@ std::vector<DTensor> project(const ModuleInput& x, std::initializer_list<std::re
 
 Loss linear_cross_entropy(const ModuleInput& x, const Linear& head, const DTensor& targets) {
   check(!head.bias, "linear_cross_entropy: \"{}\" has a bias, which a fused head doesn't take.", head.path());
-  const ContextGuard context(x.tensor.mesh().device().recorder(), head.path(), x.source);
-  return linear_cross_entropy(x.tensor, head.weight.value(), targets);
+  const Module::Outputs loss = head.call(x, [&](const DTensor& input) {
+    const auto [sum, count] = linear_cross_entropy(input, head.weight.value(), targets);
+    return Module::Outputs{sum, count};
+  });
+  return {loss[0], loss[1]};
 }
 
 Embedding::Embedding(int64_t vocabulary, int64_t width, EmbeddingOptions options)

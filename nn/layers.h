@@ -22,7 +22,8 @@ class Linear : public Layer<Linear> {
 /// Calls each layer on x, as one op where none of them has hooks.
 std::vector<DTensor> project(const ModuleInput& x, std::initializer_list<std::reference_wrapper<const Linear>> layers);
 
-/// The loss of the logits head(x), which are never all in memory. `head` must have no bias.
+/// The loss of the logits head(x), which are never all in memory. `head` must have no bias. Its hooks
+/// run, and see the sum and the count as outputs.
 Loss linear_cross_entropy(const ModuleInput& x, const Linear& head, const DTensor& targets);
 
 struct EmbeddingOptions {

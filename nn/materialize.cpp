@@ -74,11 +74,11 @@ void materialize(const Module& model, const DeviceMesh& mesh, const MaterializeO
 
   for (const auto& [name, parameter] : parameters) {
     ParameterState& state = parameter.state();
-    state.name = name;
+    state.name = model.is_root() ? name : model.path() + '.' + name;
     state.mesh = mesh.root();
     state.slabs = slabs;
     place(state);
-    if (!parameter.unit()) ParameterUnit::create(name, {parameter});
+    if (!parameter.unit()) ParameterUnit::create(state.name, {parameter});
     if (!state.used_here) parameter.unit()->remove(state);
     if (!options.initialize || !state.owned_here(mesh)) continue;
     initialize(state, options.seed);

@@ -46,13 +46,22 @@ ParameterState& Parameter::state() const {
 
 const std::shared_ptr<ParameterUnit>& Parameter::unit() const { return shared_->unit; }
 const Shape& Parameter::shape() const { return state().shape; }
-void Parameter::freeze() const { state().frozen = true; }
+void Parameter::freeze() const {
+  state().frozen = true;
+  zero_grad();
+  if (state().materialized()) state().mesh.device().recorder().next_epoch();
+}
+
 bool Parameter::frozen() const { return state().frozen; }
 
 DTensor Parameter::value() const {
   if (!shared_) return {};
   const ParameterState& s = with_memory(state());
   if (s.used_here && !s.mesh.device().recorder().muted()) return shared_->unit->value(s);
+  check(s.mesh.device().recorder().muted(),
+        "pipeline: \"{}\" belongs to stage {}, but another stage uses it; register it with a module there too, as a "
+        "tied head does.",
+        s.name, s.stage.value_or(Split{}).owner);
   const Shape local = s.compute_layout.local_shape(s.mesh, s.shape);
   return {Tensor::placeholder(s.mesh.device(), local, s.compute.dtype()), s.mesh, s.shape, s.compute_layout};
 }
@@ -65,6 +74,7 @@ DTensor Parameter::master() const {
 void Parameter::refresh() const {
   const ParameterState& s = with_memory(state());
   if (s.compute.dtype() != DType::f32 && s.owned_here(s.mesh)) emit_copy(s.mesh, s.master, write_to(s.compute));
+  ++state().version;
   s.mesh.device().recorder().next_epoch();
 }
 

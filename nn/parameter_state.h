@@ -54,6 +54,7 @@ struct ParameterState {
   Tensor master;
   Tensor compute;
   Accumulator grad;
+  uint64_t version = 0;  ///< Goes up whenever the weight changes.
 
   /// While set, backward passes add gradients to `unreduced`, and communicate nothing for this parameter.
   bool postpone_reduction = false;

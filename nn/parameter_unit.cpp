@@ -30,6 +30,12 @@ std::vector<Tensor> side_by_side(const std::vector<std::shared_ptr<ParameterStat
   return tensors;
 }
 
+void check_unchanged(const ParameterState& state, uint64_t version_in_forward) {
+  check(state.version == version_in_forward,
+        "backward: \"{}\" has changed since the forward pass; run every backward pass before the optimizer's step.",
+        state.name);
+}
+
 /// The accumulator that can take a gradient in `layout` as it is, if there is one.
 Accumulator* accumulator_for(ParameterState& state, const Layout& layout) {
   if (layout == state.layout) return &state.grad;
@@ -86,18 +92,23 @@ std::shared_ptr<Node> ParameterUnit::make_node() {
   auto node = std::make_shared<Node>(mesh.device().recorder(), "parameters", std::vector<Edge>{});
   const auto staging = std::make_shared<std::vector<Tensor>>();
   const auto members = std::make_shared<const Members>(members_);
+  std::vector<uint64_t> versions;
+  for (const auto& member : members_) versions.push_back(member->version);
   for (size_t i = 0; i < members_.size(); ++i) {
     // A weight's gradient is written where it stays, or else where the reduction reads it.
-    node->outputs.emplace_back(mesh, members_[i]->shape, DType::f32, [members, staging, i](const Layout& layout) {
-      const auto is_staged = [](const ParameterState& state) { return state.shape.size() > 1 && !state.frozen; };
-      ParameterState& state = *(*members)[i];
-      if (Accumulator* accumulator = accumulator_for(state, layout)) return accumulator->claim();
-      if (!is_staged(state)) return Operand{};
-      if (staging->empty()) *staging = side_by_side(*members, DType::f32, is_staged);
-      return write_to((*staging)[i]);
-    });
+    node->outputs.emplace_back(
+        mesh, members_[i]->shape, DType::f32, [members, staging, i, version = versions[i]](const Layout& layout) {
+          const auto is_staged = [](const ParameterState& state) { return state.shape.size() > 1 && !state.frozen; };
+          ParameterState& state = *(*members)[i];
+          check_unchanged(state, version);
+          if (Accumulator* accumulator = accumulator_for(state, layout)) return accumulator->claim();
+          if (!is_staged(state)) return Operand{};
+          if (staging->empty()) *staging = side_by_side(*members, DType::f32, is_staged);
+          return write_to((*staging)[i]);
+        });
   }
-  node->backward = [members, staging, unit = weak_from_this()](Node& self) {
+  node->backward = [members, staging, versions, unit = weak_from_this()](Node& self) {
+    for (size_t i = 0; i < versions.size(); ++i) check_unchanged(*(*members)[i], versions[i]);
     reduce_gradients(*members, self.outputs);
     staging->clear();
     if (const auto alive = unit.lock(); alive && alive->node_.lock().get() == &self) alive->reshard();

@@ -16,7 +16,7 @@ namespace weft {
 
 enum class Access : uint8_t { read, write, accumulate };
 
-/// Whether a collective may run beside the compute stream. The `overlap` pass acts on it.
+/// Whether a collective may run beside the compute stream. The passes of the same names act on it.
 enum class Overlap : uint8_t {
   none,
   prefetch,  ///< It may start before its place in the program.

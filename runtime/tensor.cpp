@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "weft/runtime/error.h"
-#include "weft/runtime/recipe.h"
 #include "weft/runtime/recorder.h"
 
 namespace weft {
@@ -103,6 +102,12 @@ Tensor Tensor::columns(Range last_dimension) const {
   return result;
 }
 
+Tensor Tensor::section(size_t dim, Range range) const {
+  const int64_t inner = product(std::span(shape_).subspan(dim + 1));
+  return reshape({product(std::span(shape_).first(dim)), shape_[dim] * inner})
+      .columns({range.begin * inner, range.end * inner});
+}
+
 Tensor Tensor::join_rows(std::span<const Tensor> parts) {
   Tensor whole = parts.front();
   whole.shape_ = {0, whole.cols()};
@@ -158,7 +163,9 @@ std::vector<float> Tensor::values() const {
 }
 
 std::byte* Tensor::data() const {
-  restore(*buffer_);
+  check(
+      !buffer_->recipe,
+      "this tensor was resharded or left for recompute, so one rank can't read it; call full_tensor() on every rank.");
   check(buffer_->allocation && !buffer_->allocation->in_arena(),
         "a tensor made inside a recording exists only while its program runs; copy it into one made outside.");
   return buffer_->allocation->memory.get() + byte_offset();

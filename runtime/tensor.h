@@ -42,6 +42,8 @@ class Tensor {
   Tensor reshape(Shape shape) const;
   Tensor slice(Range first_dimension) const;
   Tensor columns(Range last_dimension) const;
+  /// A range of any dimension, as a matrix. Unless it is the last, the tensor must be contiguous.
+  Tensor section(size_t dim, Range range) const;
 
   /// One matrix over `parts` where they follow each other in a buffer, as rows or as columns; else a null tensor.
   static Tensor join_rows(std::span<const Tensor> parts);

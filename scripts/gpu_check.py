@@ -199,7 +199,7 @@ def nccl(stage: Stage) -> Iterator[Row]:
         return ["--device", "cuda", "--mesh", mesh], launcher
 
     yield from against_one_device(stage, "f32", {"dp=2": processes(2, "dp=2"), "dp=2,tp=2": processes(4, "dp=2,tp=2")})
-    yield from against_one_device(stage, "bf16", {"tp=2": processes(2, "tp=2")})
+    yield from against_one_device(stage, "bf16", {mesh: processes(2, mesh) for mesh in ("tp=2", "pp=2")})
 
 
 def kernels(stage: Stage) -> Iterator[Row]:

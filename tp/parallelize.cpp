@@ -61,8 +61,10 @@ struct Styler {
 
   void place_output(const Placement& placement) const {
     module.add_hook([mesh = mesh, placement](const DTensor& input, const Module::Forward& forward) {
-      const DTensor output = forward(input)[0];
-      return Module::Outputs{output.redistribute(output.layout().with(mesh, {placement}))};
+      Module::Outputs outputs = forward(input);
+      // A head that is fused with its loss has no logits to place.
+      if (outputs[0].ndim() > 0) outputs[0] = outputs[0].redistribute(outputs[0].layout().with(mesh, {placement}));
+      return outputs;
     });
   }
 };

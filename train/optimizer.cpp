@@ -28,6 +28,18 @@ std::vector<std::string> moment_names(const UpdateRule& rule) {
   return std::get<Sgd>(rule).momentum > 0 ? std::vector<std::string>{"momentum"} : std::vector<std::string>{};
 }
 
+std::string to_string(const UpdateRule& rule, const OptimizerOptions& options) {
+  std::string text =
+      std::visit([](const auto& r) { return fmt::format("lr {}\nweight_decay {}\n", r.lr, r.weight_decay); }, rule);
+  const auto* adamw = std::get_if<AdamW>(&rule);
+  text += adamw ? fmt::format("betas {} {}\nepsilon {}\n", adamw->beta1, adamw->beta2, adamw->epsilon)
+                : fmt::format("momentum {}\n", std::get<Sgd>(rule).momentum);
+  for (const auto& [pattern, lr_scale, decay] : options.groups) {
+    text += fmt::format("group {} {} {}\n", pattern, lr_scale, decay ? std::to_string(*decay) : "default");
+  }
+  return text + fmt::format("clip {}\n", options.clip);
+}
+
 Optimizer::Optimizer(const Module& model, const UpdateRule& rule, const OptimizerOptions& options)
     : rule_(rule), clip_(options.clip) {
   check(options.clip > 0, "Optimizer: clip must be positive, or INFINITY for none, but is {}.", options.clip);
@@ -48,7 +60,7 @@ Optimizer::Optimizer(const Module& model, const UpdateRule& rule, const Optimize
     const ParameterGroup group = found == options.groups.end() ? ParameterGroup{} : *found;
     const double decay = group.weight_decay.value_or(named.item.shape().size() > 1 ? default_decay : 0);
     check_range("weight_decay", decay);
-    entries_.push_back({named.item, 0, static_cast<float>(group.lr_scale), static_cast<float>(decay)});
+    entries_.push_back({named.name, named.item, 0, static_cast<float>(group.lr_scale), static_cast<float>(decay)});
   }
   check(!entries_.empty(), "Optimizer: the model has no parameters to train: none is registered, or all are frozen.");
 
@@ -142,7 +154,10 @@ void Optimizer::step(const DTensor& count) {
   for (const Run& run : runs_by([](const Entry& entry) { return std::pair{entry.lr_scale, entry.weight_decay}; })) {
     emit_update(run);
   }
-  for (const Entry& entry : entries_) entry.parameter.zero_grad();
+  for (const Entry& entry : entries_) {
+    entry.parameter.zero_grad();
+    ++entry.parameter.state().version;
+  }
   recorder.next_epoch();
 }
 
@@ -158,7 +173,7 @@ StateDict Optimizer::state_dict() const {
     for (const Entry& entry : entries_) {
       const ParameterState& state = entry.parameter.state();
       const Tensor local = slab_view(slab, entry.offset, state.master.shape());
-      tensors[name + '/' + state.name] = DTensor(local, mesh_, state.shape, state.master_layout());
+      tensors[name + '/' + entry.name] = DTensor(local, mesh_, state.shape, state.master_layout());
     }
   }
   if (std::holds_alternative<AdamW>(rule_)) {

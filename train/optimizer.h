@@ -41,6 +41,9 @@ struct OptimizerOptions {
   std::vector<ParameterGroup> groups;
 };
 
+/// Every setting, a line each.
+std::string to_string(const UpdateRule& rule, const OptimizerOptions& options);
+
 /// Clips gradients and updates a materialized model. Its scalars live on the device, so a step can be recorded.
 class Optimizer {
  public:
@@ -67,6 +70,7 @@ class Optimizer {
 
  private:
   struct Entry {
+    std::string name;
     Parameter parameter;
     int64_t offset = 0;  ///< In each slab of moments.
     float lr_scale = 1;

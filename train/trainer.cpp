@@ -30,6 +30,11 @@ void postpone_reduction(const Module& model, bool postpone) {
   for (const auto& named : model.named_parameters()) named.item.state().postpone_reduction = postpone;
 }
 
+DTensor placeholder_for(const DTensor& tensor) {
+  const Tensor local = Tensor::placeholder(tensor.mesh().device(), tensor.to_local().shape(), tensor.dtype());
+  return {local, tensor.mesh(), tensor.shape(), tensor.layout()};
+}
+
 bool alike(const DTensor& a, const DTensor& b) {
   return a.shape() == b.shape() && a.dtype() == b.dtype() && a.layout() == b.layout();
 }
@@ -41,11 +46,9 @@ void check_ranks_agree(const Module& model, const DeviceMesh& mesh, const Update
     parameters += fmt::format("{} {}{}\n", name, to_string(parameter.shape()), parameter.frozen() ? " frozen" : "");
   }
   check_same_on_all_ranks(mesh, "the model", parameters);
-  const auto [lr, decay] = std::visit([](const auto& r) { return std::pair(r.lr, r.weight_decay); }, rule);
-  check_same_on_all_ranks(
-      mesh, "the trainer's options",
-      fmt::format("dtype {}\nseed {}\nmicro_batch {}\nclip {}\nlr {}\nweight_decay {}\n", name_of(options.dtype),
-                  options.seed, options.micro_batch, options.optimizer.clip, lr, decay));
+  check_same_on_all_ranks(mesh, "the trainer's options",
+                          fmt::format("dtype {}\nseed {}\nmicro_batch {}\n{}", name_of(options.dtype), options.seed,
+                                      options.micro_batch, to_string(rule, options.optimizer)));
 }
 
 }  // namespace
@@ -163,22 +166,31 @@ std::vector<Trainer::Segment> Trainer::record(const Batch& batch, bool training)
 }
 
 const Trainer::Recording& Trainer::recording_for(const Batch& batch, bool training) {
-  for (const Recording& recording : recordings_) {
-    const Batch& example = recording.example;
-    if (recording.training == training && alike(example.tokens, batch.tokens) &&
-        alike(example.targets, batch.targets)) {
-      return recording;
-    }
+  const int64_t frozen = std::ranges::count_if(parameters_, &Parameter::frozen, &Named<Parameter>::item);
+  if (std::exchange(frozen_, frozen) != frozen) forget_programs();
+
+  const auto found = std::ranges::find_if(recordings_, [&](const Recording& recording) {
+    const auto& [tokens, targets] = recording.example;
+    return recording.training == training && alike(tokens, batch.tokens) && alike(targets, batch.targets);
+  });
+  if (found != recordings_.end()) {
+    recordings_.splice(recordings_.begin(), recordings_, found);
+    return *found;
   }
-  const Recording& recording = recordings_.emplace_back(Recording{batch, training, record(batch, training)});
-  for (const Segment& segment : recording.segments) {
+
+  std::vector<Segment> segments = record(batch, training);
+  for (const Segment& segment : segments) {
     check_same_collectives(mesh_, segment.executable->program());
     arena_bytes_ = std::max(arena_bytes_, segment.executable->arena_bytes());
   }
+  if (recordings_.size() == kMostRecordings) recordings_.pop_back();
+  recordings_.push_front(
+      {{placeholder_for(batch.tokens), placeholder_for(batch.targets)}, training, std::move(segments)});
   bound_ = false;
-  return recording;
+  return recordings_.front();
 }
 
+// Ranks' arenas grow at different times, but they must capture their graphs together, so all rebind everything.
 void Trainer::bind_arena() {
   const auto bind_all = [&](const std::shared_ptr<std::byte>& arena) {
     for (const Recording& recording : recordings_) {
@@ -205,6 +217,8 @@ StepResult Trainer::run(const Batch& given, bool training) {
       segment.executable->run();
     }
   }
+
+  for (const auto& named : parameters_) named.item.state().version += training && !named.item.frozen() ? 1 : 0;
 
   float totals[kTotals];
   mesh_.device().download(totals, totals_.data(), sizeof totals);

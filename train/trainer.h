@@ -1,7 +1,7 @@
 #pragma once
 
-#include <deque>
 #include <functional>
+#include <list>
 #include <memory>
 #include <vector>
 
@@ -45,6 +45,9 @@ struct StepResult {
 /// Records forward, backward and update the first time it meets a shape of batch, and replays them after that.
 class Trainer {
  public:
+  /// Past this many shapes, the one that has gone unused longest is forgotten.
+  static constexpr size_t kMostRecordings = 32;
+
   /// A recorded program, and how often a step runs it.
   struct Segment {
     std::string name;
@@ -85,7 +88,7 @@ class Trainer {
 
  private:
   struct Recording {
-    Batch example;
+    Batch example;  ///< Placeholders.
     bool training = false;
     std::vector<Segment> segments;
   };
@@ -104,13 +107,15 @@ class Trainer {
   TrainerOptions options_;
   Optimizer optimizer_;
   Generator generator_{mesh_, options_.seed};
+  std::vector<Named<Parameter>> parameters_ = model_.named_parameters();
+  int64_t frozen_ = 0;     ///< How many of them were frozen when the programs were recorded.
   Tensor partial_totals_;  ///< This rank's share of the loss's sum and count.
   Tensor totals_;
   int64_t steps_taken_ = 0;
   size_t arena_bytes_ = 0;
   bool dropout_ = true;
-  bool bound_ = false;  ///< Whether every recording has its place in the arena.
-  std::deque<Recording> recordings_;
+  bool bound_ = false;               ///< Whether every recording has its place in the arena.
+  std::list<Recording> recordings_;  ///< The last used comes first.
 };
 
 }  // namespace weft

@@ -16,6 +16,7 @@ class Rope {
   /// With frequencies theta^(-2i / head_dim).
   Rope(int64_t head_dim, double theta);
 
+  const std::vector<double>& frequencies() const { return frequencies_; }
   int64_t head_dim() const { return 2 * std::ssize(frequencies_); }
   /// f32 [seq, head_dim], cosines then sines. Made on first use.
   const Tensor& table(Device& device, int64_t seq) const;

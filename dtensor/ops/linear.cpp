@@ -111,8 +111,9 @@ std::vector<DTensor> linear(const DTensor& x, const std::vector<LinearWeights>& 
     std::ranges::move(project(std::exchange(joint, {}), std::exchange(inputs, {})), std::back_inserter(results));
   };
   for (const auto& [weight, bias] : projections) {
-    const Sharding own = propagate("linear", {.factors = "... i, o i, o -> ... o", .weights = {1}, .addends = {2}},
-                                   std::vector{x, weight, bias});
+    const Sharding own =
+        propagate("linear", {.factors = "... i, o i, o -> ... o", .weights = {1}, .addends = {2}, .optional = {2}},
+                  std::vector{x, weight, bias});
     if (!inputs.empty() && own.inputs[0] != joint.inputs[0]) flush();
     if (inputs.empty()) {
       inputs.push_back(x);

@@ -21,9 +21,10 @@ DTensor normalise(const Norm& norm, const DTensor& total, const std::array<Tenso
         "{}: a weight of shape {} doesn't divide the rows of {}.", norm.name(), to_string(run),
         to_string(total.shape()));
   const int64_t width = run[0], heads = total.shape().back() / width;
-  OpCall op(norm.name(),
-            {.factors = "... h, d, d -> ... h", .whole = heads == 1 ? "hd" : "d", .blocks = {{'h', heads}}},
-            {total, norm.weight, norm.bias});
+  OpCall op(
+      norm.name(),
+      {.factors = "... h, d, d -> ... h", .whole = heads == 1 ? "hd" : "d", .blocks = {{'h', heads}}, .optional = {2}},
+      {total, norm.weight, norm.bias});
   const Tensor x = op.input(0), w = op.input(1), out = op.output(0, op.common_type({0, 1, 2}));
   const Tensor inverse_rms = Tensor::empty(op.mesh().device(), {x.rows(), x.cols() / width}, DType::f32);
   const Tensor means = norm.centred ? Tensor::empty(op.mesh().device(), inverse_rms.shape(), DType::f32) : Tensor{};

@@ -14,27 +14,19 @@ std::string letters_without(std::string_view op, size_t ndim, size_t dim) {
   return dim_letters(op, ndim).replace(dim, 1, "_");
 }
 
-/// The indices `range` of dimension `dim`, as a matrix. Unless that is the last dimension, `whole` must be contiguous.
-Tensor section(const Tensor& whole, size_t dim, Range range) {
-  const std::span<const int64_t> shape = whole.shape();
-  const int64_t inner = product(shape.subspan(dim + 1));
-  return whole.reshape({product(shape.first(dim)), shape[dim] * inner})
-      .columns({range.begin * inner, range.end * inner});
-}
-
 Tensor sectionable(const DeviceMesh& mesh, const Tensor& tensor, size_t dim) {
   return dim + 1 == tensor.shape().size() ? tensor : contiguous(mesh, tensor);
 }
 
 /// Copies all of `part` to `range` of dimension `dim` of `whole`.
 void emit_insert(const DeviceMesh& mesh, const Tensor& part, size_t dim, Range range, const Operand& whole) {
-  emit_copy(mesh, section(sectionable(mesh, part, dim), dim, {0, range.size()}),
-            {section(whole.tensor, dim, range), whole.access});
+  emit_copy(mesh, sectionable(mesh, part, dim).section(dim, {0, range.size()}),
+            {whole.tensor.section(dim, range), whole.access});
 }
 
 /// The reverse.
 void emit_extract(const DeviceMesh& mesh, const Tensor& whole, size_t dim, Range range, const Operand& part) {
-  const Tensor from = section(whole, dim, range);
+  const Tensor from = whole.section(dim, range);
   emit_reshaped(mesh, part, from.shape(), [&](const Operand& to) { emit_copy(mesh, from, to); });
 }
 

@@ -75,6 +75,7 @@ TEST(Tape, MisuseIsNamed) {
     const DTensor plain = spread(mesh, {2}, {1, 2}, {Replicate{}}), x = plain.detach(true), shared = x * x;
     EXPECT_TRUE(fails_with({"nothing that needs a gradient"}, [&] { sum(plain).backward(); }));
     EXPECT_TRUE(fails_with({"[2]", "needs a gradient"}, [&] { shared.backward(); }));
+    EXPECT_TRUE(fails_with({"swiglu", "input 1", "null"}, [&] { swiglu(x, {}); }));
     EXPECT_TRUE(fails_with({"only a leaf"}, [&] { shared.grad(); }));
     const DTensor first = sum(shared), second = sum(shared);
     first.backward();

@@ -208,21 +208,6 @@ TEST_P(Communicators, EveryRankMaySendBeforeItReceives) {
   }
 }
 
-TEST_P(Communicators, AReplyMayDependOnASendThatWasStartedWithItsReceive) {
-  run(2, [](const DeviceMesh& mesh) {
-    const Tensor question = tensor_of(mesh, pattern(mesh.rank(), 5)), reply = tensor_of(mesh, Floats(5));
-    if (mesh.rank() == 1) {
-      emit_one(mesh, Kind::receive, {{}, reply, {5}}, 0);
-      emit_one(mesh, Kind::send, {reply, {}, {5}}, 0);
-    } else {
-      const Collective send = in_place(Kind::send, question, 1), receive = in_place(Kind::receive, reply, 1);
-      Communicator& group = mesh.communicator();
-      for (const auto ticket : {group.start(send), group.start(receive)}) group.wait(ticket, mesh.deadline());
-    }
-    EXPECT_EQ(reply.values(), pattern(0, 5));
-  });
-}
-
 TEST_P(Communicators, SplitGroupsByColorAndOrdersByKey) {
   run(4, [](const DeviceMesh& mesh) {
     const int me = mesh.rank();

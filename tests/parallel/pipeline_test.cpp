@@ -31,6 +31,11 @@ TEST(PipelineStages, HoldOnlyTheirOwnWeightsAndATiedOneBelongsToTheFirst) {
   });
 }
 
+TEST(PipelineStages, MayBeginAtTheFusedHead) {
+  const LlamaRun run{.plan = {.cuts = {"lm_head"}}};
+  expect_same_as_one_device(train(run, {{"pp", 2}, {"dp", 2}}), run);
+}
+
 TEST(PipelineStages, AreBalancedCountingTheHead) {
   EXPECT_EQ(balance(std::vector<double>{1, 1, 1, 1, 1, 1, 1}, 3).size(), 3U);
   EXPECT_EQ(balance(std::vector<double>{1, 1, 1, 1, 1, 3}, 2), (std::vector<size_t>{0, 4}));

@@ -208,6 +208,72 @@ TEST(Recordings, NeedLessMemoryTheMoreIsRecomputed) {
   });
 }
 
+TEST(Parameters, MaterializedModuleByModuleHaveTheirOwnValuesAndState) {
+  launch({{"x", 1}}, {.device = DeviceKind::cpu}, [](const DeviceMesh& mesh) {
+    Probe at_once, in_parts;
+    materialize(at_once, mesh);
+    materialize(in_parts.wide, mesh);
+    materialize(in_parts.unused, mesh);
+    materialize(in_parts, mesh);
+    EXPECT_EQ(whole(in_parts.unused.weight.master()), whole(at_once.unused.weight.master()));
+    EXPECT_EQ(Optimizer(in_parts, Sgd{.momentum = 0.5}).state_dict().size(), 3U);
+  });
+}
+
+TEST(Parameters, ThatChangeBetweenForwardAndBackwardAreNamed) {
+  launch({{"x", 1}}, {.device = DeviceKind::cpu}, [](const DeviceMesh& mesh) {
+    Probe model;
+    materialize(model, mesh);
+    const DTensor stale = sum(model.wide(spread(mesh, {1, 2}, {1, 1}, {Replicate{}})));
+    model.backward(mesh);
+    Optimizer(model, Sgd{}).step();
+    EXPECT_TRUE(fails_with({"wide.weight", "has changed"}, [&] { stale.backward(); }));
+    EXPECT_FALSE(model.wide.weight.grad());
+  });
+}
+
+TEST(Parameters, FrozenAfterAStepStopChanging) {
+  launch({{"dp", 2}}, {.device = DeviceKind::cpu}, [](const DeviceMesh& mesh) {
+    LlamaRank rank({}, mesh);
+    rank.trainer.step(rank.batch(0));
+    rank.model.norm.freeze();
+    const Floats frozen = whole(rank.model.norm.weight.master()), free = whole(rank.model.lm_head.weight.master());
+    rank.trainer.step(rank.batch(1));
+    EXPECT_EQ(whole(rank.model.norm.weight.master()), frozen);
+    EXPECT_NE(whole(rank.model.lm_head.weight.master()), free);
+  });
+}
+
+TEST(Recordings, ThatHaveGoneUnusedLongestMakeRoomForNewOnes) {
+  launch({{"x", 1}}, {.device = DeviceKind::cpu}, [](const DeviceMesh& mesh) {
+    Linear model(1, 1);
+    size_t recordings = 0;
+    Trainer trainer(model, mesh, Sgd{}, [&](const Batch& batch) {
+      ++recordings;
+      return Loss{sum(model(batch.tokens)), sum(batch.targets)};
+    });
+    const auto step = [&](int64_t samples) {
+      const DTensor ones = spread(mesh, {samples, 1}, Floats(samples, 1), {Replicate{}});
+      EXPECT_EQ(trainer.step({ones, ones}).count, samples);
+    };
+    for (size_t samples = 2; samples <= Trainer::kMostRecordings + 1; ++samples) {
+      step(1);
+      step(static_cast<int64_t>(samples));
+    }
+    EXPECT_EQ(recordings, Trainer::kMostRecordings + 1);
+    step(2);
+    EXPECT_EQ(recordings, Trainer::kMostRecordings + 2);
+  });
+}
+
+TEST(TrainerErrors, AConfigThatCannotBeBuiltIsRefused) {
+  LlamaConfig odd = small_llama(), short_of_windows = small_llama();
+  odd.head_dim = 3;
+  short_of_windows.windows = {4};
+  EXPECT_TRUE(fails_with({"even", "3"}, [&] { Llama{odd}; }));
+  EXPECT_TRUE(fails_with({"1 windows", "3 layers"}, [&] { Llama{short_of_windows}; }));
+}
+
 TEST(TrainerErrors, BadSettingsAndLossesAreNamed) {
   launch({{"x", 1}}, {.device = DeviceKind::cpu}, [](const DeviceMesh& mesh) {
     Linear model(1, 1);

@@ -152,6 +152,8 @@ TEST_F(Programs, AnEvictedBufferIsFreedAndThenRefilledByOnlyTheStepsThatItNeeds)
   kernels_run = 0;
   EXPECT_EQ(output.values()[0], 3);
   EXPECT_EQ(kernels_run, 0);
+  EXPECT_TRUE(fails_with({"every rank"}, [&] { saved.values(); }));
+  restore(*saved.buffer());
   EXPECT_EQ(saved.values()[0], 2);
   EXPECT_EQ(kernels_run, 2);
 }
