@@ -95,6 +95,10 @@ RunSetup::RunSetup(TrainOptions given)
           "one of --data and --validation is text and the other holds tokens; give files of one kind.");
     data_fingerprint = data->fingerprint();
     source.files[kConfigFile] = with_config_flag(source.files[kConfigFile], kReadsBytesKey, data->is_text());
+    // Fresh weights learn the tokens of the tokenizer beside their config.json, unless they learn bytes.
+    if (const auto model = std::filesystem::absolute(options.model);
+        model.filename() == kConfigFile && !data->is_text())
+      source.add_files_from(model.parent_path());
     steps = ceil_div(count_samples(*data, options.seq), options.batch);
   }
   steps = options.steps.value_or(steps);

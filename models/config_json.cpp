@@ -220,4 +220,11 @@ std::string with_config_flag(std::string_view text, const char* key, bool value)
   return root.dump(2) + "\n";
 }
 
+std::string with_config_map(std::string_view text, const char* key, const std::map<std::string, std::string>& members) {
+  nlohmann::json root = parse_for_editing(text);
+  root.erase(key);
+  for (const auto& [name, value] : members) root[key][name] = value;
+  return root.dump(2) + "\n";
+}
+
 }  // namespace weft

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <string_view>
 
@@ -11,6 +12,8 @@ namespace weft {
 /// Keys of weft's own in a config.json, true where present.
 inline constexpr const char* kExportedKey = "weft_export";         ///< weft wrote the folder, so it may replace it.
 inline constexpr const char* kReadsBytesKey = "weft_reads_bytes";  ///< The model was trained on the bytes of text.
+/// The checksums, by name, of the files that an export wrote beside its weights.
+inline constexpr const char* kExportedFilesKey = "weft_files";
 
 /// Reads a Hugging Face config.json, old or new, as transformers does. A setting that would change the result and that
 /// weft doesn't implement is refused by name. `source` is what errors call the file.
@@ -23,5 +26,7 @@ std::string llama_config_json(const LlamaConfig& config, DType dtype, std::strin
 /// Reads and writes such a key in the text of a config.json.
 bool config_flag(std::string_view text, const char* key);
 std::string with_config_flag(std::string_view text, const char* key, bool value);
+/// Sets the key to an object, or removes it if there are no `members`.
+std::string with_config_map(std::string_view text, const char* key, const std::map<std::string, std::string>& members);
 
 }  // namespace weft

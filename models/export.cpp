@@ -1,5 +1,7 @@
 #include "weft/models/export.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <deque>
 
@@ -8,12 +10,30 @@
 #include "weft/runtime/error.h"
 #include "weft/train/checkpoint/checkpoint.h"
 #include "weft/train/checkpoint/state.h"
+#include "weft/train/io/checksum.h"
+#include "weft/train/io/json.h"
 
 namespace weft {
 namespace {
 
-bool holds_weights(std::string_view name) {
-  return name == kWeightsIndexFile || (name.starts_with("model") && name.ends_with(".safetensors"));
+/// Whether an export keeps weights under this name.
+bool holds_weights(const std::string& name) {
+  return name == kWeightsIndexFile || name == kWeightsFile ||
+         fnmatch("model-????\?-of-?????.safetensors", name.c_str(), 0) == 0;
+}
+
+std::string checksum_of(const std::string& contents) {
+  Checksum checksum;
+  checksum.add(contents);
+  return checksum.hex();
+}
+
+/// Whether the export in `folder` wrote this file beside its weights, and nobody has changed it since.
+bool was_exported(const std::string& folder, const std::string& name) {
+  const std::string config = folder + "/" + kConfigFile, path = folder + "/" + name;
+  if (!is_file(config) || !is_file(path)) return false;
+  const JsonField files = JsonField::parse(read_file(config, kMaxConfigBytes), config)[kExportedFilesKey];
+  return files && files[name] && files[name].string() == checksum_of(MappedFile(path).head(INT64_MAX));
 }
 
 /// A Hugging Face folder in the making. Nothing in it changes before `commit`.
@@ -21,10 +41,14 @@ class FolderWriter {
  public:
   FolderWriter(const LlamaConfig& config, std::string folder, const ExportOptions& options)
       : folder_(std::move(folder)), files_(options.files) {
-    for (const auto& [name, contents] : files_)
+    StringMap checksums;
+    for (const auto& [name, contents] : files_) {
       check(is_plain_name(name), "export: no file can be named \"{}\".", name);
+      if (travels_with_weights(name)) checksums[name] = checksum_of(contents);
+    }
     std::string& config_json = files_.try_emplace(kConfigFile, "{}").first->second;
     config_json = with_config_flag(llama_config_json(config, options.dtype, config_json), kExportedKey, true);
+    config_json = with_config_map(config_json, kExportedFilesKey, checksums);
     prepare_export_folder(folder_);
     open_shards(llama_tensors(config, options.dtype), options.shard_bytes);
   }
@@ -36,13 +60,11 @@ class FolderWriter {
 
   void commit() {
     for (const SafetensorsWriter& writer : writers_) writer.finish();
-    const std::vector<std::string> earlier = list_folder(folder_);
-    const bool replaces_export = std::ranges::any_of(earlier, holds_weights);
     // A crash from here on may leave files missing, but never a mixture of two models that loads.
     const bool single_swap = writers_.size() == 1 && !is_file(folder_ + "/" + kWeightsIndexFile);
-    for (const std::string& name : earlier) {
+    for (const std::string& name : list_folder(folder_)) {
       const bool stale = holds_weights(name) ? !(single_swap && name == kWeightsFile)
-                                             : replaces_export && travels_with_weights(name) && !files_.contains(name);
+                                             : !files_.contains(name) && was_exported(folder_, name);
       if (stale) remove_path(folder_ + "/" + name);
     }
     for (const auto& [name, contents] : files_) write_file(folder_ + "/" + name, contents);
@@ -94,7 +116,8 @@ void prepare_export_folder(const std::string& folder) {
   check(!is_file(folder + "/" + Manifest::kFileName),
         "{} is a checkpoint, which an export would damage; choose another folder.", folder);
   const auto is_model = [](const std::string& name) {
-    return name == kConfigFile || holds_weights(name) || name.starts_with("pytorch_model");
+    return name == kConfigFile || holds_weights(name) || name.starts_with("pytorch_model") ||
+           (name.starts_with("model") && name.ends_with(".safetensors"));
   };
   if (std::ranges::none_of(list_folder(folder), is_model)) return;
   const std::string config = folder + "/" + kConfigFile;

@@ -92,6 +92,13 @@ bool travels_with_weights(std::string_view name) {
   return name.starts_with("tokenizer.") || name.starts_with("chat_template.") || std::ranges::count(kNames, name) > 0;
 }
 
+void LlamaSource::add_files_from(const std::string& folder) {
+  for (const std::string& name : list_folder(folder)) {
+    const std::string path = fmt::format("{}/{}", folder, name);
+    if (travels_with_weights(name) && !is_folder(path)) files[name] = read_file(path, kMaxTokenizerBytes);
+  }
+}
+
 bool LlamaSource::has_tokenizer() const {
   return files.contains("tokenizer.json") || files.contains("tokenizer.model") || files.contains("vocab.json") ||
          files.contains("tekken.json");
@@ -148,10 +155,7 @@ LlamaSource open_llama(const std::string& folder_config_or_preset) {
   LlamaSource source{parse_llama_config(text, path), {{kConfigFile, text}}};
   if (!folder) return source;
   source.weights = open_llama_weights(name, source.config);
-  for (const std::string& entry : list_folder(name)) {
-    if (travels_with_weights(entry))
-      source.files[entry] = read_file(fmt::format("{}/{}", name, entry), kMaxTokenizerBytes);
-  }
+  source.add_files_from(name);
   return source;
 }
 

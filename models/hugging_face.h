@@ -28,6 +28,8 @@ struct LlamaSource {
   StringMap files;                     ///< The contents of config.json and of the files that travel with the weights.
   std::optional<TensorStore> weights;  ///< By path in the module, all checked against `config`. None for fresh weights.
 
+  /// Reads those files of `folder` that travel with the weights.
+  void add_files_from(const std::string& folder);
   bool has_tokenizer() const;
   /// Whether the bytes of text are tokens to this model: it is fresh, has a vocabulary of bytes, or was trained on
   /// them.

@@ -91,6 +91,18 @@ TEST(TrainCommand, AnExportSparesACheckpointAndAnotherConfig) {
   EXPECT_EQ(contents_of(config), "{}");
 }
 
+TEST(TrainCommand, FreshWeightsThatLearnTokensTakeTheTokenizerBesideTheirConfig) {
+  const Scratch scratch;
+  const std::string model = copy_of_llama(scratch, "model");
+  scratch.write("model/tokenizer.json", "{}");
+  const std::string options = fmt::format("--model {}/config.json --steps 0 --export {}", model, scratch / "out");
+  ASSERT_TRUE(succeeds(train_fixture() + options));
+  EXPECT_TRUE(is_file(scratch / "out/tokenizer.json"));
+  const std::string text = scratch.write("digits.txt", std::string(99, '7'));
+  ASSERT_TRUE(succeeds(fmt::format("train --device cpu --seq 16 --data {} {}", text, options)));
+  EXPECT_FALSE(is_file(scratch / "out/tokenizer.json"));
+}
+
 TEST(TrainCommand, ExportsToAnEmptyFolderNamedLikeThePreset) {
   const Scratch scratch;
   Command command("train --model tiny --device cpu --steps 0 --export tiny", "cd " + scratch.path() + "; mkdir tiny");

@@ -29,5 +29,15 @@ TEST(Export, ShardedAndSingleFilesHoldTheSameWeightsAndReplaceEachOther) {
   EXPECT_THAT(export_and_list({.dtype = DType::f32}), UnorderedElementsAre("config.json", "model.safetensors"));
 }
 
+TEST(Export, DeletesOnlyFilesThatItWrote) {
+  const Scratch scratch;
+  const LlamaSource source = open_llama("tests/fixtures/llama");
+  export_llama(source.config, *source.weights, scratch.path(), {.files = {{"vocab.json", "{}"}, {"merges.txt", "a"}}});
+  for (const char* name : {"tokenizer.json", "merges.txt", "model-best.safetensors"}) scratch.write(name, "mine");
+  export_llama(source.config, *source.weights, scratch.path());
+  EXPECT_THAT(list_folder(scratch.path()), UnorderedElementsAre("config.json", "model.safetensors", "tokenizer.json",
+                                                                "merges.txt", "model-best.safetensors"));
+}
+
 }  // namespace
 }  // namespace weft::testing
