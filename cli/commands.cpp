@@ -208,7 +208,7 @@ void add_launch_command(CLI::App& app, std::vector<std::string> program) {
   add_integer(command, "--max-restarts", options->max_restarts, 0, 1'000'000,
               "Times to start again after a failure (0)");
   add_real(command, "--timeout", options->timeout_seconds, 0.001, 1e7,
-           "Seconds that a host whose ranks are done waits for the others (600)");
+           "Seconds for ranks to obey a signal, and for other hosts to finish (600)");
   options->command = std::move(program);
   command.allow_extras(options->command.empty())->callback([options] {
     if (options->command.empty()) throw CLI::RequiredError("A command, after --,");

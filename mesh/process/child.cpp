@@ -100,7 +100,7 @@ void Child::update(bool grace) {
   if (!running()) return;
   siginfo_t ended{};
   waitid(P_PID, pid_, &ended, WEXITED | WNOHANG | WNOWAIT);
-  const bool terminated = ended.si_code == CLD_KILLED && ended.si_status == SIGTERM;
+  const bool terminated = ended.si_code == CLD_KILLED && (ended.si_status == SIGTERM || ended.si_status == SIGHUP);
   const bool lasts = grace && terminated && (streams_[0].pipe || streams_[1].pipe);
   if (ended.si_pid != 0 && !lasts) reap();
   for (Stream& stream : streams_) forward(stream, !running());

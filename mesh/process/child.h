@@ -27,8 +27,9 @@ class Child {
 
   /// Adds the descriptors that become readable when there is output.
   void watch(std::vector<pollfd>& watched) const;
-  /// Passes on output and notes whether the process has ended. Never waits for it. With `grace`, one that SIGTERM has
-  /// ended lasts while its output is open: a shell script dies at once, and the program that it ran is still saving.
+  /// Passes on output and notes whether the process has ended. Never waits for it. With `grace`, one that SIGTERM or
+  /// SIGHUP has ended lasts while its output is open: a shell script dies at once, and the program that it ran is still
+  /// saving.
   void update(bool grace);
 
   bool running() const { return !status_; }

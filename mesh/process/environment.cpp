@@ -111,6 +111,8 @@ std::optional<Assignment> read_assignment(const Variables& variables) {
   result.job = job_name(id, result.world_size);
 
   if (result.one_host) return result;
+  result.store_spans_hosts = !result.launcher_has_store && result.rendezvous_folder.empty() &&
+                             (result.launcher == "srun" || read.has(names->local_size));
   check(!result.master_host.empty() || !result.rendezvous_folder.empty(),
         "{} started {} ranks but did not say where they meet. Set MASTER_ADDR to the address of rank 0's host (with "
         "Open MPI: -x MASTER_ADDR=...), or WEFT_RENDEZVOUS_DIR to a folder that all hosts share.",
@@ -124,7 +126,7 @@ std::optional<Assignment> read_assignment(const Variables& variables) {
 
 Address Assignment::store_address() const {
   if (master_port == 0) return Address::named(fmt::format("weft-{}-{}", getuid(), job_digest(job)));
-  return master_address(master_host, master_port, one_host);
+  return master_address(store_spans_hosts ? reachable_host(master_host) : master_host, master_port, one_host);
 }
 
 std::string job_name(const std::string& id, int world_size) {
@@ -138,6 +140,20 @@ Address master_address(std::string_view host, int port, bool one_host) {
   check(address.has_value(), "the master address \"{}\" doesn't resolve on {}; give the first host's numeric address.",
         name, host_name());
   return *address;
+}
+
+std::string reachable_host(const std::string& host) {
+  const auto address = Address::resolve(host);
+  if (!address || !address->is_on_this_host_only() || address->host() == host || host.starts_with("localhost"))
+    return host;
+  const std::vector<Address> outward = Address::outward();
+  if (outward.size() == 1) return outward[0].host();
+  std::string choices;
+  for (const Address& choice : outward) choices += (choices.empty() ? " (" : " or ") + choice.host();
+  fail(
+      "on {}, the master address \"{}\" is {}, which other hosts can't reach. Set MASTER_ADDR or --master-addr to the "
+      "numeric address that they can{}.",
+      host_name(), host, address->host(), choices.empty() ? "" : choices + ")");
 }
 
 }  // namespace weft::process

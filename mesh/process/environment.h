@@ -23,6 +23,7 @@ struct Assignment {
   std::string master_host;  ///< May be empty, given one host or a rendezvous folder.
   int master_port = 0;      ///< 0 where the job's id is enough: on one host, if none was chosen.
   bool launcher_has_store = false;
+  bool store_spans_hosts = false;  ///< Rank 0 serves the store, to ranks that are known to be on other hosts too.
   std::string rendezvous_folder;
   std::string interface;
 
@@ -43,6 +44,10 @@ std::string job_name(const std::string& id, int world_size);
 
 /// `host` and `port` as given by the user. A job on one host stays on loopback, whatever `host` is.
 Address master_address(std::string_view host, int port, bool one_host);
+
+/// `host`, unless it is a name that this host alone takes for loopback, as Debian does its own. Then it is this host's
+/// only outward address, or an error if that leaves a choice.
+std::string reachable_host(const std::string& host);
 
 /// PyTorch's default too.
 inline constexpr int kDefaultMasterPort = 29500;

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <ifaddrs.h>
+#include <net/if.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -10,6 +11,7 @@
 #include <cerrno>
 #include <climits>
 #include <cstring>
+#include <memory>
 #include <set>
 
 #include "weft/runtime/error.h"
@@ -26,6 +28,12 @@ Descriptor open_stream_socket(int family) {
   setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
   setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
   return socket;
+}
+
+std::shared_ptr<ifaddrs> list_interfaces() {
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) fail("can't list the network interfaces: {}.", std::strerror(errno));
+  return {first, freeifaddrs};
 }
 
 }  // namespace
@@ -57,12 +65,10 @@ Address Address::of(const Descriptor& socket) {
 }
 
 Address Address::of_interface(const std::string& name) {
-  ifaddrs* interfaces = nullptr;
-  if (getifaddrs(&interfaces) != 0) fail("can't list the network interfaces: {}.", std::strerror(errno));
-  const ScopeExit release([&] { freeifaddrs(interfaces); });
+  const auto interfaces = list_interfaces();
   std::set<std::string_view> names;
   for (const auto& [family, size] : {std::pair{AF_INET, sizeof(sockaddr_in)}, {AF_INET6, sizeof(sockaddr_in6)}}) {
-    for (const ifaddrs* entry = interfaces; entry != nullptr; entry = entry->ifa_next) {
+    for (const ifaddrs* entry = interfaces.get(); entry != nullptr; entry = entry->ifa_next) {
       if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family) continue;
       if (entry->ifa_name == name) return {entry->ifa_addr, static_cast<socklen_t>(size)};
       names.insert(entry->ifa_name);
@@ -70,6 +76,17 @@ Address Address::of_interface(const std::string& name) {
   }
   fail("this host has no network interface \"{}\" with an address; choose one of: {}.", name,
        fmt::format("{}", fmt::join(names, ", ")));
+}
+
+std::vector<Address> Address::outward() {
+  const auto interfaces = list_interfaces();
+  std::vector<Address> addresses;
+  for (const ifaddrs* entry = interfaces.get(); entry != nullptr; entry = entry->ifa_next) {
+    if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != AF_INET) continue;
+    if ((entry->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING)
+      addresses.push_back({entry->ifa_addr, sizeof(sockaddr_in)});
+  }
+  return addresses;
 }
 
 Address Address::route() const {

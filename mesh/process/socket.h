@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "weft/mesh/process/descriptor.h"
 
@@ -24,6 +25,8 @@ class Address {
   static Address of(const Descriptor& socket);
   /// That of a network interface, such as "eth0". Throws if there is none.
   static Address of_interface(const std::string& name);
+  /// The IPv4 addresses of this host's connected interfaces, without loopback.
+  static std::vector<Address> outward();
 
   /// This host's address on the interface that routes to this one. Sends nothing.
   Address route() const;

@@ -15,8 +15,6 @@ namespace {
 
 /// After a failure: for ranks to notice and say so, and then for them to obey SIGTERM.
 constexpr Seconds kTimeToNotice(3), kTimeToTerminate(2);
-/// After a signal to the launcher: enough to save a checkpoint.
-constexpr Seconds kTimeToObeySignal(30);
 constexpr Seconds kNodePollPeriod(0.2);
 
 /// Turns signals into input for as long as it lives. Those that the process was told to ignore stay ignored.
@@ -58,7 +56,7 @@ class Supervisor {
   explicit Supervisor(const SupervisorOptions& options)
       : options_(options),
         job_id_(options.job_id.empty() && alone() ? unique_name() : options.job_id),
-        address_(master_address(options.master_address,
+        address_(master_address(alone() ? options.master_address : reachable_host(options.master_address),
                                 options.master_port != 0 || alone() ? options.master_port : kDefaultMasterPort,
                                 alone())) {
     const std::string job = job_name(job_id_, options.nodes * options.processes);
@@ -113,7 +111,7 @@ class Supervisor {
             {"LOCAL_WORLD_SIZE", to_string(options_.processes)},
             {"GROUP_RANK", to_string(options_.node_rank)},
             {"GROUP_WORLD_SIZE", to_string(options_.nodes)},
-            {"MASTER_ADDR", alone() ? address_.host() : options_.master_address},
+            {"MASTER_ADDR", address_.host()},
             {"MASTER_PORT", to_string(address_.port())},
             {"TORCHELASTIC_RUN_ID", job_id_},
             {"TORCHELASTIC_RESTART_COUNT", to_string(attempt_)},
@@ -126,11 +124,12 @@ class Supervisor {
     for (const Child& child : children_) child.watch(watched);
     poll(watched.data(), watched.size(), milliseconds_until(deadline_after(kNodePollPeriod)));
     while (const int number = signals_.next()) {
-      // Ctrl-C also ends the `tee` that reads the output, which is no second request to stop.
-      if (number == SIGCHLD || (number == SIGPIPE && interrupted_)) continue;
+      // Ctrl-C also ends the `tee` that reads the output, and a closing terminal hangs up twice. Neither is a second
+      // request to stop.
+      if (number == SIGCHLD || (interrupted_ && (number == SIGPIPE || number == SIGHUP))) continue;
       for (const Child& child : children_) child.signal(number == SIGPIPE ? SIGTERM : number);
       if (number == SIGUSR1 || number == SIGUSR2) continue;
-      kill_at_ = interrupted_ ? now() : std::min(kill_at_, deadline_after(kTimeToObeySignal));
+      kill_at_ = interrupted_ ? now() : std::min(kill_at_, deadline_after(Seconds(options_.timeout_seconds)));
       interrupted_ = true;
     }
   }

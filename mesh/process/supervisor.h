@@ -14,7 +14,7 @@ struct SupervisorOptions {
   int master_port = 0;         ///< 0: any free port for one node, else kDefaultMasterPort.
   std::string job_id;
   int max_restarts = 0;
-  double timeout_seconds = 600;  ///< How long a node that is done waits for others.
+  double timeout_seconds = 600;  ///< For ranks to obey a signal, and for other nodes once this one is done.
 };
 
 /// Runs this node's ranks of a job, with torchrun's variables, and passes on their output and this process's signals.

@@ -30,6 +30,20 @@ class TwoHosts : public JobTest {
                                host, command));
   }
 
+  /// On a host for which the name "master" is `address`.
+  Shell with_master_at(int host, const char* address, const std::string& command) const {
+    const std::string names = scratch.write(fmt::format("hosts{}", host), fmt::format("{} master\n", address));
+    return on_host(host, fmt::format(R"(unshare --mount sh -c 'mount --bind {} /etc/hosts && exec env "$@"' sh {})",
+                                     names, command));
+  }
+
+  static std::string slurm_task(int rank) {
+    return fmt::format(
+        "SLURM_JOB_ID=1 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2 SLURM_STEP_NODELIST=master,other "
+        "SLURM_PROCID={} worker dp=2 30 sum",
+        rank);
+  }
+
  private:
   const std::string hosts_[2] = {"weft-" + unique_name(), "weft-" + unique_name()};
 };
@@ -57,6 +71,25 @@ TEST_F(TwoHosts, AWrongInterfaceOrMasterIsAPromptError) {
               HasSubstr("no network interface \"eno1\" with an address; choose one of: docker0, eth0, lo."));
   EXPECT_THAT(on_host(1, "weft launch --nproc-per-node 1 --nnodes 2 --master-addr 10.77.0.1 -- true").finish().output,
               HasSubstr("must be one of the first host's"));
+}
+
+TEST_F(TwoHosts, AMasterWhoseNameIsLoopbackListensOnItsOnlyAddress) {
+  const auto launcher = [](int rank) {
+    return fmt::format(
+        "weft launch --nproc-per-node 1 --nnodes 2 --node-rank {} --master-addr master -- worker dp=2 30 sum", rank);
+  };
+  for (const auto command : {slurm_task, +launcher}) {
+    Shell other = with_master_at(0, "10.77.0.2", command(1));
+    const Ending master = with_master_at(1, "127.0.1.1", command(0)).finish();
+    EXPECT_EQ(master.count("of 2 has 3"), 1) << master;
+    EXPECT_EQ(other.finish().status, 0);
+  }
+}
+
+TEST_F(TwoHosts, AMasterWhoseNameIsLoopbackAsksWhichOfSeveralAddresses) {
+  ASSERT_EQ(on_host(1, "ip address add 10.78.0.2/24 dev eno1").finish().status, 0);
+  EXPECT_THAT(with_master_at(1, "127.0.1.1", slurm_task(0)).finish().output,
+              HasSubstr("--master-addr to the numeric address that they can (10.77.0.2 or 10.78.0.2)."));
 }
 
 TEST_F(TwoHosts, ACutLinkEndsBothInTwiceTheTimeout) {

@@ -70,6 +70,24 @@ TEST_F(Launcher, AProgramUnderAShellScriptHasTimeToObeySigterm) {
   EXPECT_EQ(ending.count("] saved\n"), 1) << ending;
 }
 
+TEST_F(Launcher, ARepeatedHangUpLeavesAProgramTimeToSave) {
+  scratch.write("program",
+                "trap 'kill -HUP $1; sleep 0.3; echo saved; exit' HUP; kill -HUP $1; while :; do sleep 0.05; done");
+  const Ending ending =
+      run("env --default-signal=HUP weft launch --nproc-per-node 1 -- sh -c 'sh {}/program $PPID; echo over'", folder);
+  EXPECT_EQ(ending.count("] saved\n"), 1) << ending;
+}
+
+TEST_F(Launcher, RanksThatIgnoreASignalAreKilledAtTheTimeoutOrASecondSignal) {
+  for (const auto& [timeout, reaction] : {std::pair{"1", ""}, {"600", "kill -TERM $PPID"}}) {
+    const Ending ending = run(R"(weft launch --nproc-per-node 1 --timeout {} -- sh -c '
+        trap "{}" TERM; kill -TERM $PPID; sleep 20; sleep 5; echo survived')",
+                              timeout, reaction);
+    EXPECT_EQ(ending.status, 1) << ending;
+    EXPECT_EQ(ending.count("] survived"), 0) << ending;
+  }
+}
+
 TEST_F(Launcher, RanksHaveTimeToStopOnceTheReaderOfTheOutputHasGone) {
   run(R"(weft launch --nproc-per-node 1 -- sh -c '
       trap "echo saving; sleep 0.3; touch {}/saved; exit" TERM; while :; do echo step; sleep 0.05; done' 2>&1 | true)",
