@@ -57,6 +57,22 @@ TEST(TokenFiles, IdsPastSixteenBitsAreExactInEveryFormat) {
     EXPECT_EQ(all_tokens(paths), ids);
 }
 
+TEST(TokenFiles, MegatronSetsNamedByBothFilesAreReadOnce) {
+  const Scratch scratch;
+  const std::string a = scratch.write("a.bin", bytes_of<int32_t>({1})),
+                    b = scratch.write("b.bin", bytes_of<int32_t>({2}));
+  const std::string index = megatron_index(1, {0, 1});
+  const std::string a_index = scratch.write("a.idx", index), b_index = scratch.write("b.idx", index);
+  EXPECT_THAT(all_tokens({a, b, a_index, b_index}), ElementsAre(1, 2));
+  EXPECT_THAT(all_tokens({a_index, b_index, a, b}), ElementsAre(1, 2));
+}
+
+TEST(TokenFiles, AWindowsLineEndFarIntoATextIsConverted) {
+  const Scratch scratch;
+  const std::string line((2 << 20) - 1, 'a');
+  EXPECT_EQ(TokenStream({scratch.write("a.txt", line + "\r\n")}).size(), std::ssize(line) + 1);
+}
+
 TEST(TokenFiles, ManyFilesOfDifferentFormatsAreOneStream) {
   const Scratch scratch;
   const std::vector paths{scratch.write("a.bin", llm_c_header(20240520, 1, 2) + bytes_of<uint16_t>({1, 65535})),

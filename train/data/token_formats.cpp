@@ -14,6 +14,7 @@ using namespace std::string_view_literals;
 constexpr std::string_view kNumpyMagic = "\x93NUMPY";
 constexpr std::string_view kMegatronMagic = "MMIDIDX\0\0"sv;
 constexpr int32_t kShardMagic16 = 20240520, kShardMagic32 = 20240801;
+constexpr int64_t kMaxConvertedBytes = int64_t{1} << 30;
 
 /// `count` tokens that take up all of `file` from `offset` on.
 TokenFile tokens_filling(const MappedFile& file, int64_t offset, int64_t count, TokenType type) {
@@ -101,9 +102,18 @@ TokenFile open_megatron(const std::string& prefix) {
   return tokens_filling(MappedFile(prefix + ".bin"), 0, last_offset / type.bytes + last_length, type);
 }
 
+/// Of a file too large to convert, only the start is searched, so that it opens at once.
+bool has_windows_line_ends(const MappedFile& file) {
+  constexpr int64_t kPart = 1 << 20;
+  const int64_t end = file.size() <= kMaxConvertedBytes ? file.size() : kPart;
+  for (int64_t at = 0; at < end; at += kPart) {
+    if (file.window(at, std::min(kPart + 1, end - at)).text().find("\r\n") != std::string_view::npos) return true;
+  }
+  return false;
+}
+
 std::string without_carriage_returns(const TokenFile& text) {
-  constexpr int64_t kMaxBytes = int64_t{1} << 30;
-  check(text.size <= kMaxBytes,
+  check(text.size <= kMaxConvertedBytes,
         "{} has Windows line ends, which weft converts in files of up to 1 GiB; run dos2unix on it.", text.file.path());
   const MappedFile::Window window = text.file.window(text.offset, text.size);
   std::string_view rest = window.text();
@@ -126,7 +136,7 @@ TokenFile open_text(const MappedFile& file, std::string_view head) {
         file.path());
   const int64_t offset = head.starts_with("\xEF\xBB\xBF") ? 3 : 0;
   TokenFile text{file, offset, file.size() - offset, {1}, /*is_text=*/true};
-  if (head.find("\r\n") != std::string_view::npos) {
+  if (has_windows_line_ends(file)) {
     text.rewritten = std::make_shared<const std::string>(without_carriage_returns(text));
     text.size = std::ssize(*text.rewritten);
   }

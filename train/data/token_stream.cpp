@@ -1,6 +1,7 @@
 #include "weft/train/data/token_stream.h"
 
 #include <algorithm>
+#include <set>
 
 #include "weft/runtime/dtype.h"
 #include "weft/runtime/error.h"
@@ -11,10 +12,11 @@ namespace weft {
 TokenStream::TokenStream(const std::vector<std::string>& paths, const TokenStreamOptions& options)
     : vocab_size_(options.vocab_size) {
   check(!paths.empty(), "a token stream needs at least one file.");
+  const std::set<std::string_view> named(paths.begin(), paths.end());
   for (const std::string& path : paths) {
     TokenFile file = open_token_file(path, options.headerless);
-    // A wildcard over a Megatron data set names it twice in a row, as .bin and as .idx.
-    if (path.ends_with(".idx") && !files_.empty() && files_.back().file.path() == file.file.path()) continue;
+    // A wildcard over a Megatron data set names it twice, as .bin and as .idx.
+    if (path.ends_with(".idx") && named.contains(file.file.path())) continue;
     ends_.push_back((ends_.empty() ? 0 : ends_.back()) + file.size);
     files_.push_back(std::move(file));
     if (files_.back().is_text != is_text()) {
