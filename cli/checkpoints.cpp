@@ -32,6 +32,8 @@ StringMap run_attributes(const RunSetup& setup) {
           {"order", options.no_shuffle ? "in sequence" : "shuffled"},
           {"batch", std::to_string(options.batch)},
           {"schedule", describe_schedule(setup.schedule)},
+          {"weight-decay", fmt::format("{}", options.weight_decay)},
+          {"clip", fmt::format("{}", options.clip)},
           {"dtype", name_of(setup.dtype)},
           {"mesh", to_string(setup.mesh)}};
 }
@@ -42,10 +44,12 @@ StringMap with_position(StringMap attributes, int64_t position) {
 }
 
 int64_t saved_position(const Checkpoint& checkpoint) {
-  return JsonField::parse(checkpoint.attribute("position"), "the position in " + checkpoint.folder()).integer(0, INT64_MAX / 2);
+  return JsonField::parse(checkpoint.attribute("position"), "the position in " + checkpoint.folder())
+      .integer(0, INT64_MAX / 2);
 }
 
-std::vector<std::string> check_resumable(const Checkpoint& checkpoint, const RunSetup& setup, const StringMap& attributes) {
+std::vector<std::string> check_resumable(const Checkpoint& checkpoint, const RunSetup& setup,
+                                         const StringMap& attributes) {
   const auto same = [&](const char* key) { return checkpoint.attribute(key) == attributes.at(key); };
   const auto change = [&](const char* key) {
     return fmt::format("{} was {} and is now {}", key, checkpoint.attribute(key), attributes.at(key));
@@ -60,10 +64,14 @@ std::vector<std::string> check_resumable(const Checkpoint& checkpoint, const Run
   if (setup.steps == 0) return {};
   require(same("data"), "it was trained on other data");
   for (const char* key : {"seq", "seed", "order"}) require(same(key), change(key));
+  check(
+      checkpoint.step() <= setup.steps,
+      "{} is already at step {}, and this run would end at step {}. Give --steps {} or more, or choose another --out.",
+      setup.options.out, checkpoint.step(), setup.steps, checkpoint.step());
 
   std::vector<std::string> notes;
-  for (const char* key : {"batch", "schedule", "dtype", "mesh"}) {
-    if (!same(key)) notes.push_back(change(key));
+  for (const char* key : {"batch", "schedule", "weight-decay", "clip", "dtype", "mesh"}) {
+    if (checkpoint.has_attribute(key) && !same(key)) notes.push_back(change(key));
   }
   return notes;
 }

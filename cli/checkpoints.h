@@ -12,8 +12,10 @@ StringMap run_attributes(const RunSetup& setup);
 StringMap with_position(StringMap attributes, int64_t position);
 int64_t saved_position(const Checkpoint& checkpoint);
 
-/// Throws unless `checkpoint` is of this model, data and order of samples. Returns a note for each other change.
-std::vector<std::string> check_resumable(const Checkpoint& checkpoint, const RunSetup& setup, const StringMap& attributes);
+/// Throws unless `checkpoint` is of this model, data and order of samples, and not past the last step. Returns a
+/// note for each other change.
+std::vector<std::string> check_resumable(const Checkpoint& checkpoint, const RunSetup& setup,
+                                         const StringMap& attributes);
 
 void report_damage(const std::string& folder, const std::string& reason);
 

@@ -91,7 +91,7 @@ void Console::end_live_line() {
 
 void Console::say(std::string_view line) {
   end_live_line();
-  fmt::print("{}\n", line);
+  std::fputs(fmt::format("{}\n", line).c_str(), stdout);  // fmt::print would throw once the terminal has hung up.
   std::fflush(stdout);
 }
 
@@ -113,7 +113,7 @@ void Console::show(const StepReport& report) {
   const std::string_view line(buffer.data(), buffer.size());
   if (!on_terminal_) return say(line);
   // A line that wrapped couldn't be redrawn.
-  fmt::print("\r{}\x1b[K", line.substr(0, terminal_columns() - 1));
+  std::fputs(fmt::format("\r{}\x1b[K", line.substr(0, terminal_columns() - 1)).c_str(), stdout);
   std::fflush(stdout);
   line_is_live_ = true;
 }

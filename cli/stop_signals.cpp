@@ -31,6 +31,9 @@ void catch_stop_signals() {
   action.sa_handler = on_stop_signal;
   action.sa_flags = SA_RESTART;
   for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
+  struct sigaction hangup{};
+  sigaction(SIGHUP, nullptr, &hangup);
+  if (hangup.sa_handler != SIG_IGN) sigaction(SIGHUP, &action, nullptr);
   // Ctrl-C also ends the `tee` that reads the output, and the next line mustn't end the run before it has saved.
   std::signal(SIGPIPE, SIG_IGN);
 }

@@ -2,8 +2,8 @@
 
 namespace weft::cli {
 
-/// From now on, SIGTERM and Ctrl-C ask the process to stop rather than end it. Ctrl-C again, a second or more later,
-/// ends it at once.
+/// From now on, SIGTERM, Ctrl-C and SIGHUP (unless nohup ignores it) ask the process to stop rather than end it. Ctrl-C
+/// again, a second or more later, ends it at once.
 void catch_stop_signals();
 bool stop_requested();
 

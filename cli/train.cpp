@@ -32,13 +32,12 @@ std::string describe_run(const RunSetup& setup, const StringMap& attributes) {
   const TrainOptions& options = setup.options;
   std::string text = llama_config_json(setup.source.config, setup.dtype);
   for (const auto& [key, value] : attributes) text += fmt::format("{} {}\n", key, value);
-  return text +
-         fmt::format(
-             "steps {}\nmicro-batch {}\nweight-decay {}\nclip {}\nvalidation {} every {}\nout {} every {}\nexport {}\n"
-             "traced steps {}\n",
-             setup.steps, options.micro_batch, options.weight_decay, options.clip, setup.validation_fingerprint,
-             options.validate_every, !options.out.empty(), options.save_every, !options.export_folder.empty(),
-             options.profile || !options.trace.empty() ? options.trace_steps : 0);
+  return text + fmt::format(
+                    "steps {}\nmicro-batch {}\nvalidation {} every {}\nout {} every {}\nexport {}\n"
+                    "traced steps {}\n",
+                    setup.steps, options.micro_batch, setup.validation_fingerprint, options.validate_every,
+                    !options.out.empty(), options.save_every, !options.export_folder.empty(),
+                    options.profile || !options.trace.empty() ? options.trace_steps : 0);
 }
 
 /// Throws at a token outside the vocabulary. It takes far less time than scoring them.
@@ -226,12 +225,13 @@ void train(const TrainOptions& options) {
   }
   // Found only after the last step, a bad token would cost the run its save and its export.
   if (setup.validation && setup.steps > 0) check_tokens(*setup.validation);
-  if (!options.out.empty()) catch_stop_signals();
 
   const StringMap attributes = run_attributes(setup);
   std::atomic<bool> stopped = false;
   std::string farewell;  // Stays empty in the processes of other ranks.
   launch(setup.mesh, setup.launch, [&](const DeviceMesh& mesh) {
+    // Until all the ranks have arrived there is nothing to save, and a signal ends the process.
+    if (!options.out.empty()) catch_stop_signals();
     const std::optional<int64_t> step = RankRun(setup, attributes, mesh).run();
     stopped = step.has_value();
     if (step && mesh.rank() == 0)

@@ -1,5 +1,9 @@
 #include <fmt/core.h>
 #include <gmock/gmock.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -88,7 +92,8 @@ TEST_F(Resume, AnotherModelOrDataSetIsRefusedAndNothingChanges) {
 }
 
 TEST_F(Resume, ASignalSavesAndASecondJobIsTurnedAway) {
-  for (const int signal : {SIGTERM, SIGINT}) {
+  std::signal(SIGHUP, SIG_DFL);  // The tests may be under nohup.
+  for (const int signal : {SIGTERM, SIGINT, SIGHUP}) {
     const std::string name = std::to_string(signal), endless = job(name, "--steps 1000000");
     Command first(endless);
     wait_for_a_step(name);
@@ -97,6 +102,46 @@ TEST_F(Resume, ASignalSavesAndASecondJobIsTurnedAway) {
     EXPECT_TRUE(is_refusal(first.wait(), {"stopped by a signal", "same command resumes"}));
     EXPECT_EQ(open_checkpoint(scratch / name).step(), std::ssize(logged(name, "step")));
   }
+}
+
+TEST_F(Resume, ARunUnderNohupOutlivesAHangUp) {
+  Command command(job("run", "--steps 20"), "trap '' HUP");
+  wait_for_a_step("run");
+  command.signal(SIGHUP);
+  EXPECT_EQ(command.wait().status, 0);
+}
+
+TEST_F(Resume, ASignalEndsARankThatWaitsForTheOthers) {
+  const std::string meeting = scratch / "meeting";
+  make_folder(meeting);
+  Command command(job("run", "--steps 2 --timeout 20"),
+                  "export RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 WEFT_RENDEZVOUS_DIR=" + meeting);
+  for (int tries = 0; list_folder(meeting).empty() && tries < 2000; ++tries) std::this_thread::sleep_for(10ms);
+  command.signal(SIGTERM);
+  EXPECT_EQ(command.wait().status, 128 + SIGTERM);
+}
+
+TEST_F(Resume, AnEarlierLastStepIsRefusedAndChangedSettingsAreNoted) {
+  ASSERT_TRUE(succeeds(job("run", "--steps 3 --weight-decay 0.25 --clip 2")));
+  EXPECT_TRUE(refuses(job("run", "--steps 2"), {"already at step 3", "--steps 3 or more"}));
+  EXPECT_TRUE(succeeds(job("run", "--steps 0 --validation tests/fixtures/tokens.bin")));
+  const Outcome outcome = Command(job("run", "--steps 4 --weight-decay 0.5 --clip 3")).wait();
+  EXPECT_THAT(outcome.out, HasSubstr("weight-decay was 0.25 and is now 0.5"));
+  EXPECT_THAT(outcome.out, HasSubstr("clip was 2 and is now 3"));
+}
+
+TEST_F(Resume, AFileSystemWithoutLocksIsRefusedWithTheRemedy) {
+  // The filter makes flock fail for this thread and its children alone.
+  std::thread([&] {
+    sock_filter rules[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                           BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_flock, 0, 1),
+                           BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | ENOSYS),
+                           BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+    const sock_fprog filter{std::size(rules), rules};
+    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) != 0)
+      GTEST_SKIP() << "this system has no seccomp filters";
+    EXPECT_TRUE(refuses(job("run", "--steps 1"), {"cannot lock", "a file system that has flock"}));
+  }).join();
 }
 
 TEST_F(Resume, ARunSavesThoughTheReaderOfItsOutputHasGone) {

@@ -47,6 +47,7 @@ class Checkpoint {
 
   const std::string& folder() const { return folder_; }
   int64_t step() const { return manifest_.step; }
+  bool has_attribute(const std::string& key) const { return manifest_.attributes.contains(key); }
   /// Throws if the checkpoint was saved without it.
   const std::string& attribute(const std::string& key) const;
   /// The attached files' contents, by name.

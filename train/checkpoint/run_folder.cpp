@@ -6,6 +6,7 @@
 
 #include <cerrno>
 #include <chrono>
+#include <system_error>
 
 #include "weft/mesh/host_exchange.h"
 
@@ -20,7 +21,11 @@ RunFolder::RunFolder(const DeviceMesh& mesh, std::string path) : path_(std::move
     // The system drops the lock when the process ends, however it ends, so it is never stale.
     const int lock = lock_.emplace(lock_path, O_RDWR | O_CREAT).descriptor();
     if (flock(lock, LOCK_EX | LOCK_NB) != 0) {
-      if (errno != EWOULDBLOCK) fail_on_file("lock", lock_path);
+      const int cause = errno;
+      check(cause == EWOULDBLOCK,
+            "cannot lock {}: {}. Choose a folder on a file system that has flock, or mount this one with it (Lustre: "
+            "-o flock; NFS: with its lock service running).",
+            lock_path, std::generic_category().message(cause));
       fail("another job is using {}; wait for it to end, or choose another folder.", path_);
     }
     clear_staging();
