@@ -91,6 +91,39 @@ class CaseList {
     add_linear(ceil_div<int64_t>(tokens, 4), hidden, vocabulary);
   }
 
+  /// Each is one kernel with --linear custom on Hopper, and two otherwise.
+  void add_fused() const {
+    const int64_t tokens = sizes_.tokens, hidden = sizes_.hidden, wide = sizes_.intermediate();
+    const auto flops = 2 * static_cast<double>(tokens * hidden * wide);
+    add("fused_linear_swiglu", [=](Operands& make) {
+      const View x = make.matrix(tokens, hidden), weights = make.matrix(2 * wide, hidden);
+      const View gate_up = make.matrix(tokens, 2 * wide), out = make.matrix(tokens, wide);
+      return Work{[=](Kernels& kernels) { kernels.linear_swiglu(x, weights, {}, gate_up, out); }, 2 * flops};
+    });
+    add("fused_linear_swiglu_backward", [=](Operands& make) {
+      const View grad = make.matrix(tokens, hidden), weight = make.matrix(hidden, wide);
+      const View gate = make.matrix(tokens, wide), up = make.matrix(tokens, wide);
+      const View grad_gate = make.matrix(tokens, wide), grad_up = make.matrix(tokens, wide);
+      return Work{[=](Kernels& kernels) { kernels.linear_swiglu_backward(grad, weight, gate, up, grad_gate, grad_up); },
+                  flops};
+    });
+    add("fused_linear_add", [=](Operands& make) {
+      const View x = make.matrix(tokens, wide), weight = make.matrix(hidden, wide);
+      const View residual = make.matrix(tokens, hidden), out = make.matrix(tokens, hidden);
+      return Work{[=](Kernels& kernels) { kernels.linear_add(x, weight, {}, residual, out); }, flops};
+    });
+    add("fused_sum_rms_norm", [=](Operands& make) {
+      constexpr int64_t kRanks = 4;
+      const int64_t rows = ceil_div(tokens, kRanks);
+      const View terms = make.matrix(kRanks, rows * hidden), residual = make.matrix(rows, hidden);
+      const View total = make.matrix(rows, hidden), out = make.matrix(rows, hidden);
+      const View weight = make.matrix(1, hidden), scales = make.positive(rows, 1);
+      return moving({terms, residual, total, out}, [=](Kernels& kernels) {
+        kernels.sum_layer_norm(terms, residual, weight, {}, total, out, {}, scales, {1e-5F});
+      });
+    });
+  }
+
   void add_attention(int64_t seq, int64_t head_dim) const {
     const int64_t tokens = round_up(sizes_.tokens, seq);
     const int64_t kv_heads = ceil_div(sizes_.hidden, 2 * head_dim);
@@ -231,6 +264,7 @@ std::vector<Case> list_cases(const DeviceMesh& mesh, Sizes sizes) {
   for (const DType dtype : {DType::bf16, DType::f32}) {
     const CaseList list(mesh, sizes, dtype, cases);
     list.add_gemms();
+    list.add_fused();
     list.add_attention(std::min<int64_t>(sizes.tokens, 256), 64);
     for (const int64_t head_dim : {32, 128}) list.add_attention(std::min<int64_t>(sizes.tokens, 1024), head_dim);
     if (sizes.tokens >= 2048) list.add_attention(2048, 64);

@@ -1,6 +1,7 @@
 # Finds the CUDA toolkit and NCCL. Where both are present it sets WEFT_HAS_CUDA, and defines the targets weft::cudart,
-# weft::cublasLt, weft::nccl and weft::cudnn; WEFT_HAS_CUDNN says whether the last has anything in it. With
-# WEFT_CUDA_HOST those are the doubles in tests/cuda_host, and nvcc compiles nothing.
+# weft::cublasLt, weft::nccl and weft::cudnn; WEFT_HAS_CUDNN says whether the last has anything in it, and
+# WEFT_HAS_CUTLASS whether Hopper's kernels can be built. With WEFT_CUDA_HOST those are the doubles in tests/cuda_host,
+# and nvcc compiles nothing.
 
 set(WEFT_HAS_CUDA OFF)
 if(WEFT_CUDA OR WEFT_CUDA_HOST)
@@ -37,6 +38,7 @@ foreach(library cudart cublasLt nccl cudnn)
 endforeach()
 
 set(WEFT_HAS_CUDNN ON)
+set(WEFT_HAS_CUTLASS ON)
 if(NOT WEFT_CUDA_HOST)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
@@ -60,20 +62,38 @@ if(NOT WEFT_CUDA_HOST)
     message(NOTICE "weft: attention on CUDA will not use cuDNN, as it or its frontend was not found. See docs/cuda.md.")
     set(WEFT_HAS_CUDNN OFF)
   endif()
+
+  find_path(WEFT_CUTLASS_DIR cute/tensor.hpp HINTS ${PROJECT_BINARY_DIR}/cutlass/cutlass_library/source/include
+            NO_DEFAULT_PATH)
+  if(NOT WEFT_CUTLASS_DIR)
+    message(NOTICE "weft: building without our kernels for Hopper GPUs, as CUTLASS was not found. See docs/cuda.md.")
+    set(WEFT_HAS_CUTLASS OFF)
+  endif()
 endif()
 
-# weft_cuda_kernels(<folder> <file.cu>...) adds kernels to weft_<folder>.
+# weft_cuda_kernels(<folder> [HOPPER] <file.cu>...) adds kernels to weft_<folder>. HOPPER's are on CUTLASS, for sm_90a.
 function(weft_cuda_kernels folder)
+  cmake_parse_arguments(ARG HOPPER "" "" ${ARGN})
+  set(sources ${ARG_UNPARSED_ARGUMENTS})
   set(kernels weft_${folder}_cu)
+  if(ARG_HOPPER)
+    set(kernels weft_${folder}_hopper)
+  endif()
   # A target of their own, outside the others' C++20 requirement, which CMake before 3.25.2 can't pass on to nvcc.
-  add_library(${kernels} OBJECT ${ARGN})
+  add_library(${kernels} OBJECT ${sources})
   target_include_directories(${kernels} PRIVATE ${WEFT_INCLUDE_DIR})
   target_link_libraries(${kernels} PRIVATE weft::cudart)
   if(WEFT_CUDA_HOST)
-    set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX)
+    set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
     target_link_libraries(${kernels} PRIVATE weft_cuda_shim)
   else()
     target_compile_options(${kernels} PRIVATE -std=c++20 --expt-relaxed-constexpr)
+    if(ARG_HOPPER)
+      set_target_properties(${kernels} PROPERTIES CUDA_ARCHITECTURES OFF)
+      # An assertion is a function call, and ptxas makes products wait for each other around one.
+      target_compile_options(${kernels} PRIVATE -gencode=arch=compute_90a,code=sm_90a -DNDEBUG)
+      target_include_directories(${kernels} SYSTEM PRIVATE ${WEFT_CUTLASS_DIR})
+    endif()
   endif()
   target_sources(weft_${folder} PRIVATE $<TARGET_OBJECTS:${kernels}>)
 endfunction()

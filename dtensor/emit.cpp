@@ -4,7 +4,7 @@ namespace weft {
 
 void emit_map(const DeviceMesh& mesh, const char* name, const Formula& formula, const std::vector<Operand>& operands) {
   const auto run = [&kernels = mesh.kernels(), formula](std::span<const View> views) { kernels.map(formula, views); };
-  mesh.device().recorder().emit({.name = name, .run = run}, operands);
+  mesh.device().recorder().emit({.name = name, .run = run, .detail = formula}, operands);
 }
 
 void emit_copy(const DeviceMesh& mesh, const Tensor& from, const Operand& to) {

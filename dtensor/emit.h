@@ -23,7 +23,7 @@ struct KernelLabel {
   bool by_rows;
 };
 
-/// Emits kernel(views of `operands`..., options...).
+/// Emits kernel(views of `operands`..., options...). The options are the Action's detail, as the formula is for a map.
 template <class... Parameters, class... Options>
 void emit_kernel(const DeviceMesh& mesh, KernelLabel label, void (Kernels::*kernel)(Parameters...),
                  const Operand (&operands)[sizeof...(Parameters) - sizeof...(Options)], Options... options) {
@@ -32,8 +32,9 @@ void emit_kernel(const DeviceMesh& mesh, KernelLabel label, void (Kernels::*kern
       (kernels.*kernel)(views[i]..., options...);
     }(std::make_index_sequence<sizeof...(Parameters) - sizeof...(Options)>{});
   };
-  mesh.device().recorder().emit({.name = label.name, .run = run, .flops = label.flops, .by_rows = label.by_rows},
-                                operands);
+  mesh.device().recorder().emit(
+      {.name = label.name, .run = run, .flops = label.flops, .by_rows = label.by_rows, .detail = std::any(options...)},
+      operands);
 }
 
 void emit_map(const DeviceMesh& mesh, const char* name, const Formula& formula, const std::vector<Operand>& operands);

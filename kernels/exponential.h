@@ -30,4 +30,14 @@ WEFT_HOST_DEVICE inline float power_of_two(float x) {
 
 WEFT_HOST_DEVICE inline float exponential(float x) { return power_of_two(x * kLog2E); }
 
+/// 1 / x for x of at least 1. A GPU's exact division branches, which keeps a thread from overlapping its elements; this
+/// is within two units in the last place, and zero above 2^126.
+WEFT_HOST_DEVICE inline float reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1.0F, x);
+#else
+  return 1.0F / x;
+#endif
+}
+
 }  // namespace weft::formulas

@@ -17,7 +17,7 @@ struct Values {
   float value[N];
 };
 
-WEFT_HOST_DEVICE inline float sigmoid(float x) { return 1.0F / (1.0F + exponential(-x)); }
+WEFT_HOST_DEVICE inline float sigmoid(float x) { return reciprocal(1.0F + exponential(-x)); }
 
 struct Fill {
   static constexpr int kInputs = 0;

@@ -168,6 +168,21 @@ class Kernels {
   /// out (+) = x * mask / (1 - probability). An element's mask is a function of `counter` (two f32 digits), the site,
   /// its sample's number in `samples` (f32 [1, samples]) and its place in that sample alone.
   virtual void dropout(View x, View counter, View samples, View out, DropoutOptions options) = 0;
+
+  // Pairs of the kernels above, which a back end may run as one. By default they are the two calls, and either way
+  // what passes between the two is rounded to the compute type. No output accumulates or overlaps an input.
+
+  /// Whether programs should be edited to use them.
+  virtual bool wants_fusion() const { return false; }
+  /// out = (x weightᵀ + bias) + residual
+  virtual void linear_add(View x, View weight, View bias, View residual, View out);
+  /// gate_up = x weightsᵀ + biases, whose left half is the gate and right half is up; out = SwiGlu(gate, up).
+  virtual void linear_swiglu(View x, View weights, View biases, View gate_up, View out);
+  /// grad_gate, grad_up = SwiGluBackward(grad_out weight, gate, up), where `weight` is that of the layer after SwiGlu.
+  virtual void linear_swiglu_backward(View grad_out, View weight, View gate, View up, View grad_gate, View grad_up);
+  /// layer_norm, with its residual, of the sum of the rows of `terms`. Each holds a matrix like the contiguous `total`.
+  virtual void sum_layer_norm(View terms, View residual, View weight, View bias, View total, View out, View means,
+                              View inverse_rms, NormOptions options);
 };
 
 enum class LinearKernels { automatic, custom, cublas };

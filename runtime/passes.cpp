@@ -19,14 +19,6 @@ Instruction split_off_start(Instruction& instruction) {
   return start;
 }
 
-bool conflict(const Instruction& a, const Instruction& b) {
-  return std::ranges::any_of(a.uses, [&](const Use& x) {
-    return x.allocation && std::ranges::any_of(b.uses, [&](const Use& y) {
-             return x.allocation == y.allocation && (x.access != Access::read || y.access != Access::read);
-           });
-  });
-}
-
 bool is_between_temporaries(const Instruction& instruction) {
   return instruction.context.overlap == Overlap::none && !instruction.action.message &&
          std::ranges::all_of(instruction.uses,
@@ -49,7 +41,8 @@ class Backlog {
 
   bool blocks(const Instruction& instruction) const {
     return std::ranges::any_of(batches_, [&](const auto& batch) {
-      return std::ranges::any_of(batch, [&](const Instruction& waiting) { return conflict(waiting, instruction); });
+      return std::ranges::any_of(batch,
+                                 [&](const Instruction& waiting) { return conflict(waiting.uses, instruction.uses); });
     });
   }
 
@@ -71,6 +64,14 @@ class Backlog {
 };
 
 }  // namespace
+
+bool conflict(std::span<const Use> a, std::span<const Use> b) {
+  return std::ranges::any_of(a, [&](const Use& x) {
+    return x.allocation && std::ranges::any_of(b, [&](const Use& y) {
+             return x.allocation == y.allocation && (x.access != Access::read || y.access != Access::read);
+           });
+  });
+}
 
 void remove_dead_code(Program& program) {
   std::unordered_set<const Allocation*> read_later;
@@ -102,7 +103,7 @@ void prefetch(Program& program) {
     const size_t earliest =
         overlap == Overlap::prefetch ? std::exchange(lane_free_at[instruction.action.lane], i + 1) : 0;
     size_t place = i;
-    while (place > earliest && !conflict(program[place - 1], instruction)) --place;
+    while (place > earliest && !conflict(program[place - 1].uses, instruction.uses)) --place;
     const bool passes_a_product =
         std::any_of(&program[place], &instruction, [](const Instruction& passed) { return passed.action.flops; });
     if (overlap == Overlap::prefetch ? place < i : passes_a_product)

@@ -7,6 +7,9 @@
 
 namespace weft {
 
+/// Whether one side writes an allocation that the other uses, so that they must stay in order.
+bool conflict(std::span<const Use> a, std::span<const Use> b);
+
 /// Drops the instructions whose only effect is on arena memory that nothing reads.
 void remove_dead_code(Program& program);
 

@@ -33,6 +33,13 @@ AS_SEPARATE_HOSTS = [
     *("NCCL_NVLS_ENABLE=0", "NCCL_MNNVL_ENABLE=0", "NCCL_PROTO=Simple", "NCCL_DEBUG=WARN"),
     *("sh", "-c", 'NCCL_HOSTID="weft-$RANK" exec "$@"', "sh"),
 ]
+# Batch, seq, micro-batch (0 for the whole batch), and the target in tokens/s where there is one.
+STEPS = {
+    "small": (8, 256, 0, None),
+    "large": (8, 2048, 0, None),
+    "qwen2.5-0.5b": (512, 1024, 32, 170_000),
+    "qwen2.5-1.5b": (512, 1024, 8, 64_000),
+}
 
 
 class Failed(Exception):
@@ -179,9 +186,14 @@ def against_one_device(
 def training(stage: Stage) -> Iterator[Row]:
     """Training on one GPU against the CPU, and against fake devices."""
     fake = ["--device", "cuda", "--mesh", "dp=2,tp=2"]
-    ours = [*fake, "--linear", "custom", "--deterministic"]
+    ours = ["--linear", "custom", "--deterministic"]
     for dtype in TOLERANCES:
-        runs = {"CPU": ["--device", "cpu"], "fake dp=2,tp=2": fake, "the same on our own kernels": ours}
+        runs = {
+            "CPU": ["--device", "cpu"],
+            "our own kernels": ["--device", "cuda", *ours],
+            "fake dp=2,tp=2": fake,
+            "the same on our own kernels": [*fake, *ours, "--async-tp", "on"],
+        }
         yield from against_one_device(stage, dtype, {name: (options, ()) for name, options in runs.items()})
 
     def repeat() -> str:
@@ -203,7 +215,7 @@ def nccl(stage: Stage) -> Iterator[Row]:
 
 
 def kernels(stage: Stage) -> Iterator[Row]:
-    """Each kernel's bandwidth against a copy, our GEMM against cuBLASLt, and our attention against the default."""
+    """Each kernel's bandwidth against a copy, and our GEMMs, fused kernels and attention against the default."""
 
     def measure(check: str, pattern: str, *options: str) -> dict[str, dict[str, float]]:
         report = stage.fresh_file(check, "json")
@@ -215,10 +227,28 @@ def kernels(stage: Stage) -> Iterator[Row]:
     for name, result in default.items():
         if rate := result["GB/s"]:
             yield Row(name, "measured", f"{rate:,.0f} GB/s, {rate / default['memcpy']['GB/s']:.0%} of memcpy")
-    for name, result in measure("ours", "(gemm|attention).*", "--linear", "custom", "--deterministic").items():
-        ours, theirs = result["GFLOP/s"] / 1e3, default[name]["GFLOP/s"] / 1e3
-        other = "cuBLASLt's" if name.startswith("gemm") else "the default's"
-        yield Row(name, "measured", f"ours {ours:.3g} TFLOP/s, {ours / theirs:.0%} of {other} {theirs:.3g}")
+    for name, result in measure("ours", "(gemm|fused|attention).*", "--linear", "custom", "--deterministic").items():
+        counter, unit = ("GFLOP/s", "TFLOP/s") if result["GFLOP/s"] else ("GB/s", "TB/s")
+        ours, theirs = result[counter] / 1e3, default[name][counter] / 1e3
+        other = {"gemm": "cuBLASLt's", "fused": "the unfused"}.get(name.split("_")[0], "the default's")
+        yield Row(name, "measured", f"ours {ours:.3g} {unit}, {ours / theirs:.0%} of {other} {theirs:.3g}")
+
+
+def fusion(stage: Stage) -> Iterator[Row]:
+    """Whole steps on cuBLASLt, and on our own fused linear layers."""
+    for model, (batch, seq, micro_batch, target) in STEPS.items():
+        rates = []
+        for linear in ("cublas", "custom"):
+            report = stage.fresh_file(f"{model} {linear}", "json")
+            command = [stage.bin / "step_bench", "--device", "cuda", "--mesh", "dp=1", "--dtype", "bf16"]
+            command += ["--model", model, "--batch", batch, "--seq", seq, "--micro-batch", micro_batch]
+            # A step of many micro-batches takes seconds, and is its own average.
+            command += ["--warmup", 1, "--steps", 1] if micro_batch else ["--warmup", 3, "--steps", 5]
+            stage.run(f"{model} {linear}", [*command, "--linear", linear, f"--benchmark_out={report}"])
+            rates.append(json.loads(report.read_text())["benchmarks"][0]["tokens/s"])
+        detail = f"{rates[0]:,.0f} tokens/s on cuBLASLt, {rates[1]:,.0f} fused"
+        detail += f"; the target on an H100 is {target:,}" if target else ""
+        yield Row(f"{model}, {batch} x {seq}", "measured", detail)
 
 
 def speed(stage: Stage) -> Iterator[Row]:
@@ -236,10 +266,8 @@ def speed(stage: Stage) -> Iterator[Row]:
 
 
 # Each stage with its seconds. Time that a stage leaves goes to the next.
-STAGES = {
-    stage.__name__: (stage, seconds)
-    for stage, seconds in [(training, 60), (suite, 90), (sanitizer, 80), (nccl, 60), (kernels, 40), (speed, 250)]
-}
+SHARES = [(training, 50), (suite, 80), (sanitizer, 70), (nccl, 50), (kernels, 30), (fusion, 80), (speed, 220)]
+STAGES = {stage.__name__: (stage, seconds) for stage, seconds in SHARES}
 
 
 def describe_gpu(stage: Stage) -> str:

@@ -5,6 +5,7 @@
 
 #include "weft/kernels/kernels.h"
 #include "weft/mesh/collectives.h"
+#include "weft/tp/uses.h"
 
 namespace weft {
 namespace {
@@ -15,27 +16,11 @@ using UseCounts = std::unordered_map<const Allocation*, size_t>;
 
 constexpr int64_t kFewestRowsWorthCutting = 128;
 
-Use rows_of(Use use, Range rows) {
-  use.byte_offset += rows.begin * use.view.stride * size_of(use.view.dtype);
-  use.view.rows = rows.size();
-  return use;
-}
-
-Use with_access(Use use, Access access) {
-  use.access = access;
-  return use;
-}
-
 /// The collective behind `instruction`, if it is of `kind`, on one tensor, and not yet overlapped with anything.
 const CollectiveCall* lone_collective(const Instruction& instruction, Kind kind) {
   const auto* call = std::any_cast<CollectiveCall>(&instruction.action.detail);
   const bool fits = call && call->collective.kind == kind && call->collective.transfers.size() == 1;
   return fits && instruction.phase == Phase::whole && instruction.context.overlap != Overlap::defer ? call : nullptr;
-}
-
-bool same_matrix(const Use& a, const Use& b) {
-  return a.allocation == b.allocation && a.byte_offset == b.byte_offset && a.view.rows == b.view.rows &&
-         a.view.cols == b.view.cols;
 }
 
 /// Rewrites one collective, whose matrix has a run of rows for each rank, together with its GEMMs.
@@ -96,7 +81,9 @@ class Ring {
       kernels.sum(views[0], views[1], {});
     };
     const Use total{own.allocation, own.byte_offset, {nullptr, 1, elements, elements, dtype}, Access::write};
-    out.push_back({{"sum", sum}, collective_.context, {with_access(terms, Access::read), total}});
+    out.push_back({{.name = "sum", .run = sum, .detail = SumOptions{}},
+                   collective_.context,
+                   {with_access(terms, Access::read), total}});
   }
 
  private:

@@ -10,6 +10,7 @@
 #include "weft/nn/pass_schedule.h"
 #include "weft/runtime/error.h"
 #include "weft/runtime/scope_exit.h"
+#include "weft/tp/fuse.h"
 #include "weft/train/memory_check.h"
 
 namespace weft {
@@ -140,7 +141,10 @@ std::vector<Trainer::Segment> Trainer::record(const Batch& batch, bool training)
   std::vector<Segment> segments;
   const auto add = [&](std::string name, const std::vector<Batch>& inputs, const std::function<void()>& body) {
     Device& device = mesh_.device();
-    const auto edit = [&](Program& program) { overlap_collectives_with_gemms(program, options_.async_tp); };
+    const auto edit = [&](Program& program) {
+      overlap_collectives_with_gemms(program, options_.async_tp);
+      if (options_.fuse.value_or(mesh_.kernels().wants_fusion())) fuse_kernels(program, mesh_.kernels());
+    };
     segments.push_back(
         {std::move(name), inputs, 1, std::make_unique<Executable>(device, device.recorder().record(body), edit)});
   };

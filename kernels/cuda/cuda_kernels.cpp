@@ -4,6 +4,7 @@
 
 #include "weft/kernels/cuda/cublas_gemm.h"
 #include "weft/kernels/cuda/cudnn_attention.h"
+#include "weft/kernels/cuda/hopper/hopper.h"
 #include "weft/kernels/cuda/launchers.h"
 #include "weft/runtime/error.h"
 
@@ -23,13 +24,15 @@ class CudaKernels final : public Kernels {
   void sum(View in, View out, SumOptions options) override { cuda::sum(queue(), in, out, options); }
 
   void gemm(View a, View b, View bias, View out, GemmOptions options) override {
-    if (cublas_ && cublas_->gemm(queue(), a, b, bias, out, options)) return;
+    if (cublas_ ? cublas_->gemm(queue(), a, b, bias, out, options)
+                : cuda::hopper::gemm(queue(), a, b, bias, out, options))
+      return;
     cuda::gemm(queue(), a, b, bias, out, options);
   }
 
   void layer_norm(View x, View residual, View weight, View bias, View total, View out, View means, View inverse_rms,
                   NormOptions options) override {
-    cuda::layer_norm(queue(), x, residual, weight, bias, total, out, means, inverse_rms, options);
+    cuda::layer_norm(queue(), x, residual, weight, bias, total, out, means, inverse_rms, options, false);
   }
 
   void layer_norm_backward(View grad_out, View x, View weight, View means, View inverse_rms, View grad_x,
@@ -82,6 +85,30 @@ class CudaKernels final : public Kernels {
 
   void dropout(View x, View counter, View samples, View out, DropoutOptions options) override {
     cuda::dropout(queue(), x, counter, samples, out, options);
+  }
+
+  bool wants_fusion() const override { return !cublas_; }
+
+  void linear_add(View x, View weight, View bias, View residual, View out) override {
+    if (!cublas_ && cuda::hopper::linear_add(queue(), x, weight, bias, residual, out)) return;
+    Kernels::linear_add(x, weight, bias, residual, out);
+  }
+
+  void linear_swiglu(View x, View weights, View biases, View gate_up, View out) override {
+    if (!cublas_ && cuda::hopper::linear_swiglu(queue(), x, weights, biases, gate_up, out)) return;
+    Kernels::linear_swiglu(x, weights, biases, gate_up, out);
+  }
+
+  void linear_swiglu_backward(View grad_out, View weight, View gate, View up, View grad_gate, View grad_up) override {
+    if (!cublas_ && cuda::hopper::linear_swiglu_backward(queue(), grad_out, weight, gate, up, grad_gate, grad_up))
+      return;
+    Kernels::linear_swiglu_backward(grad_out, weight, gate, up, grad_gate, grad_up);
+  }
+
+  void sum_layer_norm(View terms, View residual, View weight, View bias, View total, View out, View means,
+                      View inverse_rms, NormOptions options) override {
+    if (cublas_) return Kernels::sum_layer_norm(terms, residual, weight, bias, total, out, means, inverse_rms, options);
+    cuda::layer_norm(queue(), terms, residual, weight, bias, total, out, means, inverse_rms, options, true);
   }
 
  private:

@@ -1,6 +1,7 @@
 // One GEMM for the linear layers. Column and row parallel layers differ in which dimension of the weight is a shard,
 // and forward and backward in which operands are transposed; to this kernel they are sizes, strides and two flags.
 
+#include "weft/kernels/cuda/bands.cuh"
 #include "weft/kernels/cuda/launchers.h"
 #include "weft/kernels/cuda/tile.cuh"
 
@@ -11,7 +12,6 @@ constexpr int kGemmTile = 128;  // A block computes a square of the result, and 
 constexpr int kGemmQuarter = kGemmTile / 2;
 constexpr int kGemmThreads = 4 * kWarp;
 constexpr int kGemmStages = 4;  // While one slice of the operands is multiplied, the next three are on their way.
-constexpr int kGemmBand = 8;    // Neighbouring blocks walk down a band of this many tiles, to share operands in L2.
 
 using GemmSums = Fragment<kGemmQuarter, kGemmQuarter>;
 
@@ -41,13 +41,10 @@ struct GemmStages {
 
 template <class A, class B>
 __global__ void __launch_bounds__(kGemmThreads, 1) gemm_kernel(View a, View b, View bias, View out, int64_t depth) {
-  const unsigned down = ceil_div<int64_t>(out.rows, kGemmTile);
-  const int64_t band_tiles = ceil_div<int64_t>(out.cols, kGemmTile) * kGemmBand;
-  const unsigned band_top = blockIdx.x / band_tiles * kGemmBand;
-  const unsigned in_band = blockIdx.x % band_tiles;
-  const unsigned band_height = least<unsigned>(down - band_top, kGemmBand);
-  const int64_t top = int64_t{band_top + in_band % band_height} * kGemmTile;
-  const int64_t left = int64_t{in_band / band_height} * kGemmTile;
+  const TilePlace place =
+      place_in_bands(blockIdx.x, ceil_div<int64_t>(out.rows, kGemmTile), ceil_div<int64_t>(out.cols, kGemmTile));
+  const int64_t top = int64_t{place.down} * kGemmTile;
+  const int64_t left = int64_t{place.across} * kGemmTile;
   const int warp_top = warp_index() / 2 * kGemmQuarter;
   const int warp_left = warp_index() % 2 * kGemmQuarter;
   const View mine = part_of(out, top + warp_top, left + warp_left, kGemmQuarter, kGemmQuarter);

@@ -10,8 +10,9 @@ namespace weft::cuda {
 void map(Queue queue, const Formula& formula, std::span<const View> operands);
 void sum(Queue queue, View in, View out, SumOptions options);
 void gemm(Queue queue, View a, View b, View bias, View out, GemmOptions options);
+/// If `summed`, it is sum_layer_norm.
 void layer_norm(Queue queue, View x, View residual, View weight, View bias, View total, View out, View means,
-                View inverse_rms, NormOptions options);
+                View inverse_rms, NormOptions options, bool summed);
 void layer_norm_backward(Queue queue, View grad_out, View x, View weight, View means, View inverse_rms, View grad_x,
                          View grad_weight);
 void rope(Queue queue, View x, View table, View out, RopeOptions options);

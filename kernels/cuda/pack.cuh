@@ -40,16 +40,25 @@ WEFT_HOST_DEVICE inline View part_of(const View& view, int64_t row, int64_t col,
           view.accumulate};
 }
 
+/// `fetch_whole` and `put_whole` are for eight elements at an aligned address.
+__device__ inline PackBits fetch_whole(const void* source, DType dtype) {
+  const uint4 low = static_cast<const uint4*>(source)[0];
+  const uint4 high = dtype == DType::bf16 ? uint4{} : static_cast<const uint4*>(source)[1];
+  return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+}
+
+__device__ inline void put_whole(void* target, DType dtype, const PackBits& bits) {
+  const auto& word = bits.word;
+  static_cast<uint4*>(target)[0] = {word[0], word[1], word[2], word[3]};
+  if (dtype != DType::bf16) static_cast<uint4*>(target)[1] = {word[4], word[5], word[6], word[7]};
+}
+
 __device__ inline PackBits fetch(const View& view, int64_t row, int64_t col) {
   PackBits bits{};
   if (col >= view.cols) return bits;
   const int count = least<int64_t>(view.cols - col, kPack);
   const void* source = address_of(view, row, col);
-  if (count == kPack && is_aligned(source)) {
-    const uint4 low = static_cast<const uint4*>(source)[0];
-    const uint4 high = view.dtype == DType::bf16 ? uint4{} : static_cast<const uint4*>(source)[1];
-    return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
-  }
+  if (count == kPack && is_aligned(source)) return fetch_whole(source, view.dtype);
 #pragma unroll
   for (int i = 0; i < kPack; ++i) {
     if (i >= count) continue;
@@ -67,11 +76,7 @@ __device__ inline void put(const View& view, int64_t row, int64_t col, const Pac
   const int count = least<int64_t>(view.cols - col, kPack);
   void* target = address_of(view, row, col);
   const auto& word = bits.word;
-  if (count == kPack && is_aligned(target)) {
-    static_cast<uint4*>(target)[0] = {word[0], word[1], word[2], word[3]};
-    if (view.dtype != DType::bf16) static_cast<uint4*>(target)[1] = {word[4], word[5], word[6], word[7]};
-    return;
-  }
+  if (count == kPack && is_aligned(target)) return put_whole(target, view.dtype, bits);
 #pragma unroll
   for (int i = 0; i < kPack; ++i) {
     if (i >= count) continue;
@@ -147,6 +152,19 @@ __device__ Packs<sizeof...(Views)> load_each(int64_t row, int64_t col, const Vie
 #pragma unroll
   for (size_t i = 0; i < sizeof...(Views); ++i) packs.pack[i] = decode(bits[i], dtypes[i]);
   return packs;
+}
+
+/// The sum of term(pack) over the rows of `run`, which is at most a pack wide, in order.
+template <class Term>
+__device__ Pack sum_of_rows(const View& run, Term term) {
+  Pack total{};
+  const auto row = [&](int index) { return part_of(run, index, 0, 1, kPack); };
+  for (int first = 0; first < run.rows; first += 4) {
+    const auto rows = load_each(0, 0, row(first), row(first + 1), row(first + 2), row(first + 3));
+#pragma unroll
+    for (const Pack& pack : rows.pack) total = total + term(pack);
+  }
+  return total;
 }
 
 /// Honours View::accumulate.

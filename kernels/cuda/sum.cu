@@ -27,14 +27,7 @@ __global__ void __launch_bounds__(kBlockThreads) sum_down_kernel(View in, View o
   const Position at = pack_position(out.cols);
   if (at.row >= out.rows) return;
   const View run = part_of(in, at.row * kSummedRows, at.col, kSummedRows, kPack);
-  Pack total{};
-  const auto row = [&](int index) { return part_of(run, index, 0, 1, kPack); };
-  for (int first = 0; first < run.rows; first += 4) {
-    const auto rows = load_each(0, 0, row(first), row(first + 1), row(first + 2), row(first + 3));
-#pragma unroll
-    for (const Pack& pack : rows.pack) total = total + term_of(pack, options);
-  }
-  store(out, at.row, at.col, total);
+  store(out, at.row, at.col, sum_of_rows(run, [&](const Pack& pack) { return term_of(pack, options); }));
 }
 
 }  // namespace

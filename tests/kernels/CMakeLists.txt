@@ -1,12 +1,15 @@
 find_package(Eigen3 3.4 REQUIRED NO_MODULE)
 
 weft_test(kernels
-  SOURCES attention_test.cpp gemm_test.cpp map_test.cpp model_kernels_test.cpp reference.cpp
+  SOURCES attention_test.cpp fused_test.cpp gemm_test.cpp map_test.cpp model_kernels_test.cpp reference.cpp
           rig.cpp row_test.cpp thread_pool_test.cpp
   LIBRARIES weft_mesh Eigen3::Eigen)
 if(WEFT_HAS_CUDA)
   target_sources(kernels_test PRIVATE cuda_test.cpp)
   target_link_libraries(kernels_test PRIVATE weft::cudart)
+  if(WEFT_HAS_CUTLASS)
+    target_sources(kernels_test PRIVATE hopper_test.cpp)
+  endif()
 endif()
 
 # Eigen is a hundred times slower unoptimised, and the references aren't what the sanitizers are there to check.

@@ -1,4 +1,4 @@
 weft_test(parallel
-  SOURCES any_mesh_test.cpp fsdp_test.cpp llama_run.cpp pipeline_test.cpp tp_test.cpp trainer_test.cpp
+  SOURCES any_mesh_test.cpp fsdp_test.cpp fuse_test.cpp llama_run.cpp pipeline_test.cpp tp_test.cpp trainer_test.cpp
           ../support/allocations.cpp
   LIBRARIES weft_models)

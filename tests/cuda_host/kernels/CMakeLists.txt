@@ -1,5 +1,5 @@
 # What .cu files link to when they are compiled as C++. They are optimised, as they stand in for a GPU.
-add_library(weft_cuda_shim STATIC fiber.cpp threads.cpp warp.cpp)
+add_library(weft_cuda_shim STATIC fiber.cpp hopper.cpp threads.cpp warp.cpp)
 target_include_directories(weft_cuda_shim PUBLIC ${PROJECT_SOURCE_DIR} ${WEFT_INCLUDE_DIR})
 target_link_libraries(weft_cuda_shim PUBLIC weft_cuda_host PRIVATE fmt::fmt)
 # The shim touches a kernel's memory only through memcpy and memset, which AddressSanitizer checks in any caller.

@@ -20,7 +20,6 @@ namespace weft::cuda_host {
 namespace {
 
 constexpr size_t kDefaultSharedBytes = 48 << 10;
-constexpr int kMostSharedBytes = 99 << 10;  // sm_86 and sm_89
 constexpr int kFinished = -1;
 
 struct AsyncCopy {
@@ -37,7 +36,8 @@ struct GpuThread {
   uint3 index{};
   WarpInstruction instruction = nullptr;  ///< What it waits for in its warp, if anything.
   void* operands = nullptr;
-  int barrier = 0;  ///< Otherwise: the line of the barrier that it waits at, or kFinished.
+  std::function<bool()> ready;  ///< What it then waits for in its block, if anything.
+  int barrier = 0;              ///< Otherwise: the line of the barrier that it waits at, or kFinished.
   std::vector<AsyncCopy> copies;
   int committed = 0;
 };
@@ -58,11 +58,13 @@ struct Multiprocessor {
     return order;
   }
 
-  /// Until its lanes wait at a barrier or have finished.
-  void run_warp(unsigned warp) {
+  /// Until its lanes wait at __syncthreads or have finished; or, returning false, until they await another warp.
+  bool run_warp(unsigned warp, bool& moved) {
     std::array<GpuThread*, kLanes> lanes{};
     for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = &threads[warp * kLanes + lane];
     for (;;) {
+      if (lanes[0]->ready && !lanes[0]->ready()) return false;
+      moved = true;
       const unsigned scramble = random() % kLanes;
       LaneOperands operands;
       for (unsigned turn = 0; turn < kLanes; ++turn) {
@@ -73,7 +75,7 @@ struct Multiprocessor {
         kernel_rule(current->instruction == lanes[scramble]->instruction,
                     "a warp's lanes run its instructions together");
       }
-      if (current->instruction == nullptr) return;
+      if (current->instruction == nullptr) return true;
       current->instruction(operands);
     }
   }
@@ -81,7 +83,12 @@ struct Multiprocessor {
   void run_block(unsigned count) {
     std::fill(memory.begin(), memory.end(), std::byte{0xff});
     do {
-      for (const unsigned warp : shuffled(count / kLanes)) run_warp(warp);
+      for (std::vector<unsigned> warps = shuffled(count / kLanes); !warps.empty();) {
+        bool moved = false;
+        std::erase_if(warps, [&](unsigned warp) { return run_warp(warp, moved); });
+        kernel_rule(moved, "a block's warps don't all wait for each other");
+        std::shuffle(warps.begin(), warps.end(), random);
+      }
       for (unsigned i = 0; i < count; ++i) {
         kernel_rule(threads[i].barrier == threads[0].barrier, "all of a block's threads come to each barrier");
       }
@@ -135,8 +142,8 @@ bool fits(dim3 size, dim3 limit) {
 
 }  // namespace
 
-cudaError_t allow_shared_bytes(const void* kernel, int bytes) {
-  if (bytes > kMostSharedBytes) return cudaErrorInvalidValue;
+cudaError_t allow_shared_bytes(const void* kernel, int bytes, int limit) {
+  if (bytes > limit) return cudaErrorInvalidValue;
   const std::scoped_lock lock(allowances_mutex);
   shared_allowances[kernel] = bytes;
   return cudaSuccess;
@@ -167,6 +174,13 @@ std::byte* block_memory() { return multiprocessor.memory.data(); }
 void meet_block(int line) { pause_thread(nullptr, nullptr, line); }
 
 void meet_warp(WarpInstruction instruction, void* operands) { pause_thread(instruction, operands, 0); }
+
+void await_in_warp(std::function<bool()> ready) {
+  GpuThread& thread = *multiprocessor.current;
+  thread.ready = std::move(ready);
+  meet_warp([](const LaneOperands& /*lanes*/) {}, nullptr);
+  thread.ready = nullptr;
+}
 
 void start_copy(void* shared, const void* global, int bytes) {
   const auto offset = static_cast<size_t>(static_cast<std::byte*>(shared) - block_memory());

@@ -15,8 +15,9 @@ inline dim3 blockDim, gridDim;
 namespace weft::cuda_host {
 
 constexpr int kLanes = 32;
+constexpr int kMostSharedBytes = 99 << 10;  // sm_86 and sm_89
 
-cudaError_t allow_shared_bytes(const void* kernel, int bytes);
+cudaError_t allow_shared_bytes(const void* kernel, int bytes, int limit = kMostSharedBytes);
 /// Checks the launch against the limits of the smallest GPU that we support, then queues it.
 cudaError_t launch_kernel(const cudaLaunchConfig_t& config, const void* kernel, std::function<void()> thread_body);
 
@@ -32,6 +33,8 @@ using LaneOperands = std::array<void*, kLanes>;
 using WarpInstruction = void (*)(const LaneOperands& lanes);
 /// Waits until the whole warp has come to the same `instruction`, which then runs once, on all the lanes' operands.
 void meet_warp(WarpInstruction instruction, void* operands);
+/// The whole warp waits until `ready`, while the others run.
+void await_in_warp(std::function<bool()> ready);
 
 /// An asynchronous copy spoils its target at once, and delivers only when it is waited for.
 void start_copy(void* shared, const void* global, int bytes);

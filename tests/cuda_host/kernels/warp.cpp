@@ -1,7 +1,6 @@
 #include "tests/cuda_host/kernels/warp.h"
 
 #include <bit>
-#include <cfloat>
 #include <cstring>
 
 #include "tests/cuda_host/kernels/threads.h"
@@ -75,12 +74,6 @@ struct MultiplyAdd {
 
   static float element(const uint32_t* words, int i) {
     return std::bit_cast<float>(words[i / 2] >> (i % 2 * 16) << 16);
-  }
-
-  /// Tensor cores round their sums toward zero, so their error grows with the depth rather than with its root.
-  static float add_truncating(double a, double b) {
-    constexpr int kExtraBits = DBL_MANT_DIG - FLT_MANT_DIG;
-    return std::bit_cast<double>(std::bit_cast<uint64_t>(a + b) >> kExtraBits << kExtraBits);
   }
 
   static void run(auto lanes) {

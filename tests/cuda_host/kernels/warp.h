@@ -1,10 +1,18 @@
 #pragma once
 
+#include <bit>
+#include <cfloat>
 #include <cstdint>
 
 // The instructions that a warp runs together, as the PTX manual defines them.
 
 namespace weft::cuda_host {
+
+/// Tensor cores round their sums toward zero, so their error grows with the depth rather than with its root.
+inline float add_truncating(double a, double b) {
+  constexpr int kExtraBits = DBL_MANT_DIG - FLT_MANT_DIG;
+  return std::bit_cast<double>(std::bit_cast<uint64_t>(a + b) >> kExtraBits << kExtraBits);
+}
 
 int lane_id();
 void sync_warp();

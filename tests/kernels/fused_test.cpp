@@ -1,0 +1,105 @@
+#include <fmt/core.h>
+
+#include <cmath>
+
+#include "tests/kernels/rig.h"
+
+namespace weft::testing {
+namespace {
+
+WEFT_DEVICE_SUITE(FusedKernel);
+
+struct LinearShape {
+  int64_t tokens, in, out;
+};
+
+/// Empty; odd; one of Hopper's boxes; and several tiles each way with every edge ragged, deeper than the pipeline.
+constexpr LinearShape kLayers[] = {{0, 8, 8}, {5, 8, 0}, {7, 19, 33}, {64, 64, 64}, {133, 328, 264}};
+
+void for_each_layer(const LaunchOptions& options, const std::function<void(Rig&, LinearShape)>& body) {
+  for_each_rig(options, [&](Rig& rig) {
+    for (const LinearShape layer : kLayers) {
+      if (rig.dtype == DType::f32 && layer.tokens > 64) continue;  // Slow to emulate, and never Hopper's.
+      SCOPED_TRACE(fmt::format("{} x {} x {}", layer.tokens, layer.in, layer.out));
+      body(rig, layer);
+    }
+  });
+}
+
+/// For a result that was rounded once on the way as well.
+double twice_rounded(const Rig& rig) { return rig.dtype == DType::bf16 ? 0x1p-8 : 4e-6; }
+
+/// The matrix of function(i) for each index i of `like`.
+Matrix by_element(Matrix like, const std::function<double(size_t)>& function) {
+  for (size_t i = 0; i < like.values.size(); ++i) like.values[i] = function(i);
+  return like;
+}
+
+double logistic(double x) { return 1 / (1 + std::exp(-x)); }
+
+TEST_P(FusedKernel, ALinearLayerAddsItsResidual) {
+  for_each_layer(launch_options(), [](Rig& rig, LinearShape layer) {
+    const Array x = rig.input(layer.tokens, layer.in), weight = rig.input(layer.out, layer.in, 0.2);
+    const Array bias = rig.input(1, layer.out), residual = rig.input(layer.tokens, layer.out);
+    const Array out = rig.output(layer.tokens, layer.out);
+    rig->linear_add(x, weight, bias, residual, out);
+    const Matrix product = reference::product(x.initial(), weight.initial(), {.transpose_b = true});
+    EXPECT_TRUE(is_near(out, product + bias.initial() + residual.initial(), twice_rounded(rig)));
+  });
+}
+
+TEST_P(FusedKernel, GateAndUpAreKeptAndSwiGluSeesThemAsKept) {
+  for_each_layer(launch_options(), [](Rig& rig, LinearShape layer) {
+    const Array x = rig.input(layer.tokens, layer.in), weights = rig.input(2 * layer.out, layer.in, 0.2);
+    const Array biases = rig.input(1, 2 * layer.out);
+    const Array gate_up = rig.output(layer.tokens, 2 * layer.out), out = rig.output(layer.tokens, layer.out);
+    rig->linear_swiglu(x, weights, biases, gate_up, out);
+    const Matrix product = reference::product(x.initial(), weights.initial(), {.transpose_b = true});
+    EXPECT_TRUE(is_near(gate_up, product + biases.initial(), 4e-6));
+
+    const Matrix kept = gate_up.read();
+    const Matrix gate = reference::block(kept, 0, 0, layer.tokens, layer.out);
+    const Matrix up = reference::block(kept, 0, layer.out, layer.tokens, layer.out);
+    EXPECT_TRUE(is_near(
+        out, by_element(gate, [&](size_t i) { return gate.values[i] * logistic(gate.values[i]) * up.values[i]; })));
+  });
+}
+
+TEST_P(FusedKernel, AnInputGradientGoesOnThroughSwiGlu) {
+  for_each_layer(launch_options(), [](Rig& rig, LinearShape layer) {
+    const Array grad_out = rig.input(layer.tokens, layer.in), weight = rig.input(layer.in, layer.out);
+    const Array gate = rig.input(layer.tokens, layer.out, 3), up = rig.input(layer.tokens, layer.out);
+    const Array grad_gate = rig.output(layer.tokens, layer.out), grad_up = rig.output(layer.tokens, layer.out);
+    rig->linear_swiglu_backward(grad_out, weight, gate, up, grad_gate, grad_up);
+
+    const Matrix grad = reference::product(grad_out.initial(), weight.initial(), {});
+    const auto &g = gate.initial().values, &u = up.initial().values;
+    const auto of_gate = [&](size_t i) {
+      return grad.values[i] * u[i] * logistic(g[i]) * (1 + g[i] * logistic(-g[i]));
+    };
+    const auto of_up = [&](size_t i) { return grad.values[i] * g[i] * logistic(g[i]); };
+    EXPECT_TRUE(is_near(grad_gate, by_element(grad, of_gate), twice_rounded(rig)));
+    EXPECT_TRUE(is_near(grad_up, by_element(grad, of_up), twice_rounded(rig)));
+  });
+}
+
+TEST_P(FusedKernel, TheRanksTermsAndTheResidualAreSummedAndNormalised) {
+  for_each_rig(launch_options(), [](Rig& rig) {
+    for (const auto& [ranks, rows, cols] : {std::array{2, 0, 8}, {1, 3, 8}, {3, 7, 19}, {8, 5, 1032}}) {
+      const Array terms = rig.input(ranks, rows * cols), residual = rig.input(rows, cols), weight = rig.input(1, cols);
+      const Array total = rig.contiguous(Matrix(rows, cols, NAN), rig.dtype), out = rig.output(rows, cols);
+      const Array inverse_rms = rig.output(rows, 1, DType::f32);
+      rig->sum_layer_norm(terms, residual, weight, {}, total, out, {}, inverse_rms, {1e-5F});
+
+      Matrix sum(rows, cols);
+      sum.values = reference::sum(terms.initial(), 1, rows * cols, {}).values;
+      EXPECT_TRUE(is_near(total, sum + residual.initial(), twice_rounded(rig)));
+      const reference::Norm expected = reference::rms_norm(total.read(), weight.initial(), sum, 1e-5);
+      EXPECT_TRUE(is_near(out, expected.out));
+      EXPECT_TRUE(is_near(inverse_rms, expected.inverse_rms));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace weft::testing
