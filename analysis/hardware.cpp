@@ -29,7 +29,7 @@ class Measurements {
  public:
   void add(const JsonField& run) {
     const std::string& name = run["name"].string();
-    if (run["aggregate_name"] || run["error_occurred"]) return;
+    if (run["aggregate_name"] || run["error_occurred"] || name.starts_with("fused_")) return;
     const auto rate = [&](const char* counter) { return 1e9 * run[counter].number(1e-12, 1e12); };
     const bool bf16 = name.find("/bf16") != std::string::npos;
     if (name.starts_with("gemm_")) {
