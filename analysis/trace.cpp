@@ -34,9 +34,11 @@ constexpr const char* kBetween = "between instructions";
 class EventWriter {
  public:
   explicit EventWriter(const DeviceMesh& mesh) : mesh_(mesh) {
-    std::string name = fmt::format("rank {}", mesh.rank());
-    for (const MeshAxis& axis : mesh.shape()) name += fmt::format(" {}{}", axis.name, mesh[axis.name].rank());
-    add_metadata("process_name", 0, name);
+    std::string coordinates;
+    for (const MeshAxis& axis : mesh.shape()) {
+      coordinates += fmt::format("{}{} {}", coordinates.empty() ? "" : ", ", axis.name, mesh[axis.name].rank());
+    }
+    add_metadata("process_name", 0, fmt::format("rank {} ({})", mesh.rank(), coordinates));
     add_metadata("thread_name", kCompute, "compute");
   }
 

@@ -17,6 +17,9 @@ namespace weft {
 namespace {
 
 constexpr double kF32Tolerance = 2e-4, kBf16Tolerance = 0.1;
+/// Rounding errors build up little by little along a deep model, whereas a mistake is a jump. So the tolerance stays
+/// this many times the largest error so far, up to as many times its first value.
+constexpr double kGrowth = 5;
 /// A gradient that cancels to nothing, as a key's bias does, is rounding error on the scale of its family's others.
 constexpr double kShareOfFamily = 0.05;
 /// What follows from such a gradient is only noise: f32's rounding, on the scale of the step's largest gradient.
@@ -137,6 +140,8 @@ Verdict compare(const Wholes& wholes, const Probe& reference, std::optional<doub
                        .layout = whole.layout,
                        .error = error};
     }
+    if (!tolerance && verdict.agrees())
+      verdict.tolerance = std::clamp(kGrowth * verdict.worst.error, rounding, kGrowth * rounding);
   }
   return verdict;
 }

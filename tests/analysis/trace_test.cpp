@@ -17,7 +17,7 @@ struct Slice {
   int64_t begin = 0, end = 0;  ///< In nanoseconds.
 };
 
-/// By the names of the rank and the track, as in "rank 0 dp0/compute". Slices of one track must not overlap.
+/// By the names of the rank and the track, as in "rank 0 (dp 0)/compute". Slices of one track must not overlap.
 std::map<std::string, std::vector<Slice>> read_tracks(const Timeline& timeline) {
   std::map<int64_t, std::string> ranks, names;
   std::map<int64_t, int64_t> busy_until;
@@ -65,10 +65,10 @@ TEST_P(Tracing, ShowsEveryInstructionOfReplayedStepsWithCollectivesBesideCompute
   EXPECT_EQ(traced_losses, losses);
 
   const auto tracks = read_tracks(timeline);
-  const std::vector<Slice>& compute = tracks.at("rank 1 dp1/compute");
+  const std::vector<Slice>& compute = tracks.at("rank 1 (dp 1)/compute");
   EXPECT_EQ(compute.size(), 2 * instructions);
   for (const char* collective : {"all_gather(dp)", "reduce_scatter(dp)"}) {
-    EXPECT_TRUE(std::ranges::any_of(tracks.at("rank 1 dp1/in flight over dp=2"), [&](const Slice& flight) {
+    EXPECT_TRUE(std::ranges::any_of(tracks.at("rank 1 (dp 1)/in flight over dp=2"), [&](const Slice& flight) {
       return flight.name == collective && std::ranges::any_of(compute, [&](const Slice& kernel) {
                return kernel.name.starts_with("linear") && flight.begin < kernel.begin && kernel.end < flight.end;
              });
@@ -77,7 +77,7 @@ TEST_P(Tracing, ShowsEveryInstructionOfReplayedStepsWithCollectivesBesideCompute
 
   double total = 0;
   for (const Named<double>& row : timeline.seconds) total += row.item;
-  const std::vector<Slice>& other = tracks.at("rank 0 dp0/compute");
+  const std::vector<Slice>& other = tracks.at("rank 0 (dp 0)/compute");
   EXPECT_NEAR(total, (compute.back().end - compute[0].begin + other.back().end - other[0].begin) / 2e9, 1e-9);
 }
 
@@ -88,7 +88,7 @@ TEST(Trace, KeepsNamesAsTextAndFinishesOnce) {
     const ContextGuard context(mesh.device().recorder(), name);
     emit_map(mesh, name.c_str(), formulas::Fill{}, {write_to(Tensor::empty(mesh.device(), {1}, DType::f32))});
     const Timeline timeline = trace.finish();
-    const Slice slice = read_tracks(timeline).at("rank 0 dp0/compute").at(0);
+    const Slice slice = read_tracks(timeline).at("rank 0 (dp 0)/compute").at(0);
     EXPECT_EQ(slice.name, name);
     EXPECT_EQ(slice.module, name);
     EXPECT_EQ(timeline.seconds.at(0).name, name);
