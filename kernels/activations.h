@@ -40,7 +40,7 @@ struct TanhCdf {
 template <class Cdf>
 struct Gelu {
   static constexpr int kInputs = 1;
-  WEFT_HOST_DEVICE Values<1> operator()(float x) const { return {x * Cdf::at(x).value[0]}; }
+  WEFT_HOST_DEVICE Values<1> operator()(float x) const { return {{x * Cdf::at(x).value[0]}}; }
 };
 
 template <class Cdf>
