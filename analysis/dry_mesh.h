@@ -9,10 +9,10 @@ struct Platform {
   DeviceKind device = DeviceKind::cpu;
   /// As Communicator::runs_beside_compute: true for NCCL and for Gloo, false for threads on the CPU.
   bool overlaps = device == DeviceKind::cuda;
+  /// As Kernels::wants_fusion: true on CUDA with LinearKernels::custom.
+  bool fuses = false;
 
-  static Platform of(const DeviceMesh& mesh) {
-    return {mesh.device().kind(), mesh.root().communicator().runs_beside_compute()};
-  }
+  static Platform of(const DeviceMesh& mesh);
 };
 
 /// Rank `rank` of a mesh that isn't there. Its device counts allocations without making them, runs no instruction and

@@ -38,7 +38,7 @@ std::map<std::string, std::vector<Slice>> read_tracks(const Timeline& timeline) 
 }
 
 TEST_P(Tracing, ShowsEveryInstructionOfReplayedStepsWithCollectivesBesideCompute) {
-  const Plan plan = plan_step({{"dp", 2}}, workload_of({}), {{GetParam().device}});
+  const Plan plan = plan_step({{"dp", 2}}, workload_of({}), plan_options(GetParam()));
   size_t instructions = 0;
   for (const PlannedProgram& program : plan[1].programs) instructions += program.instructions.size();
 
