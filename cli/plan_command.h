@@ -22,7 +22,7 @@ struct PlanCommandOptions {
 };
 
 /// `weft plan`.
-void plan(TrainOptions train, const PlanCommandOptions& options);
+void plan(TrainOptions train, const PlanCommandOptions& given);
 
 /// The step of `setup` as its options have it.
 Choice choice_of(const RunSetup& setup);

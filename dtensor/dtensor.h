@@ -43,10 +43,10 @@ class DTensor {
   /// The same values with new placements on the axes of `mesh`; other axes stay as they are. Differentiable.
   DTensor redistribute(const DeviceMesh& mesh, const std::vector<Placement>& placements,
                        std::source_location source = std::source_location::current()) const;
-  DTensor redistribute(const Layout& layout) const;
+  DTensor redistribute(const Layout& target) const;
   /// For an op's input. While this handle lives, asking again returns the same tensor, so that several consumers
   /// share one collective each way. After that, a gathered result is dropped, and gathered again if backward reads it.
-  DTensor redistribute_shared(const Layout& layout) const;
+  DTensor redistribute_shared(const Layout& target) const;
 
   bool requires_grad() const { return static_cast<bool>(edge()); }
   /// The same memory, cut off from the tape; with `requires_grad`, as a leaf that collects its gradient.

@@ -76,7 +76,7 @@ class Leg {
     TensorTransfer transfer{staging(sent_, input_), staging(received_, output_), counts()};
     if (needs_packing(sent_)) {
       sent_->for_each(input_, transfer.input,
-                      [&](auto piece, auto packed) { emit_copy(mesh_, piece, write_to(packed)); });
+                      [&](const Tensor& piece, const Tensor& packed) { emit_copy(mesh_, piece, write_to(packed)); });
     }
     return transfer;
   }
@@ -84,7 +84,7 @@ class Leg {
   void unpack(const TensorTransfer& transfer) const {
     if (!needs_packing(received_)) return;
     received_->for_each(output_, transfer.output,
-                        [&](auto piece, auto packed) { emit_copy(mesh_, packed, write_to(piece)); });
+                        [&](const Tensor& piece, const Tensor& packed) { emit_copy(mesh_, packed, write_to(piece)); });
   }
 
  private:

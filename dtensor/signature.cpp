@@ -21,7 +21,7 @@ std::vector<std::string> parse_operands(std::string_view text) {
   for (const char c : text) {
     if (c == ',') {
       operands.emplace_back();
-    } else if (c != ' ' && !(c == kLeading && operands.back().ends_with(kLeading))) {
+    } else if (c != ' ' && (c != kLeading || !operands.back().ends_with(kLeading))) {
       operands.back() += c;
     }
   }

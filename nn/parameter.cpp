@@ -10,7 +10,8 @@
 namespace weft {
 namespace {
 
-const ParameterState& with_memory(const ParameterState& state) {
+const ParameterState& state_with_memory(const Parameter& parameter) {
+  const ParameterState& state = parameter.state();
   check(state.materialized(),
         "a parameter of shape {} has no memory: register it with its module, then call materialize or make a Trainer.",
         to_string(state.shape));
@@ -56,7 +57,7 @@ bool Parameter::frozen() const { return state().frozen; }
 
 DTensor Parameter::value() const {
   if (!shared_) return {};
-  const ParameterState& s = with_memory(state());
+  const ParameterState& s = state_with_memory(*this);
   if (s.used_here && !s.mesh.device().recorder().muted()) return shared_->unit->value(s);
   check(s.mesh.device().recorder().muted(),
         "pipeline: \"{}\" belongs to stage {}, but another stage uses it; register it with a module there too, as a "
@@ -67,12 +68,12 @@ DTensor Parameter::value() const {
 }
 
 DTensor Parameter::master() const {
-  const ParameterState& s = with_memory(state());
+  const ParameterState& s = state_with_memory(*this);
   return {s.master, s.mesh, s.shape, s.master_layout()};
 }
 
 void Parameter::refresh() const {
-  const ParameterState& s = with_memory(state());
+  const ParameterState& s = state_with_memory(*this);
   if (s.compute.dtype() != DType::f32 && s.owned_here(s.mesh)) emit_copy(s.mesh, s.master, write_to(s.compute));
   ++state().version;
   s.mesh.device().recorder().next_epoch();
@@ -88,7 +89,7 @@ void Parameter::assign(std::span<const float> values) const {
 }
 
 DTensor Parameter::grad() const {
-  const ParameterState& s = with_memory(state());
+  const ParameterState& s = state_with_memory(*this);
   return s.grad.filled ? DTensor(s.grad.local, s.mesh, s.shape, s.layout) : DTensor{};
 }
 

@@ -90,11 +90,11 @@ void split_stages(Module& model, const DeviceMesh& mesh, const PipelineOptions& 
   if (cuts.empty()) return;
 
   const auto stage = std::make_shared<Stage>(mesh, options.schedule, assign_parameters(modules, cuts, mesh));
-  for (size_t i = 0; i < cuts.size(); ++i) {
-    modules[cuts[i]].item->add_hook(
-        [stage, next = static_cast<int>(i) + 1](const DTensor& input, const Module::Forward& forward) {
-          return forward(stage->cross_into(next, input));
-        });
+  int next = 0;
+  for (const size_t cut : cuts) {
+    modules[cut].item->add_hook([stage, next = ++next](const DTensor& input, const Module::Forward& forward) {
+      return forward(stage->cross_into(next, input));
+    });
   }
   model.set_schedule(stage);
 }

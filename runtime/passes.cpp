@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <ranges>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
@@ -50,7 +51,7 @@ class Backlog {
   /// Takes every batch as far as the start of its next collective.
   void advance() {
     for (auto& batch : batches_) {
-      while (!batch.empty() && !(batch.front().asynchronous() && batch.front().phase == Phase::whole)) {
+      while (!batch.empty() && (!batch.front().asynchronous() || batch.front().phase != Phase::whole)) {
         output_.push_back(std::move(batch.front()));
         batch.pop_front();
       }
@@ -76,18 +77,18 @@ bool conflict(std::span<const Use> a, std::span<const Use> b) {
 void remove_dead_code(Program& program) {
   std::unordered_set<const Allocation*> read_later;
   Program kept;
-  for (auto instruction = program.rbegin(); instruction != program.rend(); ++instruction) {
+  for (Instruction& instruction : std::views::reverse(program)) {
     bool has_output = false, output_matters = false;
-    for (const Use& use : instruction->uses) {
+    for (const Use& use : instruction.uses) {
       if (!use.allocation || use.access == Access::read) continue;
       has_output = true;
       output_matters |= !use.allocation->in_arena() || read_later.contains(use.allocation.get());
     }
-    if (has_output && !output_matters && !instruction->action.message) continue;
-    for (const Use& use : instruction->uses) {
+    if (has_output && !output_matters && !instruction.action.message) continue;
+    for (const Use& use : instruction.uses) {
       if (use.access != Access::write) read_later.insert(use.allocation.get());
     }
-    kept.push_back(std::move(*instruction));
+    kept.push_back(std::move(instruction));
   }
   std::ranges::reverse(kept);
   program = std::move(kept);

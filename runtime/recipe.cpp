@@ -1,6 +1,7 @@
 #include "weft/runtime/recipe.h"
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
@@ -58,19 +59,19 @@ void Recipe::replay(Device& device) {
     if (auto buffer = products_[i].buffer.lock(); buffer && buffer->recipe.get() == this) buffers[i] = buffer;
   }
   std::vector<Emitted> needed;
-  for (auto step = steps_.rbegin(); step != steps_.rend(); ++step) {
+  for (const Step& step : std::views::reverse(steps_)) {
     bool fills_a_needed_buffer = false;
-    for (size_t i = 0; i < step->products.size(); ++i) {
-      const bool written = step->emitted.instruction.uses[i].access != Access::read;
-      fills_a_needed_buffer |= written && step->products[i] >= 0 && buffers[step->products[i]];
+    for (size_t i = 0; i < step.products.size(); ++i) {
+      const bool written = step.emitted.instruction.uses[i].access != Access::read;
+      fills_a_needed_buffer |= written && step.products[i] >= 0 && buffers[step.products[i]];
     }
     if (!fills_a_needed_buffer) continue;
-    Emitted& emitted = needed.emplace_back(step->emitted);
-    for (size_t i = 0; i < step->products.size(); ++i) {
-      if (step->products[i] < 0) continue;
-      auto& buffer = buffers[step->products[i]];
+    Emitted& emitted = needed.emplace_back(step.emitted);
+    for (size_t i = 0; i < step.products.size(); ++i) {
+      if (step.products[i] < 0) continue;
+      auto& buffer = buffers[step.products[i]];
       if (!buffer)
-        buffer = std::make_shared<Buffer>(Buffer{device.shared_from_this(), products_[step->products[i]].bytes});
+        buffer = std::make_shared<Buffer>(Buffer{device.shared_from_this(), products_[step.products[i]].bytes});
       emitted.buffers[i] = buffer;
     }
   }
@@ -81,7 +82,7 @@ void Recipe::replay(Device& device) {
   for (const auto& buffer : buffers) {
     if (buffer) recorder.allocate(buffer);
   }
-  for (auto step = needed.rbegin(); step != needed.rend(); ++step) recorder.submit(std::move(*step));
+  for (Emitted& emitted : std::views::reverse(needed)) recorder.submit(std::move(emitted));
 }
 
 void restore(Buffer& buffer) {

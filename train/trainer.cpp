@@ -20,8 +20,7 @@ enum Total { kSum, kCount, kTotals };
 
 Tensor total(const Tensor& totals, Total index) { return totals.slice({index, index + 1}).reshape({}); }
 
-const Module& materialized(const Module& model, const DeviceMesh& mesh, const UpdateRule& rule,
-                           const TrainerOptions& options) {
+Module& materialized(Module& model, const DeviceMesh& mesh, const UpdateRule& rule, const TrainerOptions& options) {
   check_state_fits(model, mesh, rule, options.dtype);
   materialize(model, mesh, {.dtype = options.dtype, .seed = options.seed});
   return model;
@@ -100,7 +99,8 @@ void Trainer::emit_passes(const Batch& batch, const std::vector<Batch>& inputs, 
     return loss;
   };
   passes.begin_backward = [&](size_t index) {
-    postpone_reduction(model_, !options_.reduce_every_micro_batch && !(closes_step && index + 1 == inputs.size()));
+    const bool last = closes_step && index + 1 == inputs.size();
+    postpone_reduction(model_, !options_.reduce_every_micro_batch && !last);
   };
   // Kept partial on every axis, the totals need no communication until the step ends.
   passes.tally = [&](const Loss& loss) {
@@ -152,6 +152,7 @@ std::vector<Trainer::Segment> Trainer::record(const Batch& batch, bool training)
   const std::vector<int64_t> sizes = micro_batches(batch);
   if (schedule) {
     std::vector<Batch> inputs;
+    inputs.reserve(sizes.size());
     for (const int64_t size : sizes) inputs.push_back(batch_like(batch, size));
     add("pipeline", inputs, [&] { emit_passes(batch, inputs, training, true, true); });
   }

@@ -52,7 +52,7 @@ DTensor rotate(const DTensor& x, const Rope& rope, int64_t seq) {
       "rotate",
       {.factors = "t h -> t h", .blocks = {{'h', count_heads("rotate", x, seq, rope.head_dim())}}, .linear = true},
       {x});
-  const Tensor table = rope.table(op.mesh().device(), seq);
+  const Tensor& table = rope.table(op.mesh().device(), seq);
   const int64_t first_token = op.input_range(0, 0).begin;
   emit_kernel(op.mesh(), "rotate", &Kernels::rope, {op.input(0), table, write_to(op.output(0, op.common_type({0})))},
               RopeOptions{first_token});

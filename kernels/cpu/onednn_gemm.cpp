@@ -59,7 +59,8 @@ class OneDnnGemm final : public LibraryGemm {
   bool run(Workers& workers, View a, View b, View bias, View out, GemmOptions options) override {
     constexpr int64_t kLeastProducts = 1 << 22;  // Of a GEMM that repays the library's overhead.
     const int64_t depth = options.transpose_a ? a.rows : a.cols;
-    if (depth == 0 || !(always_ || (a.dtype == DType::bf16 && out.size() * depth >= kLeastProducts))) return false;
+    const bool wanted = always_ || (a.dtype == DType::bf16 && out.size() * depth >= kLeastProducts);
+    if (depth == 0 || !wanted) return false;
 
     const Tiling tiling(out, depth, out.rows, out.cols, workers.threads());
     const auto tile = [&](int64_t task) {

@@ -46,8 +46,8 @@ TEST_P(Tracing, ShowsEveryInstructionOfReplayedStepsWithCollectivesBesideCompute
   Floats traced_losses;
   on_mesh({{"dp", 2}}, [&](const DeviceMesh& mesh) {
     LlamaRank rank({}, mesh);
-    std::vector<Batch> batches;
-    for (int step = 0; step < 5; ++step) batches.push_back(rank.batch(step));
+    std::vector<Batch> batches(5);
+    for (int step = 0; step < 5; ++step) batches[step] = rank.batch(step);
     Floats losses;
     const auto take_steps = [&](int count) {
       while (count-- > 0) losses.push_back(static_cast<float>(rank.trainer.step(batches[losses.size()]).loss));

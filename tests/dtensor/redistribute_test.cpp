@@ -33,8 +33,8 @@ DTensor place_by_hand(const DeviceMesh& mesh, const Shape& shape, const Floats& 
     const DeviceMesh line = mesh.root_axis(axis);
     if (layout.partial & axis_bit(axis)) share *= line.rank() == 0 ? static_cast<float>(line.size()) : -1;
   }
-  std::vector<Range> ranges;
-  for (size_t dim = 0; dim < shape.size(); ++dim) ranges.push_back(layout.local_range(mesh, shape, dim));
+  std::vector<Range> ranges(shape.size());
+  for (size_t dim = 0; dim < shape.size(); ++dim) ranges[dim] = layout.local_range(mesh, shape, dim);
   Floats local;
   for (int64_t flat = 0; flat < std::ssize(values); ++flat) {
     bool here = true;

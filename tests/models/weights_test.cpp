@@ -19,6 +19,7 @@ class HuggingFaceFolder : public ::testing::Test {
   LlamaSource write_and_open(float head = 1) {
     scratch.write(kConfigFile, llama_config_json(config, DType::f32));
     std::vector<TensorSpec> tensors;
+    tensors.reserve(shapes.size());
     for (const auto& [name, shape] : shapes) tensors.push_back({name, shape});
     SafetensorsWriter writer(scratch / kWeightsFile, tensors);
     for (const auto& [name, shape] : shapes) {

@@ -26,6 +26,7 @@ TEST_P(Arithmetic, BroadcastsRowsColumnsScalarsAndMiddleDimensions) {
 }
 
 TEST_P(Arithmetic, TakesOneTensorAsBothOperands) {
+  // NOLINTNEXTLINE(misc-redundant-expression): one tensor on both sides is what is tested.
   expect_op([](In x) { return std::vector{x[0] + x[0], x[0] - x[0], x[0] * x[0], x[0] / x[0]}; }, {{{5, 2}}});
 }
 

@@ -65,7 +65,9 @@ inline void expect_values(const DTensor& x, const Shape& shape, const Floats& va
 
 }  // namespace weft::testing
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name.
 #define WEFT_OP_SUITE(Suite)                                                         \
   using Suite = ::weft::testing::OpTest;                                             \
   INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(::weft::testing::kBackends), \
                            ::testing::PrintToStringParamName())
+// NOLINTEND(bugprone-macro-parentheses)

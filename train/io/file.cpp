@@ -101,7 +101,8 @@ void OutputFile::write(int64_t offset, std::span<const std::byte> bytes) {
     if (count < 0) fail_on_file("write", path_);
     offset += count;
     bytes = bytes.subspan(count);
-    if ((bytes_since_flush_ += count) >= kFlushInterval) {
+    bytes_since_flush_ += count;
+    if (bytes_since_flush_ >= kFlushInterval) {
       sync_file_range(file_.descriptor(), 0, 0, SYNC_FILE_RANGE_WRITE);
       bytes_since_flush_ = 0;
     }

@@ -79,8 +79,8 @@ class OutputFile {
 
   void write(int64_t offset, std::span<const std::byte> bytes);
   /// Returns once the contents are on the disk.
- void sync() const;
- /// Syncs the contents, then gives them their name. `sync_folder` makes the name durable.
+  void sync() const;
+  /// Syncs the contents, then gives them their name. `sync_folder` makes the name durable.
   void commit();
 
  private:

@@ -30,6 +30,7 @@ SafetensorsFile::Entry parse_entry(const JsonField& field, int64_t data_start) {
 
 void check_coverage(const SafetensorsFile& parsed, int64_t data_start) {
   std::vector<std::pair<int64_t, int64_t>> extents;
+  extents.reserve(parsed.entries.size());
   for (const auto& [name, entry] : parsed.entries) extents.emplace_back(entry.bytes.begin, entry.bytes.end);
   std::sort(extents.begin(), extents.end());
   int64_t covered = data_start;

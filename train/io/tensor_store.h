@@ -34,8 +34,9 @@ class TensorStore {
   /// Copies `region` of a tensor that `require` has accepted to host memory, as `dtype`.
   void read(const std::string& name, const Region& region, std::byte* elements, DType dtype) const;
   /// The same through a small buffer: calls `take` with one part of the region after another.
- void read_in_parts(const std::string& name, const Region& region, DType dtype, const std::function<void(const Region&, std::span<const std::byte>)>& take) const;
- /// Overwrites `destination`, which is contiguous, with `region` of the tensor.
+  void read_in_parts(const std::string& name, const Region& region, DType dtype,
+                     const std::function<void(const Region&, std::span<const std::byte>)>& take) const;
+  /// Overwrites `destination`, which is contiguous, with `region` of the tensor.
   void read(const std::string& name, const Region& region, const Tensor& destination) const;
 
   /// A hash of a few rows of each of these float tensors, which tells sets of weights apart without reading them.
