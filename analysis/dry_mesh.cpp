@@ -3,7 +3,6 @@
 #include <cstring>
 #include <optional>
 
-#include "weft/kernels/kernels.h"
 #include "weft/runtime/error.h"
 
 namespace weft {
@@ -38,32 +37,6 @@ class DryDevice final : public Device {
   DeviceKind kind_;
 };
 
-class DryKernels final : public Kernels {
- public:
-  explicit DryKernels(bool fuses) : fuses_(fuses) {}
-
-  bool wants_fusion() const override { return fuses_; }
-
-  void map(const Formula&, std::span<const View>) override {}
-  void sum(View, View, SumOptions) override {}
-  void gemm(View, View, View, View, GemmOptions) override {}
-  void layer_norm(View, View, View, View, View, View, View, View, NormOptions) override {}
-  void layer_norm_backward(View, View, View, View, View, View, View) override {}
-  void rope(View, View, View, RopeOptions) override {}
-  void attention(View, View, View, View, View, View, AttentionOptions) override {}
-  void attention_backward(View, View, View, View, View, View, View, View, View, View, AttentionOptions) override {}
-  void embedding(View, View, View, VocabularyShard) override {}
-  void embedding_backward(View, View, View, VocabularyShard) override {}
-  void logit_statistics(View, View, View, VocabularyShard) override {}
-  void cross_entropy(View, View, View, View, View, View, VocabularyShard) override {}
-  void random_normal(View, RandomOptions) override {}
-  void gather(View, View, Strides) override {}
-  void dropout(View, View, View, View, DropoutOptions) override {}
-
- private:
-  bool fuses_;
-};
-
 class DryCommunicator final : public Communicator {
  public:
   DryCommunicator(int rank, std::optional<int> size, bool overlaps) : rank_(rank), size_(size), overlaps_(overlaps) {}
@@ -89,17 +62,18 @@ class DryCommunicator final : public Communicator {
 
 }  // namespace
 
-Platform Platform::of(const DeviceMesh& mesh) {
-  return {mesh.device().kind(), mesh.root().communicator().runs_beside_compute(), mesh.kernels().wants_fusion()};
-}
-
 DeviceMesh make_dry_mesh(const MeshShape& shape, int rank, Platform platform) {
   const int ranks = rank_count(shape);
   check(rank >= 0 && rank < ranks, R"(mesh "{}" has the ranks 0 to {}, and no rank {}.)", to_string(shape), ranks - 1,
         rank);
+  // Instructions refer to kernels as they are recorded, but never get to call them.
+  const std::shared_ptr<Device> host = make_cpu_device();
+  const auto keep_host = [host](Kernels* kernels) { std::default_delete<Kernels>()(kernels); };
+  const std::shared_ptr<Kernels> kernels(make_kernels(*host, {.threads = 1}).release(), keep_host);
+  kernels->wants_fusion = platform.fuses;
   return {shape,
           {.device = std::make_shared<DryDevice>(platform.device),
-           .kernels = std::make_shared<DryKernels>(platform.fuses),
+           .kernels = kernels,
            .world = std::make_unique<DryCommunicator>(rank, ranks, platform.overlaps)}};
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "weft/kernels/kernels.h"
 #include "weft/mesh/device_mesh.h"
 
 namespace weft {
@@ -9,10 +10,12 @@ struct Platform {
   DeviceKind device = DeviceKind::cpu;
   /// As Communicator::runs_beside_compute: true for NCCL and for Gloo, false for threads on the CPU.
   bool overlaps = device == DeviceKind::cuda;
-  /// As Kernels::wants_fusion: true on CUDA with LinearKernels::custom.
+  /// As Kernels::wants_fusion: true with LinearKernels::custom on CUDA.
   bool fuses = false;
 
-  static Platform of(const DeviceMesh& mesh);
+  static Platform of(const DeviceMesh& mesh) {
+    return {mesh.device().kind(), mesh.root().communicator().runs_beside_compute(), mesh.kernels().wants_fusion};
+  }
 };
 
 /// Rank `rank` of a mesh that isn't there. Its device counts allocations without making them, runs no instruction and

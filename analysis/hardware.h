@@ -24,7 +24,6 @@ struct Link {
 struct Hardware {
   std::string name;
   DeviceKind device = DeviceKind::cpu;
-  bool fuses = false;       ///< As in Platform.
   size_t memory_bytes = 0;  ///< For each rank.
   int devices_per_host = 8;
 

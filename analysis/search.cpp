@@ -73,7 +73,7 @@ class MeshSearch {
     Choice choice{mesh_, batch_, micro_batch, recompute};
     // A pipeline's program grows with its micro-batches. Once it is full, each one more adds the slowest stage's time.
     if (stages_ > 1) choice.batch = std::min(batch_, (stages_ + 1) * micro_batch * data_ranks_);
-    const Plan plan = plan_step(mesh_, workload_for_(choice), {{.device = hardware_.device, .fuses = hardware_.fuses}});
+    const Plan plan = plan_step(mesh_, workload_for_(choice), {{hardware_.device}});
     const Estimate estimate = estimate_step(plan, hardware_);
     const double left_out = static_cast<double>(batch_ - choice.batch) / static_cast<double>(choice.batch);
     choice.batch = batch_;

@@ -24,12 +24,10 @@ std::string list_options(const std::vector<Candidate>& candidates) {
 }
 
 /// Tries the same mesh, then the same devices, then more of them.
-std::string advise(const RunSetup& setup, const Platform& platform, const Shortfall& shortfall,
-                   const MemoryUse& memory) {
+std::string advise(const RunSetup& setup, const Shortfall& shortfall, const MemoryUse& memory) {
   // The rates only put the options in order.
   Hardware hardware = *hardware_preset("h100");
-  hardware.device = platform.device;
-  hardware.fuses = platform.fuses;
+  hardware.device = shortfall.device;
   hardware.memory_bytes = std::max<size_t>(shortfall.free / shortfall.ranks, 1);
   const auto workloads = dry_workloads(setup);
   const auto find = [&](const std::vector<MeshShape>& meshes) {
@@ -62,8 +60,7 @@ void check_run_fits(const RunSetup& setup, const DeviceMesh& mesh) {
   const MemoryUse memory = plan_rank(mesh.shape(), mesh.rank(), workload, Platform::of(mesh)).memory;
   const std::optional<Shortfall> shortfall = find_shortfall(mesh, memory.total());
   if (!shortfall) return;
-  const std::string advice =
-      mesh.rank() == shortfall->first_rank ? advise(setup, Platform::of(mesh), *shortfall, memory) : "";
+  const std::string advice = mesh.rank() == shortfall->first_rank ? advise(setup, *shortfall, memory) : "";
   fail("{} {}", describe(*shortfall, "the run"),
        all_gather_text(mesh, advice, "what would fit")[shortfall->first_rank]);
 }

@@ -16,14 +16,7 @@ std::optional<Hardware> preset_of(const PlanCommandOptions& options) {
   return options.hardware.size() == 1 ? hardware_preset(options.hardware[0]) : std::nullopt;
 }
 
-Platform platform_of(const RunSetup& setup) {
-  const DeviceKind device = *setup.launch.device;
-  return {.device = device,
-          .fuses = device == DeviceKind::cuda && setup.options.kernels.linear == LinearKernels::custom};
-}
-
-Hardware open_hardware(const PlanCommandOptions& options, const Platform& platform, int ranks) {
-  const DeviceKind device = platform.device;
+Hardware open_hardware(const PlanCommandOptions& options, DeviceKind device, int ranks) {
   std::optional<Hardware> hardware = preset_of(options);
   if (hardware) {
     check(hardware->device == device, "--hardware {} is a GPU, but --device is cpu.", options.hardware[0]);
@@ -39,7 +32,6 @@ Hardware open_hardware(const PlanCommandOptions& options, const Platform& platfo
     }
   }
   hardware->devices_per_host = options.devices_per_host.value_or(hardware->devices_per_host);
-  hardware->fuses = platform.fuses;
   if (options.memory) hardware->memory_bytes = static_cast<size_t>(*options.memory * 0x1p30);
   if (options.network) hardware->between_hosts.bytes_per_second = *options.network * 1e9;
   return *hardware;
@@ -64,14 +56,14 @@ std::string describe_outlook(const Plan& plan, const Hardware& hardware, const E
 }
 
 void show_plan(const RunSetup& setup, const PlanCommandOptions& options) {
-  const Platform platform = platform_of(setup);
+  const DeviceKind device = *setup.launch.device;
   const Workload workload = dry_workloads(setup)(choice_of(setup));
   if (options.program)
-    return fmt::print("{}", list_programs(plan_rank(setup.mesh, *options.program, workload, platform)));
+    return fmt::print("{}", list_programs(plan_rank(setup.mesh, *options.program, workload, {device})));
 
   std::optional<Hardware> hardware;
-  if (!options.hardware.empty()) hardware = open_hardware(options, platform, rank_count(setup.mesh));
-  const Plan plan = plan_step(setup.mesh, workload, {platform});
+  if (!options.hardware.empty()) hardware = open_hardware(options, device, rank_count(setup.mesh));
+  const Plan plan = plan_step(setup.mesh, workload, {{device}});
   std::optional<Estimate> estimate;
   if (hardware && plan.problem.empty()) estimate = estimate_step(plan, *hardware);
 
@@ -97,7 +89,7 @@ std::string train_command(const RunSetup& setup, const PlanCommandOptions& optio
 }
 
 void show_search(const RunSetup& setup, const PlanCommandOptions& options) {
-  const Hardware hardware = open_hardware(options, platform_of(setup), options.devices);
+  const Hardware hardware = open_hardware(options, *setup.launch.device, options.devices);
   check(hardware.memory_bytes > 0, "the benchmarks don't tell how much memory a GPU has; give --memory in GiB.");
   const int per_host = std::min(options.devices, hardware.devices_per_host);
   const std::vector<Candidate> candidates =

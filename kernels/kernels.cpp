@@ -35,7 +35,11 @@ void Kernels::sum_layer_norm(View terms, View residual, View weight, View bias, 
 }
 
 std::unique_ptr<Kernels> make_kernels(Device& device, const KernelOptions& options) {
-  if (device.kind() == DeviceKind::cuda) return make_cuda_kernels(device, options);
+  if (device.kind() == DeviceKind::cuda) {
+    std::unique_ptr<Kernels> kernels = make_cuda_kernels(device, options);
+    kernels->wants_fusion = fuses(device.kind(), options);
+    return kernels;
+  }
   check(options.threads >= 1, "a rank needs at least 1 thread, not {}.", options.threads);
   cpu::isa();  // Refuses a CPU that can't run the kernels, before any of their code does.
   return std::make_unique<cpu::CpuKernels>(device, options);

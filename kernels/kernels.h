@@ -173,7 +173,7 @@ class Kernels {
   // what passes between the two is rounded to the compute type. No output accumulates or overlaps an input.
 
   /// Whether programs should be edited to use them.
-  virtual bool wants_fusion() const { return false; }
+  bool wants_fusion = false;
   /// out = (x weightᵀ + bias) + residual
   virtual void linear_add(View x, View weight, View bias, View residual, View out);
   /// gate_up = x weightsᵀ + biases, whose left half is the gate and right half is up; out = SwiGlu(gate, up).
@@ -193,6 +193,11 @@ struct KernelOptions {
   bool deterministic = false;                       ///< On CUDA, rules out library kernels whose bits vary.
   bool spin = false;  ///< Idle CPU threads may poll; `launch` sets it if each thread has a core.
 };
+
+/// What Kernels::wants_fusion will be.
+inline bool fuses(DeviceKind device, const KernelOptions& options) {
+  return device == DeviceKind::cuda && options.linear == LinearKernels::custom;
+}
 
 /// The kernels of `device`'s kind. `options.threads` must be at least 1.
 std::unique_ptr<Kernels> make_kernels(Device& device, const KernelOptions& options);

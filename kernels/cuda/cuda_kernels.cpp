@@ -87,8 +87,6 @@ class CudaKernels final : public Kernels {
     cuda::dropout(queue(), x, counter, samples, out, options);
   }
 
-  bool wants_fusion() const override { return !cublas_; }
-
   void linear_add(View x, View weight, View bias, View residual, View out) override {
     if (!cublas_ && cuda::hopper::linear_add(queue(), x, weight, bias, residual, out)) return;
     Kernels::linear_add(x, weight, bias, residual, out);

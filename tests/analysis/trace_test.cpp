@@ -38,7 +38,9 @@ std::map<std::string, std::vector<Slice>> read_tracks(const Timeline& timeline) 
 }
 
 TEST_P(Tracing, ShowsEveryInstructionOfReplayedStepsWithCollectivesBesideCompute) {
-  const Plan plan = plan_step({{"dp", 2}}, workload_of({}), plan_options(GetParam()));
+  const Plan plan =
+      plan_step({{"dp", 2}}, workload_of({}),
+                {{.device = GetParam().device, .fuses = fuses(GetParam().device, launch_options().kernels)}});
   size_t instructions = 0;
   for (const PlannedProgram& program : plan[1].programs) instructions += program.instructions.size();
 

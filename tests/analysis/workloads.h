@@ -1,14 +1,9 @@
 #pragma once
 
 #include "tests/parallel/llama_run.h"
-#include "tests/support/devices.h"
-#include "weft/analysis/plan.h"
+#include "weft/analysis/workload.h"
 
 namespace weft::testing {
-
-inline PlanOptions plan_options(const Backend& backend) {
-  return {{.device = backend.device, .fuses = backend.linear == LinearKernels::custom}};
-}
 
 inline Workload workload_of(const LlamaRun& run) {
   return [run](const DeviceMesh& mesh, const StepFunction& step) {
