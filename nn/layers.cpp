@@ -1,5 +1,7 @@
 #include "weft/nn/layers.h"
 
+#include "weft/nn/parameter_state.h"
+#include "weft/nn/parameter_unit.h"
 #include "weft/runtime/error.h"
 
 namespace weft {
@@ -34,6 +36,27 @@ Loss linear_cross_entropy(const ModuleInput& x, const Linear& head, const DTenso
 Embedding::Embedding(int64_t vocabulary, int64_t width, EmbeddingOptions options)
     : weight({vocabulary, width}, {.deviation = options.deviation}), padding_id_(options.padding_id) {
   register_parameters({{"weight", weight}});
+}
+
+DTensor Embedding::forward(const DTensor& ids) const {
+  const DTensor table = weight.value();
+  const ParameterState& state = weight.state();
+  if (state.layout == state.compute_layout || weight.unit()->size() != 1 || !state.used_here) {
+    return embedding(ids, table, padding_id_);
+  }
+  // In bytes for each column: rows out and their gradients back, against the table out and its f32 gradient back.
+  int64_t table_rows = table.shape()[0];
+  for (const Split& split : table.layout().dims[0]) table_rows /= table.mesh().shape()[split.axis].size;
+  const int64_t element = size_of(table.dtype());
+  if (2 * product(ids.shape()) * element >= table_rows * (element + size_of(DType::f32))) {
+    return embedding(ids, table, padding_id_);
+  }
+
+  // Nothing then reads the gathered table, so a recording drops the gather.
+  const DTensor rows =
+      embedding(ids, DTensor(state.compute, state.mesh, state.shape, state.layout, table.edge()), padding_id_);
+  const int fsdp_axis = state.layout.dims[0].back().axis;
+  return rows.redistribute(rows.layout().with(state.mesh.root_axis(fsdp_axis), {ids.layout().placement(fsdp_axis)}));
 }
 
 RmsNorm::RmsNorm(int64_t width, float epsilon) : weight({width}, {.mean = 1}), epsilon_(epsilon) {

@@ -34,7 +34,8 @@ struct EmbeddingOptions {
 class Embedding : public Layer<Embedding> {
  public:
   Embedding(int64_t vocabulary, int64_t width, EmbeddingOptions options = {});
-  DTensor forward(const DTensor& ids) const { return embedding(ids, weight.value(), padding_id_); }
+  /// A table that is an FSDP unit of its own is not gathered if sending the rows that `ids` name costs less.
+  DTensor forward(const DTensor& ids) const;
 
   Parameter weight;  ///< [vocabulary, width]
 

@@ -102,7 +102,7 @@ std::shared_ptr<Node> ParameterUnit::make_node() {
           ParameterState& state = *(*members)[i];
           check_unchanged(state, version);
           if (Accumulator* accumulator = accumulator_for(state, layout)) return accumulator->claim();
-          if (!is_staged(state)) return Operand{};
+          if (!is_staged(state) || layout.dims != state.compute_layout.dims) return Operand{};
           if (staging->empty()) *staging = side_by_side(*members, DType::f32, is_staged);
           return write_to((*staging)[i]);
         });

@@ -18,6 +18,7 @@ class ParameterUnit : public std::enable_shared_from_this<ParameterUnit> {
   /// Makes a unit of `parameters`, none of which may have one yet. `name` labels its collectives.
   static std::shared_ptr<ParameterUnit> create(std::string name, std::vector<Parameter> parameters);
 
+  size_t size() const { return members_.size(); }
   /// For a member that only other pipeline stages use.
   void remove(const ParameterState& member);
 

@@ -217,12 +217,28 @@ TEST(FsdpProgram, ReshardingGathersTwiceAlsoUnderRecomputeAndKeepingGathersOnce)
   });
 }
 
+TEST(FsdpProgram, ATableLargerThanTheBatchStaysShardedAndMatchesOneDevice) {
+  LlamaRun run{.batch = 5, .seq = 3};
+  run.config.vocab_size = 101;
+  run.config.padding_token = 1;
+  launch({{"dp", 2}}, {.device = DeviceKind::cpu}, [&](const DeviceMesh& mesh) {
+    LlamaRank rank(run, mesh);
+    for (const Instruction& instruction : rank.trainer.segments(rank.batch(0))[0].executable->program()) {
+      if (instruction.context.scope != "embed_tokens" || !instruction.asynchronous()) continue;
+      for (const Use& use : instruction.uses) EXPECT_LE(use.view.size(), run.batch * run.seq * run.config.hidden_size);
+    }
+  });
+  expect_same_as_one_device(train(run, {{"pp", 2}, {"dp", 3}}), run);
+  run.options = {.micro_batch = 1, .reduce_every_micro_batch = false, .poison_memory = true};
+  expect_same_as_one_device(train(run, {{"replicate", 2}, {"dp", 2}, {"tp", 2}}), run);
+}
+
 TEST(FsdpProgram, PostponedGradientsAreReducedOnlyInTheLastMicroBatch) {
   launch({{"dp", 2}}, {.device = DeviceKind::cpu}, [](const DeviceMesh& mesh) {
     LlamaRank rank({.options = {.micro_batch = 1, .reduce_every_micro_batch = false}, .batch = 10}, mesh);
     std::string summary;
     for (const Trainer::Segment& segment : rank.trainer.segments(rank.batch(0))) {
-      const bool reduces = occurrences(to_string(segment.executable->program()), "reduce_scatter") > 0;
+      const bool reduces = occurrences(to_string(segment.executable->program()), "reduce_scatter(dp) in layers") > 0;
       summary += fmt::format("{} x{}{}; ", segment.name, segment.repeats, reduces ? " reduces" : "");
     }
     EXPECT_EQ(summary, "micro-batch 1 x1; micro-batch 2 x3; micro-batch 5 x1 reduces; update x1; ");
