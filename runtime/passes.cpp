@@ -100,9 +100,11 @@ void prefetch(Program& program) {
   for (size_t i = 0; i < program.size(); ++i) {
     Instruction& instruction = program[i];
     const Overlap overlap = instruction.context.overlap;
-    if (!instruction.asynchronous() || (overlap != Overlap::prefetch && !is_between_temporaries(instruction))) continue;
-    const size_t earliest =
-        overlap == Overlap::prefetch ? std::exchange(lane_free_at[instruction.action.lane], i + 1) : 0;
+    if (!instruction.asynchronous() || overlap == Overlap::defer) continue;
+    // A prefetch never goes ahead of a collective that is needed sooner, which would have to queue behind it.
+    const size_t after_previous = std::exchange(lane_free_at[instruction.action.lane], i + 1);
+    if (overlap != Overlap::prefetch && !is_between_temporaries(instruction)) continue;
+    const size_t earliest = overlap == Overlap::prefetch ? after_previous : 0;
     size_t place = i;
     while (place > earliest && !conflict(program[place - 1].uses, instruction.uses)) --place;
     const bool passes_a_product =

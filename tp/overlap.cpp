@@ -154,8 +154,12 @@ std::optional<size_t> rewrite_gather(const Program& program, size_t at, AsyncTp 
 
   const Ring ring(program[at], *call, gathered.view, std::span(program).subspan(first, end - first));
   if (!ring.is_worthwhile(when)) return std::nullopt;
-  out.insert(out.end(), program.begin() + at + 1, program.begin() + first);
+  // But a last start in this lane stays behind the exchanges, which are needed sooner.
+  const Instruction& last = program[first - 1];
+  const bool stays_behind = last.phase == Phase::start && last.action.lane == program[at].action.lane;
+  out.insert(out.end(), program.begin() + at + 1, program.begin() + first - (stays_behind ? 1 : 0));
   ring.gather_then_multiply(out);
+  if (stays_behind) out.push_back(last);
   return end;
 }
 
