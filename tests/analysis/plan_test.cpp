@@ -87,9 +87,11 @@ TEST(Plan, CountsTheFlopsAndTrafficOfAllMicroBatches) {
   std::map<std::string, CollectiveTotal> totals;
   for (const CollectiveTotal& total : plan[1].collectives()) totals[total.kind] = total;
   // In each of four micro-batches, a rank sends its half of the bf16 weights and the other half of the f32 gradients.
-  const auto half = static_cast<double>(run.config.parameter_count()) / 2;
-  EXPECT_DOUBLE_EQ(totals["all_gather"].bytes, 4 * 2 * half);
-  EXPECT_DOUBLE_EQ(totals["reduce_scatter"].bytes, 4 * 4 * half);
+  // The embedding stays sharded: 16 ids go instead, and 16 rows in bf16 each way.
+  const auto half = static_cast<double>(run.config.parameter_count() - 512 * 512) / 2;
+  const double ids = 16 * 4, rows = 16 * 512 * 2;
+  EXPECT_DOUBLE_EQ(totals["all_gather"].bytes, 4 * (2 * half + ids + rows));
+  EXPECT_DOUBLE_EQ(totals["reduce_scatter"].bytes, 4 * (4 * half + rows));
   EXPECT_EQ(totals["reduce_scatter"].count, 4 * 7);
 }
 
