@@ -18,7 +18,8 @@ void check_cublas(cublasStatus_t status, const char* doing) {
 
 template <class Value>
 void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute, Value value) {
-  check_cublas(cublasLtMatmulDescSetAttribute(operation, attribute, &value, sizeof(Value)), "describing a product");
+  check_cublas(cublasLtMatmulDescSetAttribute(operation, attribute, static_cast<const void*>(&value), sizeof(Value)),
+               "describing a product");
 }
 
 template <class Value>
