@@ -26,8 +26,8 @@ Module& materialized(Module& model, const DeviceMesh& mesh, const UpdateRule& ru
   return model;
 }
 
-void postpone_reduction(const Module& model, bool postpone) {
-  for (const auto& named : model.named_parameters()) named.item.state().postpone_reduction = postpone;
+void postpone_reduction(const std::vector<Named<Parameter>>& parameters, bool postpone) {
+  for (const auto& named : parameters) named.item.state().postpone_reduction = postpone;
 }
 
 DTensor placeholder_for(const DTensor& tensor) {
@@ -39,10 +39,10 @@ bool alike(const DTensor& a, const DTensor& b) {
   return a.shape() == b.shape() && a.dtype() == b.dtype() && a.layout() == b.layout();
 }
 
-void check_ranks_agree(const Module& model, const DeviceMesh& mesh, const UpdateRule& rule,
+void check_ranks_agree(const std::vector<Named<Parameter>>& model, const DeviceMesh& mesh, const UpdateRule& rule,
                        const TrainerOptions& options) {
   std::string parameters;
-  for (const auto& [name, parameter] : model.named_parameters()) {
+  for (const auto& [name, parameter] : model) {
     parameters += fmt::format("{} {}{}\n", name, to_string(parameter.shape()), parameter.frozen() ? " frozen" : "");
   }
   check_same_on_all_ranks(mesh, "the model", parameters);
@@ -63,7 +63,7 @@ Trainer::Trainer(Module& model, const DeviceMesh& mesh, const UpdateRule& rule, 
       partial_totals_(Tensor::zeros(mesh.device(), {kTotals}, DType::f32)),
       totals_(Tensor::zeros(mesh.device(), {kTotals}, DType::f32)) {
   set_micro_batch(options_.micro_batch);
-  check_ranks_agree(model, mesh_, rule, options_);
+  check_ranks_agree(parameters_, mesh_, rule, options_);
 }
 
 void Trainer::set_micro_batch(int64_t samples) {
@@ -100,7 +100,7 @@ void Trainer::emit_passes(const Batch& batch, const std::vector<Batch>& inputs, 
   };
   passes.begin_backward = [&](size_t index) {
     const bool last = closes_step && index + 1 == inputs.size();
-    postpone_reduction(model_, !options_.reduce_every_micro_batch && !last);
+    postpone_reduction(parameters_, !options_.reduce_every_micro_batch && !last);
   };
   // Kept partial on every axis, the totals need no communication until the step ends.
   passes.tally = [&](const Loss& loss) {
@@ -132,8 +132,8 @@ void Trainer::emit_finish(bool training) {
 
 std::vector<Trainer::Segment> Trainer::record(const Batch& batch, bool training) {
   const auto reset_gradients = [&] {
-    postpone_reduction(model_, false);
-    if (training) std::ranges::for_each(model_.named_parameters(), &Parameter::zero_grad, &Named<Parameter>::item);
+    postpone_reduction(parameters_, false);
+    if (training) std::ranges::for_each(parameters_, &Parameter::zero_grad, &Named<Parameter>::item);
   };
   reset_gradients();
   const ScopeExit on_failure_too(reset_gradients);
