@@ -39,7 +39,8 @@ class DryDevice final : public Device {
 
 class DryCommunicator final : public Communicator {
  public:
-  DryCommunicator(int rank, std::optional<int> size, bool overlaps) : rank_(rank), size_(size), overlaps_(overlaps) {}
+  DryCommunicator(int rank, std::optional<int> size, Platform platform)
+      : rank_(rank), size_(size), platform_(platform) {}
 
   int rank() const override { return rank_; }
   int size() const override {
@@ -47,17 +48,18 @@ class DryCommunicator final : public Communicator {
     return *size_;
   }
 
-  bool runs_beside_compute() const override { return overlaps_; }
+  bool runs_beside_compute() const override { return platform_.overlaps; }
+  bool suits_async_tp() const override { return platform_.overlaps && platform_.device != DeviceKind::cuda; }
   Ticket start(const Collective& /*collective*/) override { return 0; }
   void wait(Ticket /*ticket*/, Deadline /*deadline*/) override {}
   std::unique_ptr<Communicator> split(int /*color*/, int key, Deadline /*deadline*/) override {
-    return std::make_unique<DryCommunicator>(key, std::nullopt, overlaps_);
+    return std::make_unique<DryCommunicator>(key, std::nullopt, platform_);
   }
 
  private:
   int rank_;
   std::optional<int> size_;
-  bool overlaps_;
+  Platform platform_;
 };
 
 }  // namespace
@@ -74,7 +76,7 @@ DeviceMesh make_dry_mesh(const MeshShape& shape, int rank, Platform platform) {
   return {shape,
           {.device = std::make_shared<DryDevice>(platform.device),
            .kernels = kernels,
-           .world = std::make_unique<DryCommunicator>(rank, ranks, platform.overlaps)}};
+           .world = std::make_unique<DryCommunicator>(rank, ranks, platform)}};
 }
 
 }  // namespace weft

@@ -74,6 +74,9 @@ class Communicator {
   /// False if the rank's own thread does the copying, so that there is nothing to gain by cutting work up to hide it.
   virtual bool runs_beside_compute() const { return true; }
 
+  /// Whether AsyncTp::automatic cuts GEMMs into pieces, so that one piece travels while another is multiplied.
+  virtual bool suits_async_tp() const { return runs_beside_compute(); }
+
   /// For an error between a start and its wait, before unwinding frees anything: once this returns, nobody touches
   /// the buffers of the collectives in flight. The communicator is then of no further use.
   virtual void abandon() noexcept {}

@@ -39,7 +39,7 @@ class Ring {
   bool is_worthwhile(AsyncTp when) const {
     if (gemms_.empty() || std::ssize(pieces_) != size_) return false;
     return when == AsyncTp::always ||
-           (call_.mesh.communicator().runs_beside_compute() && pieces_[0].size() >= kFewestRowsWorthCutting);
+           (call_.mesh.communicator().suits_async_tp() && pieces_[0].size() >= kFewestRowsWorthCutting);
   }
 
   void gather_then_multiply(Program& out) const {

@@ -5,7 +5,7 @@
 namespace weft {
 
 enum class AsyncTp {
-  automatic,  ///< Where the communicator runs beside compute, and the pieces are tall enough for efficient GEMMs.
+  automatic,  ///< Where it suits the communicator, and the pieces are tall enough for efficient GEMMs.
   always,
   never,
 };

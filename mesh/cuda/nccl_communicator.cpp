@@ -44,6 +44,9 @@ class NcclCommunicator final : public Communicator {
   int rank() const override { return rank_; }
   int size() const override { return static_cast<int>(members_.size()); }
 
+  /// NCCL's sends and receives are kernels, which take multiprocessors from the GEMM that they would hide behind.
+  bool suits_async_tp() const override { return false; }
+
   Ticket start(const Collective& collective) override {
     const Ticket ticket = std::ranges::find(flights_, nullptr, &Flight::collective) - flights_.begin();
     session_->guarded([&] {

@@ -51,6 +51,8 @@ class ThreadCommunicator final : public Communicator {
   ~ThreadCommunicator() override { abandon(); }
 
   bool runs_beside_compute() const override { return device_.kind() != DeviceKind::cpu; }
+  /// Fake devices run the same program as real ones do over NCCL.
+  bool suits_async_tp() const override { return false; }
   int rank() const override { return rank_; }
   int size() const override { return static_cast<int>(group_->members.size()); }
 
