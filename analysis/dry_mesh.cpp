@@ -72,7 +72,6 @@ DeviceMesh make_dry_mesh(const MeshShape& shape, int rank, Platform platform) {
   const std::shared_ptr<Device> host = make_cpu_device();
   const auto keep_host = [host](Kernels* kernels) { std::default_delete<Kernels>()(kernels); };
   const std::shared_ptr<Kernels> kernels(make_kernels(*host, {.threads = 1}).release(), keep_host);
-  kernels->wants_fusion = platform.fuses;
   return {shape,
           {.device = std::make_shared<DryDevice>(platform.device),
            .kernels = kernels,

@@ -10,11 +10,9 @@ struct Platform {
   DeviceKind device = DeviceKind::cpu;
   /// As Communicator::runs_beside_compute: true for NCCL and for Gloo, false for threads on the CPU.
   bool overlaps = device == DeviceKind::cuda;
-  /// As Kernels::wants_fusion: true with LinearKernels::custom on CUDA.
-  bool fuses = false;
 
   static Platform of(const DeviceMesh& mesh) {
-    return {mesh.device().kind(), mesh.root().communicator().runs_beside_compute(), mesh.kernels().wants_fusion};
+    return {mesh.device().kind(), mesh.root().communicator().runs_beside_compute()};
   }
 };
 

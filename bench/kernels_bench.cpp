@@ -33,7 +33,7 @@ class Operands {
   View matrix(int64_t rows, int64_t cols, DType dtype, float mean = 0) {
     const auto floats = device_.allocate(rows * cols * sizeof(float));
     const View normal{floats.get(), rows, cols, cols};
-    kernels_.random_normal(normal, {.stream = memory_.size(), .total_cols = cols, .mean = mean});
+    kernels_.random_normal({.out = normal}, {.stream = memory_.size(), .total_cols = cols, .mean = mean});
     memory_.push_back(device_.allocate(rows * cols * size_of(dtype)));
     const View result{memory_.back().get(), rows, cols, cols, dtype};
     kernels_.map(formulas::Identity{}, std::array{normal, result});
@@ -98,29 +98,31 @@ class CaseList {
     add("fused_linear_swiglu", [=](Operands& make) {
       const View x = make.matrix(tokens, hidden), weights = make.matrix(2 * wide, hidden);
       const View gate_up = make.matrix(tokens, 2 * wide), out = make.matrix(tokens, wide);
-      return Work{[=](Kernels& kernels) { kernels.linear_swiglu(x, weights, {}, gate_up, out); }, 2 * flops};
+      return Work{[=](Kernels& kernels) {
+                    kernels.linear_swiglu({.x = x, .weights = weights, .gate_up = gate_up, .out = out});
+                  },
+                  2 * flops};
     });
     add("fused_linear_swiglu_backward", [=](Operands& make) {
       const View grad = make.matrix(tokens, hidden), weight = make.matrix(hidden, wide);
       const View gate = make.matrix(tokens, wide), up = make.matrix(tokens, wide);
       const View grad_gate = make.matrix(tokens, wide), grad_up = make.matrix(tokens, wide);
-      return Work{[=](Kernels& kernels) { kernels.linear_swiglu_backward(grad, weight, gate, up, grad_gate, grad_up); },
+      return Work{[=](Kernels& kernels) {
+                    kernels.linear_swiglu_backward({.grad_out = grad,
+                                                    .weight = weight,
+                                                    .gate = gate,
+                                                    .up = up,
+                                                    .grad_gate = grad_gate,
+                                                    .grad_up = grad_up});
+                  },
                   flops};
     });
     add("fused_linear_add", [=](Operands& make) {
       const View x = make.matrix(tokens, wide), weight = make.matrix(hidden, wide);
       const View residual = make.matrix(tokens, hidden), out = make.matrix(tokens, hidden);
-      return Work{[=](Kernels& kernels) { kernels.linear_add(x, weight, {}, residual, out); }, flops};
-    });
-    add("fused_sum_rms_norm", [=](Operands& make) {
-      constexpr int64_t kRanks = 4;
-      const int64_t rows = ceil_div(tokens, kRanks);
-      const View terms = make.matrix(kRanks, rows * hidden), residual = make.matrix(rows, hidden);
-      const View total = make.matrix(rows, hidden), out = make.matrix(rows, hidden);
-      const View weight = make.matrix(1, hidden), scales = make.positive(rows, 1);
-      return moving({terms, residual, total, out}, [=](Kernels& kernels) {
-        kernels.sum_layer_norm(terms, residual, weight, {}, total, out, {}, scales, {1e-5F});
-      });
+      return Work{
+          [=](Kernels& kernels) { kernels.linear_add({.x = x, .weight = weight, .residual = residual, .out = out}); },
+          flops};
     });
   }
 
@@ -136,8 +138,19 @@ class CaseList {
         const View table = make.matrix(seq, head_dim, DType::f32), sums = make.positive(tokens, 2 * kv_heads);
         const AttentionOptions options{.seq = seq, .head_dim = head_dim, .group = 2};
         const auto call = [=](Kernels& kernels) {
-          backward ? kernels.attention_backward(grad_out, q, k, v, table, out, sums, grad_q, grad_k, grad_v, options)
-                   : kernels.attention(q, k, v, table, out, sums, options);
+          backward ? kernels.attention_backward({.grad_out = grad_out,
+                                                 .q = q,
+                                                 .k = k,
+                                                 .v = v,
+                                                 .rope_table = table,
+                                                 .out = out,
+                                                 .log_sum_exp = sums,
+                                                 .grad_q = grad_q,
+                                                 .grad_k = grad_k,
+                                                 .grad_v = grad_v},
+                                                options)
+                   : kernels.attention({.q = q, .k = k, .v = v, .rope_table = table, .out = out, .log_sum_exp = sums},
+                                       options);
         };
         // Two products forward and five backward, of which the causal mask leaves half.
         return Work{.call = call, .flops = (backward ? 5.0 : 2.0) * static_cast<double>(q.size() * seq)};
@@ -177,7 +190,7 @@ class CaseList {
     });
     add("sum_of_squares", [=](Operands& make) {
       const View in = make.matrix(1, size), out = make.positive(1, 1);
-      return moving({in}, [=](Kernels& kernels) { kernels.sum(in, out, {.squares = true}); });
+      return moving({in}, [=](Kernels& kernels) { kernels.sum({.in = in, .out = out}, {.squares = true}); });
     });
   }
 
@@ -187,14 +200,23 @@ class CaseList {
     add("rms_norm", [=](Operands& make) {
       const View x = make.matrix(rows, cols), residual = make.matrix(rows, cols), total = make.matrix(rows, cols);
       const View out = make.matrix(rows, cols), weight = make.matrix(1, cols), scales = make.positive(rows, 1);
-      return moving({x, residual, total, out},
-                    [=](Kernels& kernels) { kernels.rms_norm(x, residual, weight, total, out, scales, {1e-5F}); });
+      return moving({x, residual, total, out}, [=](Kernels& kernels) {
+        kernels.layer_norm(
+            {.x = x, .residual = residual, .weight = weight, .total = total, .out = out, .inverse_rms = scales},
+            {1e-5F});
+      });
     });
     add("rms_norm_backward", [=](Operands& make) {
       const View x = make.matrix(rows, cols), grad = make.matrix(rows, cols), grad_x = make.matrix(rows, cols);
       const View weight = make.matrix(1, cols), grad_weight = make.positive(1, cols), scales = make.positive(rows, 1);
-      return moving({x, grad, grad_x},
-                    [=](Kernels& kernels) { kernels.rms_norm_backward(grad, x, weight, scales, grad_x, grad_weight); });
+      return moving({x, grad, grad_x}, [=](Kernels& kernels) {
+        kernels.layer_norm_backward({.grad_out = grad,
+                                     .x = x,
+                                     .weight = weight,
+                                     .inverse_rms = scales,
+                                     .grad_x = grad_x,
+                                     .grad_weight = grad_weight});
+      });
     });
   }
 
@@ -204,20 +226,29 @@ class CaseList {
     add("embedding", [=](Operands& make) {
       const View ids = make.ids(sizes.tokens, shard.size), table = make.matrix(shard.size, sizes.hidden);
       const View out = make.matrix(sizes.tokens, sizes.hidden);
-      return moving({out, out}, [=](Kernels& kernels) { kernels.embedding(ids, table, out, shard); });
+      return moving({out, out},
+                    [=](Kernels& kernels) { kernels.embedding({.ids = ids, .table = table, .out = out}, shard); });
     });
     add("embedding_backward", [=](Operands& make) {
       const View ids = make.ids(sizes.tokens, shard.size), table = make.positive(shard.size, sizes.hidden);
       const View grad = make.matrix(sizes.tokens, sizes.hidden);
-      return moving({grad, table}, [=](Kernels& kernels) { kernels.embedding_backward(grad, ids, table, shard); });
+      return moving({grad, table}, [=](Kernels& kernels) {
+        kernels.embedding_backward({.grad_out = grad, .ids = ids, .grad_table = table}, shard);
+      });
     });
     add("cross_entropy", [=](Operands& make) {
       const int64_t rows = ceil_div<int64_t>(sizes.tokens, 4);
       const View logits = make.matrix(rows, shard.size), targets = make.ids(rows, shard.size);
       const View statistics = make.positive(rows, 3), losses = make.positive(rows, 1), scale = make.positive(1, 1);
       return moving({logits, logits, logits}, [=](Kernels& kernels) {
-        kernels.logit_statistics(logits, targets, statistics, shard);
-        kernels.cross_entropy(logits, targets, statistics, scale, losses, logits, shard);
+        kernels.logit_statistics({.logits = logits, .targets = targets, .statistics = statistics}, shard);
+        kernels.cross_entropy({.logits = logits,
+                               .targets = targets,
+                               .statistics = statistics,
+                               .grad_loss = scale,
+                               .losses = losses,
+                               .grad_logits = logits},
+                              shard);
       });
     });
   }
@@ -247,7 +278,7 @@ class CaseList {
                                                        : make.positive(out, in);
         const GemmOptions options{.transpose_a = pass == "weight_gradient", .transpose_b = pass == "forward"};
         const View a = options.transpose_b ? x : y, b = options.transpose_a ? x : w;
-        return Work{.call = [=](Kernels& kernels) { kernels.gemm(a, b, {}, result, options); },
+        return Work{.call = [=](Kernels& kernels) { kernels.gemm({.a = a, .b = b, .out = result}, options); },
                     .flops = 2 * static_cast<double>(tokens * in * out)};
       });
     }

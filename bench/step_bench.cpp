@@ -158,13 +158,14 @@ Measurement measure_gemm(const DeviceMesh& mesh, DType dtype, int64_t size, int6
   const auto random_matrix = [&](uint64_t seed) {
     const Tensor values = Tensor::empty(mesh.device(), {size, size}, DType::f32);
     Tensor matrix = Tensor::empty(mesh.device(), {size, size}, dtype);
-    mesh.kernels().random_normal(values.view(), {.seed = seed, .total_cols = size});
+    mesh.kernels().random_normal({.out = values.view()}, {.seed = seed, .total_cols = size});
     mesh.kernels().map(formulas::Identity{}, std::array{values.view(), matrix.view()});
     return matrix;
   };
   const Tensor a = random_matrix(1), b = random_matrix(2), product = random_matrix(3);
   const auto repeat = [&](int64_t times) {
-    while (times-- > 0) mesh.kernels().gemm(a.view(), b.view(), {}, product.view(), {.transpose_b = true});
+    while (times-- > 0)
+      mesh.kernels().gemm({.a = a.view(), .b = b.view(), .out = product.view()}, {.transpose_b = true});
   };
   repeat(1);
   const double seconds = time_together(mesh, [&] { repeat(iterations); }) / iterations;

@@ -117,8 +117,7 @@ RankTrainer::RankTrainer(const RunSetup& setup, const DeviceMesh& mesh, const st
                .optimizer = {.clip = setup.options.clip > 0 ? setup.options.clip : INFINITY},
                .micro_batch = setup.options.micro_batch,
                .reduce_every_micro_batch = !setup.options.reduce_once,
-               .async_tp = setup.options.async_tp,
-               .fuse = fuses(*setup.launch.device, setup.launch.kernels)}) {
+               .async_tp = setup.options.async_tp}) {
   if (checkpoint) {
     load_state(*checkpoint, state());
   } else if (setup.source.weights) {

@@ -17,11 +17,13 @@ void emit_gemm(const DeviceMesh& mesh, const char* name, const Tensor& a, const 
   if (!out.tensor) return;
   const int64_t depth = options.transpose_a ? a.rows() : a.cols();
   const double flops = 2.0 * static_cast<double>(out.tensor.size()) * static_cast<double>(depth);
-  emit_kernel(mesh, {name, flops, !options.transpose_a}, &Kernels::gemm, {a, b, bias, out}, options);
+  emit_kernel(mesh, {name, flops, !options.transpose_a}, &Kernels::gemm, {.a = a, .b = b, .bias = bias, .out = out},
+              options);
 }
 
 void emit_sum(const DeviceMesh& mesh, const Tensor& in, const Operand& out, SumOptions options) {
-  if (out.tensor) emit_kernel(mesh, options.squares ? "sum_of_squares" : "sum", &Kernels::sum, {in, out}, options);
+  if (out.tensor)
+    emit_kernel(mesh, options.squares ? "sum_of_squares" : "sum", &Kernels::sum, {.in = in, .out = out}, options);
 }
 
 Tensor clone(const DeviceMesh& mesh, const Tensor& tensor) {

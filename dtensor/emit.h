@@ -2,7 +2,7 @@
 
 #include <optional>
 #include <string>
-#include <utility>
+#include <type_traits>
 #include <vector>
 
 #include "weft/kernels/kernels.h"
@@ -23,18 +23,16 @@ struct KernelLabel {
   bool by_rows;
 };
 
-/// Emits kernel(views of `operands`..., options...). The options are the Action's detail, as the formula is for a map.
-template <class... Parameters, class... Options>
-void emit_kernel(const DeviceMesh& mesh, KernelLabel label, void (Kernels::*kernel)(Parameters...),
-                 const Operand (&operands)[sizeof...(Parameters) - sizeof...(Options)], Options... options) {
+/// Emits kernel(views of `operands`, options...). The options are the Action's detail, as the formula is for a map.
+template <template <class> class Operands, class... Options>
+void emit_kernel(const DeviceMesh& mesh, KernelLabel label, void (Kernels::*kernel)(const Operands<View>&, Options...),
+                 const std::type_identity_t<Operands<Operand>>& operands, std::type_identity_t<Options>... options) {
   const auto run = [&kernels = mesh.kernels(), kernel, options...](std::span<const View> views) {
-    [&]<size_t... i>(std::index_sequence<i...>) {
-      (kernels.*kernel)(views[i]..., options...);
-    }(std::make_index_sequence<sizeof...(Parameters) - sizeof...(Options)>{});
+    (kernels.*kernel)(from_flat<Operands>(views), options...);
   };
   mesh.device().recorder().emit(
       {.name = label.name, .run = run, .flops = label.flops, .by_rows = label.by_rows, .detail = std::any(options...)},
-      operands);
+      operands.flat());
 }
 
 void emit_map(const DeviceMesh& mesh, const char* name, const Formula& formula, const std::vector<Operand>& operands);

@@ -6,6 +6,7 @@
 
 #include "weft/kernels/activations.h"
 #include "weft/kernels/formulas.h"
+#include "weft/kernels/operands.h"
 #include "weft/runtime/device.h"
 #include "weft/runtime/view.h"
 
@@ -27,6 +28,10 @@ struct GemmOptions {
 
 struct SumOptions {
   bool squares = false;
+};
+
+struct CountOptions {
+  bool non_negative = false;
 };
 
 struct NormOptions {
@@ -107,82 +112,68 @@ class Kernels {
   virtual void map(const Formula& formula, std::span<const View> operands) = 0;
 
   /// Sums `in` down to the shape of `out` (+), which is [1, cols], [rows, 1] or [1, 1] and of either float type.
-  virtual void sum(View in, View out, SumOptions options) = 0;
+  virtual void sum(const UnaryOperands<>& args, SumOptions options) = 0;
+
+  /// `out` (+) is one i32: the exact sum of the i32 matrix `in`, or with `non_negative` the number of its elements that
+  /// are 0 or more. The result must fit.
+  virtual void count(const UnaryOperands<>& args, CountOptions options) = 0;
 
   /// out (+) = op(a) op(b) + bias. `bias` is optional and [1, out.cols]; `out` may be f32 when the rest is bf16.
   /// Linear layers use it as x wᵀ (forward), dy w (input gradient) and dyᵀ x (weight gradient).
-  virtual void gemm(View a, View b, View bias, View out, GemmOptions options) = 0;
+  virtual void gemm(const GemmOperands<>& args, GemmOptions options) = 0;
 
   /// Normalises each run of weight.cols elements: a whole row, or one head of it. With the optional `residual`, first
   /// writes total = x + residual and normalises that, as rounded. `inverse_rms` is f32 [rows, x.cols / weight.cols],
   /// and so is `means`, without which a run is not centred. `bias` is optional.
-  virtual void layer_norm(View x, View residual, View weight, View bias, View total, View out, View means,
-                          View inverse_rms, NormOptions options) = 0;
+  virtual void layer_norm(const NormOperands<>& args, NormOptions options) = 0;
   /// `x` is what was normalised. `grad_x` (+) and `grad_weight` (+, either float type) are each optional.
-  virtual void layer_norm_backward(View grad_out, View x, View weight, View means, View inverse_rms, View grad_x,
-                                   View grad_weight) = 0;
-
-  void rms_norm(View x, View residual, View weight, View total, View out, View inverse_rms, NormOptions options) {
-    layer_norm(x, residual, weight, {}, total, out, {}, inverse_rms, options);
-  }
-  void rms_norm_backward(View grad_out, View x, View weight, View inverse_rms, View grad_x, View grad_weight) {
-    layer_norm_backward(grad_out, x, weight, {}, inverse_rms, grad_x, grad_weight);
-  }
+  virtual void layer_norm_backward(const NormBackwardOperands<>& args) = 0;
 
   /// Rotates elements i and i + D/2 of each head of D = table.cols elements. A row of the f32 `table` holds D/2
   /// cosines, then D/2 sines. `out` may be the same view as `x`.
-  virtual void rope(View x, View table, View out, RopeOptions options) = 0;
+  virtual void rope(const RopeOperands<>& args, RopeOptions options) = 0;
 
   /// q and out are [tokens, heads * head_dim]; k and v are [tokens, kv_heads * head_dim]. With the optional
-  /// `rope_table`
-  /// ([seq, head_dim]), q and k are rotated on the way in. `log_sum_exp` is tokens * heads contiguous floats in an
-  /// order of the back end's choosing. Memory is linear in seq.
-  virtual void attention(View q, View k, View v, View rope_table, View out, View log_sum_exp,
-                         AttentionOptions options) = 0;
+  /// `rope_table` ([seq, head_dim]), q and k are rotated on the way in. `log_sum_exp` is tokens * heads contiguous
+  /// floats in an order of the back end's choosing. Memory is linear in seq.
+  virtual void attention(const AttentionOperands<>& args, AttentionOptions options) = 0;
   /// Writes all three gradients, with zeros for KV heads that no query head here reads.
-  virtual void attention_backward(View grad_out, View q, View k, View v, View rope_table, View out, View log_sum_exp,
-                                  View grad_q, View grad_k, View grad_v, AttentionOptions options) = 0;
+  virtual void attention_backward(const AttentionBackwardOperands<>& args, AttentionOptions options) = 0;
 
   /// Row r of `out` is the row of `table` for ids[r] (i32 [rows, 1]), or zeros if another shard holds it.
-  virtual void embedding(View ids, View table, View out, VocabularyShard shard) = 0;
+  virtual void embedding(const EmbeddingOperands<>& args, VocabularyShard shard) = 0;
   /// `grad_table` (+) is f32.
-  virtual void embedding_backward(View grad_out, View ids, View grad_table, VocabularyShard shard) = 0;
+  virtual void embedding_backward(const EmbeddingBackwardOperands<>& args, VocabularyShard shard) = 0;
 
   /// A row of `statistics` (f32 [rows, 3]) is this shard's largest logit (-inf if it has none), its sum of
   /// exp(logit - largest), and the target's logit (0 if it isn't here). `targets` is i32 [rows, 1]; negative is
   /// ignored.
-  virtual void logit_statistics(View logits, View targets, View statistics, VocabularyShard shard) = 0;
+  virtual void logit_statistics(const LogitStatisticsOperands<>& args, VocabularyShard shard) = 0;
   /// From every shard's statistics ([shards * rows, 3], shard by shard), writes `losses` (f32 [rows, 1]) and, if it is
   /// present, grad_logits = grad_loss * (softmax - one hot), which may be the same view as `logits`. `grad_loss` is
   /// one f32. Both results are zero for an ignored target.
-  virtual void cross_entropy(View logits, View targets, View statistics, View grad_loss, View losses, View grad_logits,
-                             VocabularyShard shard) = 0;
+  virtual void cross_entropy(const CrossEntropyOperands<>& args, VocabularyShard shard) = 0;
 
   /// Fills the f32 `out` from a normal distribution.
-  virtual void random_normal(View out, RandomOptions options) = 0;
+  virtual void random_normal(const RandomOperands<>& args, RandomOptions options) = 0;
 
   /// Fills `out` with the bits of the elements that `strides` picks, counting in memory from the first of `in`. The two
   /// have one type, which may be i32. It transposes and broadcasts.
-  virtual void gather(View in, View out, Strides strides) = 0;
+  virtual void gather(const UnaryOperands<>& args, Strides strides) = 0;
 
   /// out (+) = x * mask / (1 - probability). An element's mask is a function of `counter` (two f32 digits), the site,
   /// its sample's number in `samples` (f32 [1, samples]) and its place in that sample alone.
-  virtual void dropout(View x, View counter, View samples, View out, DropoutOptions options) = 0;
+  virtual void dropout(const DropoutOperands<>& args, DropoutOptions options) = 0;
 
   // Pairs of the kernels above, which a back end may run as one. By default they are the two calls, and either way
   // what passes between the two is rounded to the compute type. No output accumulates or overlaps an input.
 
-  /// Whether programs should be edited to use them.
-  bool wants_fusion = false;
   /// out = (x weightᵀ + bias) + residual
-  virtual void linear_add(View x, View weight, View bias, View residual, View out);
+  virtual void linear_add(const LinearAddOperands<>& args);
   /// gate_up = x weightsᵀ + biases, whose left half is the gate and right half is up; out = SwiGlu(gate, up).
-  virtual void linear_swiglu(View x, View weights, View biases, View gate_up, View out);
+  virtual void linear_swiglu(const LinearSwiGluOperands<>& args);
   /// grad_gate, grad_up = SwiGluBackward(grad_out weight, gate, up), where `weight` is that of the layer after SwiGlu.
-  virtual void linear_swiglu_backward(View grad_out, View weight, View gate, View up, View grad_gate, View grad_up);
-  /// layer_norm, with its residual, of the sum of the rows of `terms`. Each holds a matrix like the contiguous `total`.
-  virtual void sum_layer_norm(View terms, View residual, View weight, View bias, View total, View out, View means,
-                              View inverse_rms, NormOptions options);
+  virtual void linear_swiglu_backward(const LinearSwiGluBackwardOperands<>& args);
 };
 
 enum class LinearKernels { automatic, custom, cublas };
@@ -193,11 +184,6 @@ struct KernelOptions {
   bool deterministic = false;                       ///< On CUDA, rules out library kernels whose bits vary.
   bool spin = false;  ///< Idle CPU threads may poll; `launch` sets it if each thread has a core.
 };
-
-/// What Kernels::wants_fusion will be.
-inline bool fuses(DeviceKind device, const KernelOptions& options) {
-  return device == DeviceKind::cuda && options.linear == LinearKernels::custom;
-}
 
 /// The kernels of `device`'s kind. `options.threads` must be at least 1.
 std::unique_ptr<Kernels> make_kernels(Device& device, const KernelOptions& options);

@@ -13,11 +13,25 @@ namespace weft {
 
 enum class DType : uint8_t { f32, bf16, i32 };
 
-WEFT_HOST_DEVICE constexpr int64_t size_of(DType dtype) { return dtype == DType::bf16 ? 2 : 4; }
+struct DTypeTraits {
+  const char* name;
+  int64_t size;  ///< In bytes.
+  bool floating_point;
+};
 
-constexpr const char* name_of(DType dtype) {
-  return dtype == DType::f32 ? "f32" : dtype == DType::bf16 ? "bf16" : "i32";
+/// Code that depends on the type switches over it with no default, so that the compiler lists what a new type needs.
+WEFT_HOST_DEVICE constexpr DTypeTraits traits_of(DType dtype) {
+  switch (dtype) {
+    case DType::f32: return {"f32", 4, true};
+    case DType::bf16: return {"bf16", 2, true};
+    case DType::i32: return {"i32", 4, false};
+  }
+  __builtin_unreachable();
 }
+
+constexpr const char* name_of(DType dtype) { return traits_of(dtype).name; }
+WEFT_HOST_DEVICE constexpr int64_t size_of(DType dtype) { return traits_of(dtype).size; }
+WEFT_HOST_DEVICE constexpr bool is_floating_point(DType dtype) { return traits_of(dtype).floating_point; }
 
 template <class Int>
 WEFT_HOST_DEVICE constexpr Int ceil_div(Int a, Int b) {

@@ -19,12 +19,14 @@ size_t checked_bytes(const Shape& shape, DType dtype) {
 }
 
 template <class Element, class Convert>
-std::vector<float> download_as_floats(const Tensor& tensor, Convert convert) {
+auto download(const Tensor& tensor, Convert convert) {
+  check(!tensor.device().recorder().recording(),
+        "a tensor has no values while a step is being recorded; read it outside the step, or call the model directly.");
   const int64_t rows = tensor.rows(), cols = tensor.cols();
-  if (tensor.size() == 0) return {};
+  std::vector<std::invoke_result_t<Convert, Element>> values(tensor.size());
+  if (values.empty()) return values;
   std::vector<Element> stored((rows - 1) * tensor.stride() + cols);
   tensor.device().download(stored.data(), tensor.data(), stored.size() * sizeof(Element));
-  std::vector<float> values(tensor.size());
   for (int64_t row = 0; row < rows; ++row) {
     const Element* first = stored.data() + row * tensor.stride();
     std::transform(first, first + cols, values.data() + row * cols, convert);
@@ -142,11 +144,15 @@ void Tensor::upload(const void* elements, size_t count) const {
 }
 
 void Tensor::set_values(std::span<const float> values) const {
-  check(dtype_ != DType::i32, "an i32 tensor takes integers, not floats.");
-  if (dtype_ == DType::f32) return upload(values.data(), values.size());
-  std::vector<BFloat16> rounded(values.size());
-  std::ranges::transform(values, rounded.begin(), to_bfloat16);
-  upload(rounded.data(), rounded.size());
+  switch (dtype_) {
+    case DType::f32: return upload(values.data(), values.size());
+    case DType::bf16: {
+      std::vector<BFloat16> rounded(values.size());
+      std::ranges::transform(values, rounded.begin(), to_bfloat16);
+      return upload(rounded.data(), rounded.size());
+    }
+    case DType::i32: fail("an i32 tensor takes integers, not floats.");
+  }
 }
 
 void Tensor::set_values(std::span<const int32_t> values) const {
@@ -155,11 +161,18 @@ void Tensor::set_values(std::span<const int32_t> values) const {
 }
 
 std::vector<float> Tensor::values() const {
-  check(!device().recorder().recording(),
-        "a tensor has no values while a step is being recorded; read it outside the step, or call the model directly.");
-  if (dtype_ == DType::bf16) return download_as_floats<BFloat16>(*this, to_float);
   const auto convert = [](auto value) { return static_cast<float>(value); };
-  return dtype_ == DType::f32 ? download_as_floats<float>(*this, convert) : download_as_floats<int32_t>(*this, convert);
+  switch (dtype_) {
+    case DType::f32: return download<float>(*this, convert);
+    case DType::bf16: return download<BFloat16>(*this, to_float);
+    case DType::i32: return download<int32_t>(*this, convert);
+  }
+  __builtin_unreachable();
+}
+
+std::vector<int32_t> Tensor::integers() const {
+  check(dtype_ == DType::i32, "a tensor of type {} holds floats, not integers; call values().", name_of(dtype_));
+  return download<int32_t>(*this, [](int32_t value) { return value; });
 }
 
 std::byte* Tensor::data() const {

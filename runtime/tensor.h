@@ -54,6 +54,8 @@ class Tensor {
   void set_values(std::span<const int32_t> values) const;
   /// Waits for the device and reads the elements in row-major order. An error inside a recording.
   std::vector<float> values() const;
+  /// The same for an i32 tensor, exactly.
+  std::vector<int32_t> integers() const;
 
   /// The first element in device memory. An error for a tensor in an arena, which has no address of its own.
   std::byte* data() const;

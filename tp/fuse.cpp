@@ -84,16 +84,17 @@ class Fuser {
       fuse_swiglu(at);
     } else if (plain_map<formulas::SwiGluBackward>(instruction, 5)) {
       const auto run = [](Kernels& kernels, Views v) {
-        kernels.linear_swiglu_backward(v[0], v[1], v[3], v[4], v[5], v[6]);
+        kernels.linear_swiglu_backward(
+            {.grad_out = v[0], .weight = v[1], .gate = v[3], .up = v[4], .grad_gate = v[5], .grad_up = v[6]});
       };
       dissolve(at, {"swiglu.backward", uses[0], {uses.begin() + 1, uses.end()}, run, false});
     } else if (is_addition(instruction)) {
       for (const Epilogue& epilogue : additions(uses[0], uses[1], uses[2])) {
         if (dissolve(at, epilogue)) break;
       }
-    } else if (const auto* options = detail_of<NormOptions>(instruction)) {
+    } else if (detail_of<NormOptions>(instruction)) {
       if (!uses[kResidual].allocation) pull_addition_into_norm(at);
-      if (uses[kResidual].allocation && !push_residual_into_gemms(at)) pull_sum_into_norm(at, *options);
+      if (uses[kResidual].allocation) push_residual_into_gemms(at);
     }
   }
 
@@ -105,7 +106,9 @@ class Fuser {
 
   /// Either term may be the product.
   static std::array<Epilogue, 2> additions(const Use& a, const Use& b, const Use& total) {
-    const auto run = [](Kernels& kernels, Views v) { kernels.linear_add(v[0], v[1], v[2], v[3], v[4]); };
+    const auto run = [](Kernels& kernels, Views v) {
+      kernels.linear_add({.x = v[0], .weight = v[1], .bias = v[2], .residual = v[3], .out = v[4]});
+    };
     return {Epilogue{"add", b, {a, total}, run}, Epilogue{"add", a, {b, total}, run}};
   }
 
@@ -116,19 +119,20 @@ class Fuser {
     if (!side_by_side) return;
     Use gate_up = with_access(gate, Access::write);
     gate_up.view.cols *= 2;
-    const auto run = [](Kernels& kernels, Views v) { kernels.linear_swiglu(v[0], v[1], v[2], v[3], v[4]); };
+    const auto run = [](Kernels& kernels, Views v) {
+      kernels.linear_swiglu({.x = v[0], .weights = v[1], .biases = v[2], .gate_up = v[3], .out = v[4]});
+    };
     dissolve(at, {.name = "swiglu", .product = gate_up, .others = {out}, .run = run, .keeps_product = true});
   }
 
-  bool push_residual_into_gemms(size_t at) {
+  void push_residual_into_gemms(size_t at) {
     std::vector<Use>& uses = program_[at].uses;
     for (const Epilogue& epilogue : additions(uses[kInput], uses[kResidual], uses[kTotal])) {
       if (!push_into_gemms(at, epilogue)) continue;
       uses[kInput] = with_access(std::exchange(uses[kTotal], {}), Access::read);
       uses[kResidual] = {};
-      return true;
+      return;
     }
-    return false;
   }
 
   /// One block ends with an addition, and the next begins with a norm.
@@ -142,32 +146,6 @@ class Fuser {
     if (works_in_place(uses)) return;
     program_[at].uses = std::move(uses);
     program_[*add] = {};
-  }
-
-  void pull_sum_into_norm(size_t at, NormOptions options) {
-    Instruction& norm = program_[at];
-    const auto is_contiguous = [](const Use& use) { return use.view.stride == use.view.cols; };
-    for (const NormOperand side : {kInput, kResidual}) {
-      const Use& branch = norm.uses[side];
-      const std::optional<size_t> place = is_read_once(branch) ? movable_writer(branch, at) : std::nullopt;
-      const auto* sum = place ? detail_of<SumOptions>(program_[*place]) : nullptr;
-      if (sum == nullptr || sum->squares || !is_contiguous(branch) || !is_contiguous(norm.uses[kTotal])) continue;
-      const Use &terms = program_[*place].uses[0], &result = program_[*place].uses[1];
-      if (result.access != Access::write || result.byte_offset != branch.byte_offset || result.view.rows != 1 ||
-          result.view.cols != branch.view.size() || terms.view.cols != result.view.cols) {
-        continue;
-      }
-      std::vector<Use> uses = norm.uses;
-      uses[kInput] = terms;
-      uses[kResidual] = norm.uses[side == kInput ? kResidual : kInput];
-      if (works_in_place(uses)) continue;
-      norm.uses = std::move(uses);
-      norm.action = {.name = "sum+" + norm.action.name, .run = [&kernels = kernels_, options](Views v) {
-                       kernels.sum_layer_norm(v[0], v[1], v[2], v[3], v[4], v[5], v[6], v[7], options);
-                     }};
-      program_[*place] = {};
-      return;
-    }
   }
 
   /// Replaces the instruction at `at`, which is nothing but `epilogue`. If it can't move up to its GEMM, because what

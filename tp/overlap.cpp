@@ -78,7 +78,7 @@ class Ring {
     std::ranges::move(waits, std::back_inserter(out));
 
     const auto sum = [&kernels = call_.mesh.kernels()](std::span<const View> views) {
-      kernels.sum(views[0], views[1], {});
+      kernels.sum({.in = views[0], .out = views[1]}, {});
     };
     const Use total{own.allocation, own.byte_offset, {nullptr, 1, elements, elements, dtype}, Access::write};
     out.push_back({{.name = "sum", .run = sum, .detail = SumOptions{}},

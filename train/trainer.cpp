@@ -143,7 +143,7 @@ std::vector<Trainer::Segment> Trainer::record(const Batch& batch, bool training)
     Device& device = mesh_.device();
     const auto edit = [&](Program& program) {
       overlap_collectives_with_gemms(program, options_.async_tp);
-      if (options_.fuse.value_or(mesh_.kernels().wants_fusion)) fuse_kernels(program, mesh_.kernels());
+      if (options_.fuse.value_or(mesh_.device().kind() == DeviceKind::cuda)) fuse_kernels(program, mesh_.kernels());
     };
     segments.push_back(
         {std::move(name), inputs, 1, std::make_unique<Executable>(device, device.recorder().record(body), edit)});

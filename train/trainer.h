@@ -30,7 +30,7 @@ struct TrainerOptions {
   /// Otherwise gradients are reduced once a step, and each rank keeps unsharded ones until then.
   bool reduce_every_micro_batch = true;
   AsyncTp async_tp = AsyncTp::automatic;
-  /// Whether to apply `fuse_kernels`; by default, where the back end gains by it.
+  /// Whether to apply `fuse_kernels`; by default, on CUDA.
   std::optional<bool> fuse;
   /// A debugging aid: see Executable::bind.
   bool poison_memory = false;

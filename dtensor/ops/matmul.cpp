@@ -22,7 +22,9 @@ void emit_gemms(const DeviceMesh& mesh, const char* name, int64_t count, const T
   if (!out.tensor) return;
   const auto run = [&kernels = mesh.kernels(), count, options](std::span<const View> views) {
     for (int64_t i = 0; i < count; ++i) {
-      kernels.gemm(matrix_of(views[0], i, count), matrix_of(views[1], i, count), {}, matrix_of(views[2], i, count),
+      kernels.gemm({.a = matrix_of(views[0], i, count),
+                    .b = matrix_of(views[1], i, count),
+                    .out = matrix_of(views[2], i, count)},
                    options);
     }
   };

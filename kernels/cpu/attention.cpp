@@ -111,22 +111,21 @@ class AttentionForward {
 
 }  // namespace
 
-void CpuKernels::attention(View q, View k, View v, View rope_table, View out, View log_sum_exp,
-                           AttentionOptions options) {
-  if (q.size() == 0) return;
-  const AttentionPlan plan(q, k, rope_table, options, workers_.threads());
+void CpuKernels::attention(const AttentionOperands<>& args, AttentionOptions options) {
+  if (args.q.size() == 0) return;
+  const AttentionPlan plan(args.q, args.k, args.rope_table, options, workers_.threads());
   workers_.run(
       plan.tasks(), [&](Scratch& scratch) { return AttentionForward(plan, scratch); },
       [&](int64_t index, const AttentionForward& forward) {
         const AttentionPlan::Task task = plan.task(index);
         const auto kv_head = [&](const View& x) { return plan.head_of(x, task, task.kv_head, {0, plan.seq()}); };
-        forward.set_keys(kv_head(k), kv_head(v));
+        forward.set_keys(kv_head(args.k), kv_head(args.v));
         plan.for_query_blocks(task, [&](AttentionPlan::Queries queries, AttentionPlan::Queries next) {
           Lookahead lookahead;
-          lookahead.add(plan.head_of(out, task, queries));
-          lookahead.add(plan.head_of(q, task, next));
-          forward.attend(plan.head_of(q, task, queries), queries.positions, plan.head_of(out, task, queries),
-                         plan.statistics_of(log_sum_exp, task, queries), lookahead);
+          lookahead.add(plan.head_of(args.out, task, queries));
+          lookahead.add(plan.head_of(args.q, task, next));
+          forward.attend(plan.head_of(args.q, task, queries), queries.positions, plan.head_of(args.out, task, queries),
+                         plan.statistics_of(args.log_sum_exp, task, queries), lookahead);
         });
       });
 }

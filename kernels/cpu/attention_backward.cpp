@@ -145,17 +145,16 @@ class AttentionBackward {
 
 }  // namespace
 
-void CpuKernels::attention_backward(View grad_out, View q, View k, View v, View rope_table, View out, View log_sum_exp,
-                                    View grad_q, View grad_k, View grad_v, AttentionOptions options) {
-  if (k.size() == 0) return;
-  const AttentionPlan plan(q, k, rope_table, options, workers_.threads());
+void CpuKernels::attention_backward(const AttentionBackwardOperands<>& args, AttentionOptions options) {
+  if (args.k.size() == 0) return;
+  const AttentionPlan plan(args.q, args.k, args.rope_table, options, workers_.threads());
   const Range all{0, plan.seq()};
   const auto kv_head = [&](const View& x, const AttentionPlan::Task& task) {
     return plan.head_of(x, task, task.kv_head, all);
   };
   const auto finish = [&](const AttentionPlan::Task& task, const View& sums) {
-    plan.store_unrotated(kv_head(grad_k, task), sums, all);
-    store(kv_head(grad_v, task), rows_of(sums, value_rows(sums, all)));
+    plan.store_unrotated(kv_head(args.grad_k, task), sums, all);
+    store(kv_head(args.grad_v, task), rows_of(sums, value_rows(sums, all)));
   };
 
   // The parts of one KV head keep separate sums, which are then added in order.
@@ -169,14 +168,14 @@ void CpuKernels::attention_backward(View grad_out, View q, View k, View v, View 
         const AttentionPlan::Task task = plan.task(index);
         const View sums = plan.parts() > 1 ? shared_sums(index) : backward.own_sums();
         set_to_zero(sums);
-        backward.set_keys(kv_head(k, task), kv_head(v, task));
+        backward.set_keys(kv_head(args.k, task), kv_head(args.v, task));
         plan.for_query_blocks(task, [&](AttentionPlan::Queries queries, AttentionPlan::Queries next) {
           const auto block = [&](const View& x) { return plan.head_of(x, task, queries); };
           Lookahead lookahead;
-          lookahead.add(block(grad_q));
-          for (const View& x : {q, grad_out, out}) lookahead.add(plan.head_of(x, task, next));
-          backward.differentiate({queries.positions, block(q), block(out), block(grad_out), block(grad_q),
-                                  plan.statistics_of(log_sum_exp, task, queries)},
+          lookahead.add(block(args.grad_q));
+          for (const View& x : {args.q, args.grad_out, args.out}) lookahead.add(plan.head_of(x, task, next));
+          backward.differentiate({queries.positions, block(args.q), block(args.out), block(args.grad_out),
+                                  block(args.grad_q), plan.statistics_of(args.log_sum_exp, task, queries)},
                                  sums, lookahead);
         });
         if (plan.parts() == 1) finish(task, sums);

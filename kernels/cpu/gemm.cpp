@@ -147,10 +147,11 @@ class Gemm {
 
 }  // namespace
 
-void CpuKernels::gemm(View a, View b, View bias, View out, GemmOptions options) {
-  if (out.size() == 0) return;
-  if (library_gemm_ && library_gemm_->run(workers_, a, b, bias, out, options)) return;
-  const Gemm gemm({a, !options.transpose_a}, {b, options.transpose_b}, bias, out, workers_.threads());
+void CpuKernels::gemm(const GemmOperands<>& args, GemmOptions options) {
+  if (args.out.size() == 0) return;
+  if (library_gemm_ && library_gemm_->run(workers_, args.a, args.b, args.bias, args.out, options)) return;
+  const Gemm gemm({args.a, !options.transpose_a}, {args.b, options.transpose_b}, args.bias, args.out,
+                  workers_.threads());
   workers_.run(
       gemm.tasks(), [&](Scratch& scratch) { return gemm.lay_out(scratch); },
       [&](int64_t task, const Gemm::Buffers& buffers) { gemm.run(task, buffers); });

@@ -48,69 +48,67 @@ const float* centre(const float* values, int64_t count, float mean, float* buffe
 
 }  // namespace
 
-void CpuKernels::layer_norm(View x, View residual, View weight, View bias, View total, View out, View means,
-                            View inverse_rms, NormOptions options) {
+void CpuKernels::layer_norm(const NormOperands<>& args, NormOptions options) {
   const auto forward = [&](int64_t /*task*/, NormBuffers buffers, const float* w, int64_t row, int64_t run,
                            Range cols) {
     const int64_t width = cols.size();
-    const float* values = load(x, row, cols, buffers.x);
-    if (residual) {
-      const float* const addend = load(residual, row, cols, buffers.other);
-      float* const sum = destination(total, row, cols, buffers.result);
+    const float* values = load(args.x, row, cols, buffers.x);
+    if (args.residual) {
+      const float* const addend = load(args.residual, row, cols, buffers.other);
+      float* const sum = destination(args.total, row, cols, buffers.result);
       for_lanes(width, [&](int64_t i) { sum[i] = values[i] + addend[i]; });
-      store(total, row, cols, sum);
-      values = load(total, row, cols, buffers.x);
+      store(args.total, row, cols, sum);
+      values = load(args.total, row, cols, buffers.x);
     }
-    if (means) {
+    if (args.means) {
       const float mean = sum_of(width, [&](int64_t i) { return values[i]; }) / static_cast<float>(width);
-      means.row<float>(row)[run] = mean;
+      args.means.row<float>(row)[run] = mean;
       values = centre(values, width, mean, buffers.x);
     }
     const float squares = sum_of(width, [&](int64_t i) { return values[i] * values[i]; });
     const float scale = formulas::inverse_rms(squares, width, options.epsilon);
-    inverse_rms.row<float>(row)[run] = scale;
-    float* const result = destination(out, row, cols, buffers.result);
+    args.inverse_rms.row<float>(row)[run] = scale;
+    float* const result = destination(args.out, row, cols, buffers.result);
     for_lanes(width, [&](int64_t i) { result[i] = formulas::rms_norm(values[i], w[i], scale); });
-    if (bias) {
-      const float* const shift = load(bias, 0, {0, width}, buffers.other);
+    if (args.bias) {
+      const float* const shift = load(args.bias, 0, {0, width}, buffers.other);
       for_lanes(width, [&](int64_t i) { result[i] += shift[i]; });
     }
-    store(out, row, cols, result);
+    store(args.out, row, cols, result);
   };
-  for_normalised_runs(workers_, workers_.tasks_for(x.rows, x.size()), x, weight, forward);
+  for_normalised_runs(workers_, workers_.tasks_for(args.x.rows, args.x.size()), args.x, args.weight, forward);
 }
 
-void CpuKernels::layer_norm_backward(View grad_out, View x, View weight, View means, View inverse_rms, View grad_x,
-                                     View grad_weight) {
-  const int64_t tasks = workers_.tasks_for(x.rows, x.size());
-  const View partial_sums = workers_.shared_matrix(tasks, weight.cols);
+void CpuKernels::layer_norm_backward(const NormBackwardOperands<>& args) {
+  const int64_t tasks = workers_.tasks_for(args.x.rows, args.x.size());
+  const View partial_sums = workers_.shared_matrix(tasks, args.weight.cols);
   set_to_zero(partial_sums);
   const auto backward = [&](int64_t task, NormBuffers buffers, const float* w, int64_t row, int64_t run, Range cols) {
     const int64_t width = cols.size();
-    const float* values = load(x, row, cols, buffers.x);
-    if (means) values = centre(values, width, means.row<float>(row)[run], buffers.x);
-    const float* const grad = load(grad_out, row, cols, buffers.other);
-    const float scale = inverse_rms.row<float>(row)[run];
+    const float* values = load(args.x, row, cols, buffers.x);
+    if (args.means) values = centre(values, width, args.means.row<float>(row)[run], buffers.x);
+    const float* const grad = load(args.grad_out, row, cols, buffers.other);
+    const float scale = args.inverse_rms.row<float>(row)[run];
     const auto share = [&](int64_t i) { return formulas::rms_norm_grad_weight(grad[i], values[i], scale); };
-    if (grad_weight) {
+    if (args.grad_weight) {
       float* const sums = partial_sums.row<float>(task);
       for_lanes(width, [&](int64_t i) { sums[i] += share(i); });
     }
-    if (!grad_x) return;
+    if (!args.grad_x) return;
     const float projection = sum_of(width, [&](int64_t i) { return share(i) * w[i]; }) / static_cast<float>(width);
     const float drift =
-        means ? sum_of(width, [&](int64_t i) { return grad[i] * w[i]; }) / static_cast<float>(width) : 0.0F;
-    float* const result = destination(grad_x, row, cols, buffers.result);
+        args.means ? sum_of(width, [&](int64_t i) { return grad[i] * w[i]; }) / static_cast<float>(width) : 0.0F;
+    float* const result = destination(args.grad_x, row, cols, buffers.result);
     for_lanes(width, [&](int64_t i) {
       result[i] = formulas::rms_norm_grad_x(grad[i], values[i], w[i], scale, projection, drift);
     });
-    store(grad_x, row, cols, result);
+    store(args.grad_x, row, cols, result);
   };
-  for_normalised_runs(workers_, tasks, x, weight, backward);
-  if (!grad_weight) return;
+  for_normalised_runs(workers_, tasks, args.x, args.weight, backward);
+  if (!args.grad_weight) return;
   const View first = rows_of(partial_sums, {0, 1});
   for (int64_t task = 1; task < tasks; ++task) store(accumulating(first), rows_of(partial_sums, {task, task + 1}));
-  store(grad_weight, first);
+  store(args.grad_weight, first);
 }
 
 }  // namespace weft::cpu

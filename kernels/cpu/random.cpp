@@ -22,8 +22,8 @@ void make_batch(RandomOptions options, int64_t batch, float* values) {
 
 }  // namespace
 
-void CpuKernels::random_normal(View out, RandomOptions options) {
-  const Runs runs(out);
+void CpuKernels::random_normal(const RandomOperands<>& args, RandomOptions options) {
+  const Runs runs(args.out);
   workers_.split(runs.count(), runs.length(), [&](Range part) {
     runs.for_each(part, [&](int64_t row, Range cols) {
       float values[kRun + 2 * kBatch];
@@ -32,7 +32,7 @@ void CpuKernels::random_normal(View out, RandomOptions options) {
       for (int64_t made = 0; made < skipped + cols.size(); made += kBatch) {
         make_batch(options, (first + made) / kBatch, values + made);
       }
-      store(out, row, cols, values + skipped);
+      store(args.out, row, cols, values + skipped);
     });
   });
 }

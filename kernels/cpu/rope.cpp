@@ -28,16 +28,17 @@ View rotate_head(const View& head, const View& table, RopeOptions options, const
   return block_of(buffer, {0, head.rows}, {0, head.cols});
 }
 
-void CpuKernels::rope(View x, View table, View out, RopeOptions options) {
+void CpuKernels::rope(const RopeOperands<>& args, RopeOptions options) {
   constexpr int64_t kRows = 8;
-  const int64_t tasks = workers_.tasks_for(x.rows, x.size());
+  const int64_t tasks = workers_.tasks_for(args.x.rows, args.x.size());
   workers_.run(
-      tasks, [&](Scratch& scratch) { return scratch.matrix(kRows, table.cols); },
+      tasks, [&](Scratch& scratch) { return scratch.matrix(kRows, args.table.cols); },
       [&](int64_t task, const View& buffer) {
-        for_pieces(part_of(x.rows, task, tasks), kRows, [&](Range rows) {
+        for_pieces(part_of(args.x.rows, task, tasks), kRows, [&](Range rows) {
           const RopeOptions shifted{options.first_token + rows.begin, options.inverse};
-          for_pieces({0, x.cols}, table.cols, [&](Range head) {
-            store(block_of(out, rows, head), rotate_head(block_of(x, rows, head), table, shifted, buffer));
+          for_pieces({0, args.x.cols}, args.table.cols, [&](Range head) {
+            store(block_of(args.out, rows, head),
+                  rotate_head(block_of(args.x, rows, head), args.table, shifted, buffer));
           });
         });
       });

@@ -12,10 +12,12 @@ namespace weft::cpu {
 namespace {
 
 void widen(const void* from, DType dtype, int64_t count, float* to) {
-  if (dtype == DType::bf16) {
-    for_lanes(count, [&](int64_t i) { to[i] = to_float({static_cast<const uint16_t*>(from)[i]}); });
-  } else {
-    for_lanes(count, [&](int64_t i) { to[i] = static_cast<float>(static_cast<const int32_t*>(from)[i]); });
+  switch (dtype) {
+    case DType::f32: std::memcpy(to, from, count * sizeof(float)); return;
+    case DType::bf16:
+      return for_lanes(count, [&](int64_t i) { to[i] = to_float({static_cast<const uint16_t*>(from)[i]}); });
+    case DType::i32:
+      return for_lanes(count, [&](int64_t i) { to[i] = static_cast<float>(static_cast<const int32_t*>(from)[i]); });
   }
 }
 

@@ -47,28 +47,32 @@ void apply_mask(formulas::DropoutMask mask, float sample_number, int64_t first, 
 
 }  // namespace
 
-void CpuKernels::gather(View in, View out, Strides strides) {
-  if (out.size() == 0) return;
-  workers_.split(out.rows, out.cols, [&](Range rows) {
-    (out.dtype == DType::bf16 ? gather_rows<uint16_t> : gather_rows<uint32_t>)(in, out, strides, rows);
+void CpuKernels::gather(const UnaryOperands<>& args, Strides strides) {
+  if (args.out.size() == 0) return;
+  workers_.split(args.out.rows, args.out.cols, [&](Range rows) {
+    switch (args.out.dtype) {
+      case DType::bf16: return gather_rows<uint16_t>(args.in, args.out, strides, rows);
+      case DType::f32:
+      case DType::i32: return gather_rows<uint32_t>(args.in, args.out, strides, rows);
+    }
   });
 }
 
-void CpuKernels::dropout(View x, View counter, View samples, View out, DropoutOptions options) {
-  const formulas::DropoutMask mask(options, counter);
-  const Runs runs(out);
+void CpuKernels::dropout(const DropoutOperands<>& args, DropoutOptions options) {
+  const formulas::DropoutMask mask(options, args.counter);
+  const Runs runs(args.out);
   workers_.split(runs.count(), runs.length(), [&](Range part) {
     runs.for_each(part, [&](int64_t row, Range cols) {
       RunBuffer buffer;
-      const float* const from = load(x, row, cols, buffer.values);
-      float* const to = destination(out, row, cols, buffer.values);
+      const float* const from = load(args.x, row, cols, buffer.values);
+      float* const to = destination(args.out, row, cols, buffer.values);
       const int64_t start = options.whole.row_start(row) + cols.begin;
       for (int64_t done = 0, count = 0; done < cols.size(); done += count) {
         const auto [sample, place] = std::div(start + done, options.sample_size);
         count = std::min(cols.size() - done, options.sample_size - place);
-        apply_mask(mask, samples.row<float>(0)[sample], place, count, from + done, to + done);
+        apply_mask(mask, args.samples.row<float>(0)[sample], place, count, from + done, to + done);
       }
-      store(out, row, cols, to);
+      store(args.out, row, cols, to);
     });
   });
 }

@@ -42,31 +42,41 @@ void sum_columns(const View& in, Range cols, const View& out, bool squares) {
 
 }  // namespace
 
-void CpuKernels::sum(View in, View out, SumOptions options) {
-  if (out.size() == 1) {
-    const View flat = flattened(in);
+void CpuKernels::sum(const UnaryOperands<>& args, SumOptions options) {
+  if (args.out.size() == 1) {
+    const View flat = flattened(args.in);
     const Runs runs(flat);
-    const int64_t tasks = workers_.tasks_for(runs.count(), in.size());
+    const int64_t tasks = workers_.tasks_for(runs.count(), args.in.size());
     auto* const totals = static_cast<double*>(workers_.shared_matrix(tasks, 2).data);
     workers_.run(tasks, [&](int64_t task) {
       totals[task] = sum_runs(flat, part_of(runs.count(), task, tasks), options.squares);
     });
-    store_total(out, 0, std::accumulate(totals, totals + tasks, 0.0));
-  } else if (out.cols == 1) {
-    workers_.split(out.rows, in.cols, [&](Range rows) {
+    store_total(args.out, 0, std::accumulate(totals, totals + tasks, 0.0));
+  } else if (args.out.cols == 1) {
+    workers_.split(args.out.rows, args.in.cols, [&](Range rows) {
       for (int64_t row = rows.begin; row < rows.end; ++row) {
-        const View one = rows_of(in, {row, row + 1});
-        store_total(out, row, sum_runs(one, {0, Runs(one).count()}, options.squares));
+        const View one = rows_of(args.in, {row, row + 1});
+        store_total(args.out, row, sum_runs(one, {0, Runs(one).count()}, options.squares));
       }
     });
   } else {
     constexpr int64_t kGrain = 128;
-    const int64_t tasks = workers_.tasks_for(ceil_div(out.cols, kGrain), in.size());
+    const int64_t tasks = workers_.tasks_for(ceil_div(args.out.cols, kGrain), args.in.size());
     workers_.run(tasks, [&](int64_t task) {
-      for_pieces(part_of(out.cols, task, tasks, kGrain), kRun,
-                 [&](Range cols) { sum_columns(in, cols, out, options.squares); });
+      for_pieces(part_of(args.out.cols, task, tasks, kGrain), kRun,
+                 [&](Range cols) { sum_columns(args.in, cols, args.out, options.squares); });
     });
   }
+}
+
+void CpuKernels::count(const UnaryOperands<>& args, CountOptions options) {
+  int32_t& result = *args.out.row<int32_t>(0);
+  int64_t total = args.out.accumulate ? result : 0;
+  for (int64_t row = 0; row < args.in.rows; ++row) {
+    for (const int32_t value : std::span(args.in.row<int32_t>(row), args.in.cols))
+      total += options.non_negative ? int32_t{value >= 0} : value;
+  }
+  result = static_cast<int32_t>(total);
 }
 
 }  // namespace weft::cpu

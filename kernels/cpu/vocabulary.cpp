@@ -40,70 +40,73 @@ formulas::LogitSummary summarize_run(const float* logits, int64_t count, int64_t
 
 }  // namespace
 
-void CpuKernels::embedding(View ids, View table, View out, VocabularyShard shard) {
-  check_tokens(ids, shard);
-  workers_.split(out.rows, out.cols, [&](Range rows) {
+void CpuKernels::embedding(const EmbeddingOperands<>& args, VocabularyShard shard) {
+  check_tokens(args.ids, shard);
+  workers_.split(args.out.rows, args.out.cols, [&](Range rows) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const int64_t local = id_at(ids, row) - shard.first;
-      holds({0, table.rows}, local) ? store_row(table, local, out, row) : set_to_zero(rows_of(out, {row, row + 1}));
+      const int64_t local = id_at(args.ids, row) - shard.first;
+      holds({0, args.table.rows}, local) ? store_row(args.table, local, args.out, row)
+                                         : set_to_zero(rows_of(args.out, {row, row + 1}));
     }
   });
 }
 
-void CpuKernels::embedding_backward(View grad_out, View ids, View grad_table, VocabularyShard shard) {
-  check_tokens(ids, shard);
+void CpuKernels::embedding_backward(const EmbeddingBackwardOperands<>& args, VocabularyShard shard) {
+  check_tokens(args.ids, shard);
   // Each task owns some of the table's rows, and adds to them in the order of the tokens.
-  workers_.split(grad_table.rows, grad_table.cols, [&](Range owned) {
-    if (!grad_table.accumulate) set_to_zero(rows_of(grad_table, owned));
-    for (int64_t row = 0; row < ids.rows; ++row) {
-      const int64_t local = id_at(ids, row) - shard.first;
-      if (holds(owned, local)) store_row(grad_out, row, accumulating(grad_table), local);
+  workers_.split(args.grad_table.rows, args.grad_table.cols, [&](Range owned) {
+    if (!args.grad_table.accumulate) set_to_zero(rows_of(args.grad_table, owned));
+    for (int64_t row = 0; row < args.ids.rows; ++row) {
+      const int64_t local = id_at(args.ids, row) - shard.first;
+      if (holds(owned, local)) store_row(args.grad_out, row, accumulating(args.grad_table), local);
     }
   });
 }
 
-void CpuKernels::logit_statistics(View logits, View targets, View statistics, VocabularyShard shard) {
-  check_targets(targets, shard);
-  workers_.split(targets.rows, logits.cols, [&](Range rows) {
+void CpuKernels::logit_statistics(const LogitStatisticsOperands<>& args, VocabularyShard shard) {
+  check_targets(args.targets, shard);
+  workers_.split(args.targets.rows, args.logits.cols, [&](Range rows) {
     vectorized([&] {
       constexpr int64_t kLongRun = 8 * kRun;  // Spreads the cost of the reductions across lanes.
       alignas(kCacheLine) float buffer[kLongRun];
       for (int64_t row = rows.begin; row < rows.end; ++row) {
-        const int64_t target = id_at(targets, row) - shard.first;
+        const int64_t target = id_at(args.targets, row) - shard.first;
         formulas::LogitSummary summary{-INFINITY, 0, 0};
-        for_pieces({0, logits.cols}, kLongRun, [&](Range cols) {
-          summary = merge(summary, summarize_run(load(logits, row, cols, buffer), cols.size(), target - cols.begin));
+        for_pieces({0, args.logits.cols}, kLongRun, [&](Range cols) {
+          summary =
+              merge(summary, summarize_run(load(args.logits, row, cols, buffer), cols.size(), target - cols.begin));
         });
-        std::ranges::copy(std::array{summary.largest, summary.sum, summary.target_logit}, statistics.row<float>(row));
+        std::ranges::copy(std::array{summary.largest, summary.sum, summary.target_logit},
+                          args.statistics.row<float>(row));
       }
     });
   });
 }
 
-void CpuKernels::cross_entropy(View logits, View targets, View statistics, View grad_loss, View losses,
-                               View grad_logits, VocabularyShard shard) {
-  check_targets(targets, shard);
+void CpuKernels::cross_entropy(const CrossEntropyOperands<>& args, VocabularyShard shard) {
+  check_targets(args.targets, shard);
   const auto write_gradient = [&](int64_t row, formulas::LogitSummary summary) {
-    const int64_t target = id_at(targets, row) - shard.first;
-    const float scale = *grad_loss.row<float>(0);
+    const int64_t target = id_at(args.targets, row) - shard.first;
+    const float scale = *args.grad_loss.row<float>(0);
     RunBuffer buffer;
-    for_pieces({0, logits.cols}, kRun, [&](Range cols) {
-      const float* const from = load(logits, row, cols, buffer.values);
-      float* const to = destination(grad_logits, row, cols, buffer.values);
+    for_pieces({0, args.logits.cols}, kRun, [&](Range cols) {
+      const float* const from = load(args.logits, row, cols, buffer.values);
+      float* const to = destination(args.grad_logits, row, cols, buffer.values);
       const bool has_target = holds(cols, target);
       const float target_logit = has_target ? from[target - cols.begin] : 0.0F;
       for_lanes(cols.size(), [&](int64_t i) { to[i] = cross_entropy_grad(summary, from[i], false, scale); });
       if (has_target) to[target - cols.begin] = cross_entropy_grad(summary, target_logit, true, scale);
-      store(grad_logits, row, cols, to);
+      store(args.grad_logits, row, cols, to);
     });
   };
-  workers_.split(targets.rows, grad_logits.cols + 1, [&](Range rows) {
+  workers_.split(args.targets.rows, args.grad_logits.cols + 1, [&](Range rows) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const bool counted = id_at(targets, row) >= 0;
-      const formulas::LogitSummary summary = formulas::summarize(statistics, row, targets.rows);
-      *losses.row<float>(row) = counted ? summary.loss() : 0.0F;
-      if (!grad_logits) continue;
-      counted ? vectorized([&] { write_gradient(row, summary); }) : set_to_zero(rows_of(grad_logits, {row, row + 1}));
+      const bool counted = id_at(args.targets, row) >= 0;
+      const formulas::LogitSummary summary = formulas::summarize(args.statistics, row, args.targets.rows);
+      *args.losses.row<float>(row) = counted ? summary.loss() : 0.0F;
+      if (!args.grad_logits) continue;
+      counted ? vectorized([&] { write_gradient(row, summary); })
+              : set_to_zero(rows_of(args.grad_logits, {row, row + 1}));
     }
   });
 }

@@ -21,92 +21,87 @@ class CudaKernels final : public Kernels {
 
   void map(const Formula& formula, std::span<const View> operands) override { cuda::map(queue(), formula, operands); }
 
-  void sum(View in, View out, SumOptions options) override { cuda::sum(queue(), in, out, options); }
+  void sum(const UnaryOperands<>& args, SumOptions options) override { cuda::sum(queue(), args, options); }
 
-  void gemm(View a, View b, View bias, View out, GemmOptions options) override {
-    if (cublas_ ? cublas_->gemm(queue(), a, b, bias, out, options)
-                : cuda::hopper::gemm(queue(), a, b, bias, out, options))
+  void count(const UnaryOperands<>& args, CountOptions options) override { cuda::count(queue(), args, options); }
+
+  void gemm(const GemmOperands<>& args, GemmOptions options) override {
+    if (cublas_ ? cublas_->gemm(queue(), args.a, args.b, args.bias, args.out, options)
+                : cuda::hopper::gemm(queue(), args.a, args.b, args.bias, args.out, options))
       return;
-    cuda::gemm(queue(), a, b, bias, out, options);
+    cuda::gemm(queue(), args, options);
   }
 
-  void layer_norm(View x, View residual, View weight, View bias, View total, View out, View means, View inverse_rms,
-                  NormOptions options) override {
-    cuda::layer_norm(queue(), x, residual, weight, bias, total, out, means, inverse_rms, options, false);
+  void layer_norm(const NormOperands<>& args, NormOptions options) override {
+    cuda::layer_norm(queue(), args, options);
   }
 
-  void layer_norm_backward(View grad_out, View x, View weight, View means, View inverse_rms, View grad_x,
-                           View grad_weight) override {
-    cuda::layer_norm_backward(queue(), grad_out, x, weight, means, inverse_rms, grad_x, grad_weight);
-  }
+  void layer_norm_backward(const NormBackwardOperands<>& args) override { cuda::layer_norm_backward(queue(), args); }
 
-  void rope(View x, View table, View out, RopeOptions options) override { cuda::rope(queue(), x, table, out, options); }
+  void rope(const RopeOperands<>& args, RopeOptions options) override { cuda::rope(queue(), args, options); }
 
-  void attention(View q, View k, View v, View rope_table, View out, View log_sum_exp,
-                 AttentionOptions options) override {
-    if (q.size() == 0) return;
+  void attention(const AttentionOperands<>& args, AttentionOptions options) override {
+    if (args.q.size() == 0) return;
     cuda::Queue call = queue();
-    cuda::Attention operands{q, k, v, out, log_sum_exp.row<float>(0), options};
-    prepare(call, operands, rope_table);
+    cuda::Attention operands{args.q, args.k, args.v, args.out, args.log_sum_exp.row<float>(0), options};
+    prepare(call, operands, args.rope_table);
     if (!cudnn_ || !cudnn_->run(call, operands)) cuda::attention(call, operands);
   }
 
-  void attention_backward(View grad_out, View q, View k, View v, View rope_table, View out, View log_sum_exp,
-                          View grad_q, View grad_k, View grad_v, AttentionOptions options) override {
-    if (q.rows == 0) return;
+  void attention_backward(const AttentionBackwardOperands<>& args, AttentionOptions options) override {
+    if (args.q.rows == 0) return;
     cuda::Queue call = queue();
-    cuda::Attention operands{q, k, v, out, log_sum_exp.row<float>(0), options, grad_out, grad_q, grad_k, grad_v};
-    prepare(call, operands, rope_table);
+    cuda::Attention operands{args.q,  args.k,        args.v,      args.out,    args.log_sum_exp.row<float>(0),
+                             options, args.grad_out, args.grad_q, args.grad_k, args.grad_v};
+    prepare(call, operands, args.rope_table);
     if (!cudnn_ || !cudnn_->run(call, operands)) cuda::attention_backward(call, operands);
-    if (!rope_table) return;
-    for (const View& grad : {grad_q, grad_k}) cuda::rope(call, grad, rope_table, grad, {.inverse = true});
+    if (!args.rope_table) return;
+    for (const View& grad : {args.grad_q, args.grad_k})
+      cuda::rope(call, {.x = grad, .table = args.rope_table, .out = grad}, {.inverse = true});
   }
 
-  void embedding(View ids, View table, View out, VocabularyShard shard) override {
-    cuda::embedding(queue(), ids, table, out, shard);
+  void embedding(const EmbeddingOperands<>& args, VocabularyShard shard) override {
+    cuda::embedding(queue(), args, shard);
   }
 
-  void embedding_backward(View grad_out, View ids, View grad_table, VocabularyShard shard) override {
-    cuda::embedding_backward(queue(), grad_out, ids, grad_table, shard);
+  void embedding_backward(const EmbeddingBackwardOperands<>& args, VocabularyShard shard) override {
+    cuda::embedding_backward(queue(), args, shard);
   }
 
-  void logit_statistics(View logits, View targets, View statistics, VocabularyShard shard) override {
-    cuda::logit_statistics(queue(), logits, targets, statistics, shard);
+  void logit_statistics(const LogitStatisticsOperands<>& args, VocabularyShard shard) override {
+    cuda::logit_statistics(queue(), args, shard);
   }
 
-  void cross_entropy(View logits, View targets, View statistics, View grad_loss, View losses, View grad_logits,
-                     VocabularyShard shard) override {
-    cuda::cross_entropy(queue(), logits, targets, statistics, grad_loss, losses, grad_logits, shard);
+  void cross_entropy(const CrossEntropyOperands<>& args, VocabularyShard shard) override {
+    cuda::cross_entropy(queue(), args, shard);
   }
 
-  void random_normal(View out, RandomOptions options) override { cuda::random_normal(queue(), out, options); }
-
-  void gather(View in, View out, Strides strides) override { cuda::gather(queue(), in, out, strides); }
-
-  void dropout(View x, View counter, View samples, View out, DropoutOptions options) override {
-    cuda::dropout(queue(), x, counter, samples, out, options);
+  void random_normal(const RandomOperands<>& args, RandomOptions options) override {
+    cuda::random_normal(queue(), args, options);
   }
 
-  void linear_add(View x, View weight, View bias, View residual, View out) override {
-    if (!cublas_ && cuda::hopper::linear_add(queue(), x, weight, bias, residual, out)) return;
-    Kernels::linear_add(x, weight, bias, residual, out);
+  void gather(const UnaryOperands<>& args, Strides strides) override { cuda::gather(queue(), args, strides); }
+
+  void dropout(const DropoutOperands<>& args, DropoutOptions options) override {
+    cuda::dropout(queue(), args, options);
   }
 
-  void linear_swiglu(View x, View weights, View biases, View gate_up, View out) override {
-    if (!cublas_ && cuda::hopper::linear_swiglu(queue(), x, weights, biases, gate_up, out)) return;
-    Kernels::linear_swiglu(x, weights, biases, gate_up, out);
+  void linear_add(const LinearAddOperands<>& args) override {
+    if (!cublas_ && cuda::hopper::linear_add(queue(), args.x, args.weight, args.bias, args.residual, args.out)) return;
+    Kernels::linear_add(args);
   }
 
-  void linear_swiglu_backward(View grad_out, View weight, View gate, View up, View grad_gate, View grad_up) override {
-    if (!cublas_ && cuda::hopper::linear_swiglu_backward(queue(), grad_out, weight, gate, up, grad_gate, grad_up))
+  void linear_swiglu(const LinearSwiGluOperands<>& args) override {
+    if (!cublas_ && cuda::hopper::linear_swiglu(queue(), args.x, args.weights, args.biases, args.gate_up, args.out))
       return;
-    Kernels::linear_swiglu_backward(grad_out, weight, gate, up, grad_gate, grad_up);
+    Kernels::linear_swiglu(args);
   }
 
-  void sum_layer_norm(View terms, View residual, View weight, View bias, View total, View out, View means,
-                      View inverse_rms, NormOptions options) override {
-    if (cublas_) return Kernels::sum_layer_norm(terms, residual, weight, bias, total, out, means, inverse_rms, options);
-    cuda::layer_norm(queue(), terms, residual, weight, bias, total, out, means, inverse_rms, options, true);
+  void linear_swiglu_backward(const LinearSwiGluBackwardOperands<>& args) override {
+    if (!cublas_ && cuda::hopper::linear_swiglu_backward(queue(), args.grad_out, args.weight, args.gate, args.up,
+                                                         args.grad_gate, args.grad_up))
+      return;
+    Kernels::linear_swiglu_backward(args);
   }
 
  private:
@@ -121,7 +116,7 @@ class CudaKernels final : public Kernels {
     if (!rope_table) return;
     for (View* view : {&operands.q, &operands.k}) {
       const View rotated = call.scratch(view->rows, view->cols, view->dtype);
-      cuda::rope(call, *view, rope_table, rotated, {});
+      cuda::rope(call, {.x = *view, .table = rope_table, .out = rotated}, {});
       *view = rotated;
     }
   }

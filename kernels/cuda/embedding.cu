@@ -47,17 +47,18 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 }  // namespace
 
-void embedding(Queue queue, View ids, View table, View out, VocabularyShard shard) {
-  launch(queue, embedding_kernel, pack_grid(out.rows, out.cols), ids, table, out, shard);
+void embedding(Queue queue, const EmbeddingOperands<>& args, VocabularyShard shard) {
+  launch(queue, embedding_kernel, pack_grid(args.out.rows, args.out.cols), args.ids, args.table, args.out, shard);
 }
 
-void embedding_backward(Queue queue, View grad_out, View ids, View grad_table, VocabularyShard shard) {
-  if (!grad_table.accumulate) map(queue, formulas::Fill{}, {&grad_table, 1});
-  grad_table.accumulate = true;
-  for (int64_t first = 0; first < ids.rows; first += kTokensInLaunch) {
-    const View grads = part_of(grad_out, first, 0, kTokensInLaunch, grad_out.cols);
+void embedding_backward(Queue queue, const EmbeddingBackwardOperands<>& args, VocabularyShard shard) {
+  if (!args.grad_table.accumulate) map(queue, formulas::Fill{}, {&args.grad_table, 1});
+  View sums = args.grad_table;
+  sums.accumulate = true;
+  for (int64_t first = 0; first < args.ids.rows; first += kTokensInLaunch) {
+    const View grads = part_of(args.grad_out, first, 0, kTokensInLaunch, args.grad_out.cols);
     launch(queue, embedding_backward_kernel, pack_grid(grads.rows, round_up(grads.cols, kWarpCols)), grads,
-           part_of(ids, first, 0, kTokensInLaunch, 1), grad_table, shard);
+           part_of(args.ids, first, 0, kTokensInLaunch, 1), sums, shard);
   }
 }
 

@@ -90,9 +90,9 @@ auto gemm_launcher(GemmOptions options) {
 
 }  // namespace
 
-void gemm(Queue queue, View a, View b, View bias, View out, GemmOptions options) {
-  const auto launcher = a.dtype == DType::bf16 ? gemm_launcher<BFloat16>(options) : gemm_launcher<float>(options);
-  launcher(queue, a, b, bias, out, options.transpose_a ? a.rows : a.cols);
+void gemm(Queue queue, const GemmOperands<>& args, GemmOptions options) {
+  const auto launcher = args.a.dtype == DType::bf16 ? gemm_launcher<BFloat16>(options) : gemm_launcher<float>(options);
+  launcher(queue, args.a, args.b, args.bias, args.out, options.transpose_a ? args.a.rows : args.a.cols);
 }
 
 }  // namespace weft::cuda

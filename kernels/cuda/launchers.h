@@ -8,22 +8,19 @@
 namespace weft::cuda {
 
 void map(Queue queue, const Formula& formula, std::span<const View> operands);
-void sum(Queue queue, View in, View out, SumOptions options);
-void gemm(Queue queue, View a, View b, View bias, View out, GemmOptions options);
-/// If `summed`, it is sum_layer_norm.
-void layer_norm(Queue queue, View x, View residual, View weight, View bias, View total, View out, View means,
-                View inverse_rms, NormOptions options, bool summed);
-void layer_norm_backward(Queue queue, View grad_out, View x, View weight, View means, View inverse_rms, View grad_x,
-                         View grad_weight);
-void rope(Queue queue, View x, View table, View out, RopeOptions options);
-void embedding(Queue queue, View ids, View table, View out, VocabularyShard shard);
-void embedding_backward(Queue queue, View grad_out, View ids, View grad_table, VocabularyShard shard);
-void logit_statistics(Queue queue, View logits, View targets, View statistics, VocabularyShard shard);
-void cross_entropy(Queue queue, View logits, View targets, View statistics, View grad_loss, View losses,
-                   View grad_logits, VocabularyShard shard);
-void random_normal(Queue queue, View out, RandomOptions options);
-void gather(Queue queue, View in, View out, const Strides& strides);
-void dropout(Queue queue, View x, View counter, View samples, View out, const DropoutOptions& options);
+void sum(Queue queue, const UnaryOperands<>& args, SumOptions options);
+void count(Queue queue, const UnaryOperands<>& args, CountOptions options);
+void gemm(Queue queue, const GemmOperands<>& args, GemmOptions options);
+void layer_norm(Queue queue, const NormOperands<>& args, NormOptions options);
+void layer_norm_backward(Queue queue, const NormBackwardOperands<>& args);
+void rope(Queue queue, const RopeOperands<>& args, RopeOptions options);
+void embedding(Queue queue, const EmbeddingOperands<>& args, VocabularyShard shard);
+void embedding_backward(Queue queue, const EmbeddingBackwardOperands<>& args, VocabularyShard shard);
+void logit_statistics(Queue queue, const LogitStatisticsOperands<>& args, VocabularyShard shard);
+void cross_entropy(Queue queue, const CrossEntropyOperands<>& args, VocabularyShard shard);
+void random_normal(Queue queue, const RandomOperands<>& args, RandomOptions options);
+void gather(Queue queue, const UnaryOperands<>& args, const Strides& strides);
+void dropout(Queue queue, const DropoutOperands<>& args, const DropoutOptions& options);
 
 constexpr int kMaxHeadDim = 256;
 constexpr int kMaxSeq = 1 << 29;  ///< Sums of a few positions fit an int.

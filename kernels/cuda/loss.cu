@@ -57,14 +57,14 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 }  // namespace
 
-void logit_statistics(Queue queue, View logits, View targets, View statistics, VocabularyShard shard) {
-  launch(queue, logit_statistics_kernel, team_grid(targets.rows, logits.cols), logits, targets, statistics, shard);
+void logit_statistics(Queue queue, const LogitStatisticsOperands<>& args, VocabularyShard shard) {
+  launch(queue, logit_statistics_kernel, team_grid(args.targets.rows, args.logits.cols), args.logits, args.targets,
+         args.statistics, shard);
 }
 
-void cross_entropy(Queue queue, View logits, View targets, View statistics, View grad_loss, View losses,
-                   View grad_logits, VocabularyShard shard) {
-  launch(queue, cross_entropy_kernel, team_grid(targets.rows, grad_logits.cols), logits, targets, statistics, grad_loss,
-         losses, grad_logits, shard);
+void cross_entropy(Queue queue, const CrossEntropyOperands<>& args, VocabularyShard shard) {
+  launch(queue, cross_entropy_kernel, team_grid(args.targets.rows, args.grad_logits.cols), args.logits, args.targets,
+         args.statistics, args.grad_loss, args.losses, args.grad_logits, shard);
 }
 
 }  // namespace weft::cuda

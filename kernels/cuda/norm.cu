@@ -10,24 +10,19 @@ namespace {
 
 constexpr int64_t kNormBackwardBlocks = 512;  // Enough to fill a GPU, and few enough that their sums stay in L2.
 
-/// If summed, `xs` has the shape of `totals` in each of its rows, and their sum stands for it.
-template <bool kCentred, bool kSummed>
+template <bool kCentred>
 __global__ void __launch_bounds__(kBlockThreads)
     norm_kernel(View xs, View residuals, View weight, View bias, View totals, View outs, View means, View inverses,
                 NormOptions options) {
   const Runs runs{outs.cols / weight.cols, weight.cols};
-  const View x = runs.of(kSummed ? totals : xs, team_index());
+  const View x = runs.of(xs, team_index());
   const View residual = runs.of(residuals, team_index());
   const View total = residual ? runs.of(totals, team_index()) : x;
   const View out = runs.of(outs, team_index());
 
   float squares = 0, mean = 0;
   for_my_packs(x.cols, [&](int64_t col) {
-    auto in = load_each(0, col, kSummed ? View{} : x, residual);
-    if constexpr (kSummed) {
-      const View terms = part_of(xs, 0, team_index() * runs.width + col, xs.rows, least<int64_t>(x.cols - col, kPack));
-      in.pack[0] = decode(encode(sum_of_rows(terms, [](const Pack& term) { return term; }), x.dtype), x.dtype);
-    }
+    const auto in = load_each(0, col, x, residual);
     const PackBits rounded = encode(in.pack[0] + in.pack[1], x.dtype);
     if (residual) put(total, 0, col, rounded);
     const Pack pack = decode(rounded, x.dtype);
@@ -89,25 +84,23 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 }  // namespace
 
-void layer_norm(Queue queue, View x, View residual, View weight, View bias, View total, View out, View means,
-                View inverse_rms, NormOptions options, bool summed) {
-  if (out.size() == 0) return;
-  const auto kernel = summed ? (means ? norm_kernel<true, true> : norm_kernel<false, true>)
-                             : (means ? norm_kernel<true, false> : norm_kernel<false, false>);
-  launch(queue, kernel, team_grid(out.size() / weight.cols, weight.cols), x, residual, weight, bias, total, out, means,
-         inverse_rms, options);
+void layer_norm(Queue queue, const NormOperands<>& args, NormOptions options) {
+  if (args.out.size() == 0) return;
+  const auto kernel = args.means ? norm_kernel<true> : norm_kernel<false>;
+  launch(queue, kernel, team_grid(args.out.size() / args.weight.cols, args.weight.cols), args.x, args.residual,
+         args.weight, args.bias, args.total, args.out, args.means, args.inverse_rms, options);
 }
 
-void layer_norm_backward(Queue queue, View grad_out, View x, View weight, View means, View inverse_rms, View grad_x,
-                         View grad_weight) {
-  if (weight.cols == 0) return;
-  const int64_t runs = x.size() / weight.cols;
-  Grid grid = team_grid(runs, weight.cols);
+void layer_norm_backward(Queue queue, const NormBackwardOperands<>& args) {
+  if (args.weight.cols == 0) return;
+  const int64_t runs = args.x.size() / args.weight.cols;
+  Grid grid = team_grid(runs, args.weight.cols);
   grid.blocks = least(grid.blocks, kNormBackwardBlocks);
-  const View shares = grad_weight ? queue.scratch(least(runs, grid.blocks * grid.threads.y), weight.cols) : View{};
-  launch(queue, means ? norm_backward_kernel<true> : norm_backward_kernel<false>, grid, grad_out, x, weight, means,
-         inverse_rms, grad_x, shares);
-  if (grad_weight) sum(queue, shares, grad_weight, {});
+  const View shares =
+      args.grad_weight ? queue.scratch(least(runs, grid.blocks * grid.threads.y), args.weight.cols) : View{};
+  launch(queue, args.means ? norm_backward_kernel<true> : norm_backward_kernel<false>, grid, args.grad_out, args.x,
+         args.weight, args.means, args.inverse_rms, args.grad_x, shares);
+  if (args.grad_weight) sum(queue, {.in = shares, .out = args.grad_weight}, {});
 }
 
 }  // namespace weft::cuda

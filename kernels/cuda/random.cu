@@ -22,8 +22,8 @@ __global__ void __launch_bounds__(kBlockThreads) random_normal_kernel(View out, 
 
 }  // namespace
 
-void random_normal(Queue queue, View out, RandomOptions options) {
-  launch(queue, random_normal_kernel, pack_grid(out.rows, out.cols), out, options);
+void random_normal(Queue queue, const RandomOperands<>& args, RandomOptions options) {
+  launch(queue, random_normal_kernel, pack_grid(args.out.rows, args.out.cols), args.out, options);
 }
 
 }  // namespace weft::cuda

@@ -27,9 +27,10 @@ __global__ void __launch_bounds__(kBlockThreads) rope_kernel(View x, View table,
 
 }  // namespace
 
-void rope(Queue queue, View x, View table, View out, RopeOptions options) {
-  if (x.size() == 0) return;
-  launch(queue, rope_kernel, pack_grid(x.size() / table.cols, table.cols / 2), x, table, out, options);
+void rope(Queue queue, const RopeOperands<>& args, RopeOptions options) {
+  if (args.x.size() == 0) return;
+  launch(queue, rope_kernel, pack_grid(args.x.size() / args.table.cols, args.table.cols / 2), args.x, args.table,
+         args.out, options);
 }
 
 }  // namespace weft::cuda

@@ -55,12 +55,13 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 }  // namespace
 
-void gather(Queue queue, View in, View out, const Strides& strides) {
-  launch(queue, gather_kernel, pack_grid(out.rows, out.cols), in, out, strides);
+void gather(Queue queue, const UnaryOperands<>& args, const Strides& strides) {
+  launch(queue, gather_kernel, pack_grid(args.out.rows, args.out.cols), args.in, args.out, strides);
 }
 
-void dropout(Queue queue, View x, View counter, View samples, View out, const DropoutOptions& options) {
-  launch(queue, dropout_kernel, pack_grid(out.rows, out.cols), x, counter, samples, out, options);
+void dropout(Queue queue, const DropoutOperands<>& args, const DropoutOptions& options) {
+  launch(queue, dropout_kernel, pack_grid(args.out.rows, args.out.cols), args.x, args.counter, args.samples, args.out,
+         options);
 }
 
 }  // namespace weft::cuda

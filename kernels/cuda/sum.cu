@@ -32,20 +32,21 @@ __global__ void __launch_bounds__(kBlockThreads) sum_down_kernel(View in, View o
 
 }  // namespace
 
-void sum(Queue queue, View in, View out, SumOptions options) {
-  if (out.size() == 0) return;
-  if (out.cols > 1) {
-    const View partial = in.rows > kSummedRows ? queue.scratch(ceil_div(in.rows, kSummedRows), in.cols) : out;
+void sum(Queue queue, const UnaryOperands<>& args, SumOptions options) {
+  if (args.out.size() == 0) return;
+  View in = args.in;
+  if (args.out.cols > 1) {
+    const View partial = in.rows > kSummedRows ? queue.scratch(ceil_div(in.rows, kSummedRows), in.cols) : args.out;
     launch(queue, sum_down_kernel, pack_grid(partial.rows, partial.cols), in, partial, options);
-    if (partial.rows > 1) sum(queue, partial, out, {});
+    if (partial.rows > 1) sum(queue, {.in = partial, .out = args.out}, {});
     return;
   }
 
-  if (out.rows == 1 && in.stride == in.cols) in = {in.data, 1, in.size(), in.size(), in.dtype};
-  const bool finishes = in.rows <= out.rows && in.cols <= kSummedCols;
-  const View partial = finishes ? out : queue.scratch(in.rows, ceil_div(in.cols, kSummedCols));
+  if (args.out.rows == 1 && in.stride == in.cols) in = {in.data, 1, in.size(), in.size(), in.dtype};
+  const bool finishes = in.rows <= args.out.rows && in.cols <= kSummedCols;
+  const View partial = finishes ? args.out : queue.scratch(in.rows, ceil_div(in.cols, kSummedCols));
   launch(queue, sum_across_kernel, team_grid(partial.size(), least(in.cols, kSummedCols)), in, partial, options);
-  if (!finishes) sum(queue, partial, out, {});
+  if (!finishes) sum(queue, {.in = partial, .out = args.out}, {});
 }
 
 }  // namespace weft::cuda

@@ -9,7 +9,12 @@ namespace weft {
 namespace {
 
 ncclDataType_t nccl_type(DType dtype) {
-  return dtype == DType::f32 ? ncclFloat32 : dtype == DType::bf16 ? ncclBfloat16 : ncclInt32;
+  switch (dtype) {
+    case DType::f32: return ncclFloat32;
+    case DType::bf16: return ncclBfloat16;
+    case DType::i32: return ncclInt32;
+  }
+  __builtin_unreachable();
 }
 
 }  // namespace

@@ -27,8 +27,7 @@ TEST_P(PlannedMemory, IsWhatEveryRankAllocatesForRandomModelsMeshesAndOptions) {
   const bool on_cpu = GetParam().device == DeviceKind::cpu;
   for_each_draw(on_cpu, [&](const MeshShape& shape, const LlamaRun& run) {
     const Workload workload = blank_workload_of(run);
-    const Plan plan = plan_step(
-        shape, workload, {{.device = GetParam().device, .fuses = fuses(GetParam().device, launch_options().kernels)}});
+    const Plan plan = plan_step(shape, workload, {{.device = GetParam().device}});
     EXPECT_EQ(plan.problem, "");
     on_mesh(shape, [&](const DeviceMesh& launched) {
       const DeviceMesh mesh = on_cpu ? without_workspace(launched) : launched;

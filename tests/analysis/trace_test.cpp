@@ -38,9 +38,7 @@ std::map<std::string, std::vector<Slice>> read_tracks(const Timeline& timeline) 
 }
 
 TEST_P(Tracing, ShowsEveryInstructionOfReplayedStepsWithCollectivesBesideCompute) {
-  const Plan plan =
-      plan_step({{"dp", 2}}, workload_of({}),
-                {{.device = GetParam().device, .fuses = fuses(GetParam().device, launch_options().kernels)}});
+  const Plan plan = plan_step({{"dp", 2}}, workload_of({}), {{.device = GetParam().device}});
   size_t instructions = 0;
   for (const PlannedProgram& program : plan[1].programs) instructions += program.instructions.size();
 

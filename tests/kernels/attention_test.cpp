@@ -32,8 +32,18 @@ struct AttentionCall {
   }
 
   void run() const {
-    rig->attention(q, k, v, table, results[0], log_sum_exp, options);
-    rig->attention_backward(grad_out, q, k, v, table, results[0], log_sum_exp, results[1], results[2], results[3],
+    rig->attention({.q = q, .k = k, .v = v, .rope_table = table, .out = results[0], .log_sum_exp = log_sum_exp},
+                   options);
+    rig->attention_backward({.grad_out = grad_out,
+                             .q = q,
+                             .k = k,
+                             .v = v,
+                             .rope_table = table,
+                             .out = results[0],
+                             .log_sum_exp = log_sum_exp,
+                             .grad_q = results[1],
+                             .grad_k = results[2],
+                             .grad_v = results[3]},
                             options);
   }
 

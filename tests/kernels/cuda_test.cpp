@@ -59,9 +59,17 @@ TEST_P(CudaKernel, AttendsInsideAFusedProjectionToSomeOfItsHeads) {
     const Array qkv = rig.input(144, 256), grads = rig.output(144, 256), grad_out = rig.input(144, 64);
     const Array out = rig.output(144, 64), statistics = rig.output(144, 2, DType::f32);
     const View q = columns_of(qkv, 0, 64), k = columns_of(qkv, 64, 96), v = columns_of(qkv, 160, 96);
-    rig->attention(q, k, v, {}, out, statistics, options);
-    rig->attention_backward(grad_out, q, k, v, {}, out, statistics, columns_of(grads, 0, 64), columns_of(grads, 64, 96),
-                            columns_of(grads, 160, 96), options);
+    rig->attention({.q = q, .k = k, .v = v, .out = out, .log_sum_exp = statistics}, options);
+    rig->attention_backward({.grad_out = grad_out,
+                             .q = q,
+                             .k = k,
+                             .v = v,
+                             .out = out,
+                             .log_sum_exp = statistics,
+                             .grad_q = columns_of(grads, 0, 64),
+                             .grad_k = columns_of(grads, 64, 96),
+                             .grad_v = columns_of(grads, 160, 96)},
+                            options);
 
     const auto part = [&](int64_t first, int64_t count) {
       return reference::block(qkv.initial(), 0, first, 144, count);
@@ -84,10 +92,10 @@ TEST_P(CudaKernel, AttendsInsideAFusedProjectionToSomeOfItsHeads) {
 TEST_P(CudaKernel, AGraphKeepsTheScratchMemoryThatLaterCallsOutgrow) {
   with_bf16(launch_options(), [](Rig& rig) {
     const Array small = rig.input(70, 8), large = rig.input(700, 8), out = rig.output(1, 8, DType::f32);
-    const auto replay = rig.device().make_replay([&] { rig->sum(small, out, {}); });
+    const auto replay = rig.device().make_replay([&] { rig->sum({.in = small, .out = out}, {}); });
     replay();
     replay();
-    rig->sum(large, out, {});
+    rig->sum({.in = large, .out = out}, {});
     replay();
     EXPECT_TRUE(is_near(out, reference::sum(small.initial(), 1, 8, {})));
   });
@@ -100,7 +108,7 @@ TEST_P(CudaKernel, SumsTheEmbeddingGradientOverSeveralLaunches) {
     const Array tokens = rig.array(ids, DType::i32), grad = rig.input(ids.rows, 8);
     const Matrix expected = reference::product(reference::one_hot(ids, 2, 6), grad.initial(), {.transpose_a = true});
     rig.expect_writes_and_adds(expected, DType::f32, [&](View table) {
-      rig->embedding_backward(grad, tokens, table, {.first = 2, .size = 11});
+      rig->embedding_backward({.grad_out = grad, .ids = tokens, .grad_table = table}, {.first = 2, .size = 11});
     });
   });
 }
@@ -112,7 +120,12 @@ TEST_P(CudaKernel, NormalisesMoreRowsThanItHasTeams) {
     const reference::Norm expected = reference::rms_norm(x.initial(), weight.initial(), grad_out.initial(), 1e-5);
     const Array inverse = rig.array(expected.inverse_rms, DType::f32);
     const Array grad_x = rig.output(rows, cols), grad_weight = rig.output(1, cols, DType::f32);
-    rig->rms_norm_backward(grad_out, x, weight, inverse, grad_x, grad_weight);
+    rig->layer_norm_backward({.grad_out = grad_out,
+                              .x = x,
+                              .weight = weight,
+                              .inverse_rms = inverse,
+                              .grad_x = grad_x,
+                              .grad_weight = grad_weight});
     EXPECT_TRUE(is_near(grad_x, expected.grad_x));
     EXPECT_TRUE(is_near(grad_weight, expected.grad_weight));
   });
@@ -127,12 +140,12 @@ TEST_P(CudaKernel, ReachesRowsMoreThanTwoBillionElementsApart) {
     const View far{memory.get(), kRows, kCols, kStride, DType::bf16};
     const Array x = rig.input(kRows, kCols), gram = rig.output(kCols, kCols, DType::f32);
     rig->map(formulas::Identity{}, std::array{x.view(), far});
-    rig->gemm(far, far, {}, gram, {.transpose_a = true});
+    rig->gemm({.a = far, .b = far, .out = gram}, {.transpose_a = true});
     EXPECT_TRUE(is_near(gram, reference::product(x.initial(), x.initial(), {.transpose_a = true}), 4e-6));
 
     const AttentionOptions options{.seq = kRows, .head_dim = kCols};
     const Array out = rig.output(kRows, kCols), statistics = rig.output(kRows, 1, DType::f32);
-    rig->attention(far, far, far, {}, out, statistics, options);
+    rig->attention({.q = far, .k = far, .v = far, .out = out, .log_sum_exp = statistics}, options);
     const Matrix& values = x.initial();
     EXPECT_TRUE(is_near(out, reference::attention(values, values, values, {}, values, options).out, 0x1p-8));
   });
@@ -141,7 +154,9 @@ TEST_P(CudaKernel, ReachesRowsMoreThanTwoBillionElementsApart) {
 TEST_P(CudaKernel, RefusesAHeadThatIsTooLarge) {
   with_bf16(launch_options(), [](Rig& rig) {
     const Array x = rig.input(2, 264), out = rig.output(2, 264), statistics = rig.output(2, 1, DType::f32);
-    EXPECT_TRUE(fails_with({"256", "264"}, [&] { rig->attention(x, x, x, {}, out, statistics, {2, 264}); }));
+    EXPECT_TRUE(fails_with({"256", "264"}, [&] {
+      rig->attention({.q = x, .k = x, .v = x, .out = out, .log_sum_exp = statistics}, {2, 264});
+    }));
   });
 }
 

@@ -42,7 +42,7 @@ TEST_P(FusedKernel, ALinearLayerAddsItsResidual) {
     const Array x = rig.input(layer.tokens, layer.in), weight = rig.input(layer.out, layer.in, 0.2);
     const Array bias = rig.input(1, layer.out), residual = rig.input(layer.tokens, layer.out);
     const Array out = rig.output(layer.tokens, layer.out);
-    rig->linear_add(x, weight, bias, residual, out);
+    rig->linear_add({.x = x, .weight = weight, .bias = bias, .residual = residual, .out = out});
     const Matrix product = reference::product(x.initial(), weight.initial(), {.transpose_b = true});
     EXPECT_TRUE(is_near(out, product + bias.initial() + residual.initial(), twice_rounded(rig)));
   });
@@ -53,7 +53,7 @@ TEST_P(FusedKernel, GateAndUpAreKeptAndSwiGluSeesThemAsKept) {
     const Array x = rig.input(layer.tokens, layer.in), weights = rig.input(2 * layer.out, layer.in, 0.2);
     const Array biases = rig.input(1, 2 * layer.out);
     const Array gate_up = rig.output(layer.tokens, 2 * layer.out), out = rig.output(layer.tokens, layer.out);
-    rig->linear_swiglu(x, weights, biases, gate_up, out);
+    rig->linear_swiglu({.x = x, .weights = weights, .biases = biases, .gate_up = gate_up, .out = out});
     const Matrix product = reference::product(x.initial(), weights.initial(), {.transpose_b = true});
     EXPECT_TRUE(is_near(gate_up, product + biases.initial(), 4e-6));
 
@@ -70,7 +70,8 @@ TEST_P(FusedKernel, AnInputGradientGoesOnThroughSwiGlu) {
     const Array grad_out = rig.input(layer.tokens, layer.in), weight = rig.input(layer.in, layer.out);
     const Array gate = rig.input(layer.tokens, layer.out, 3), up = rig.input(layer.tokens, layer.out);
     const Array grad_gate = rig.output(layer.tokens, layer.out), grad_up = rig.output(layer.tokens, layer.out);
-    rig->linear_swiglu_backward(grad_out, weight, gate, up, grad_gate, grad_up);
+    rig->linear_swiglu_backward(
+        {.grad_out = grad_out, .weight = weight, .gate = gate, .up = up, .grad_gate = grad_gate, .grad_up = grad_up});
 
     const Matrix grad = reference::product(grad_out.initial(), weight.initial(), {});
     const auto &g = gate.initial().values, &u = up.initial().values;
@@ -80,24 +81,6 @@ TEST_P(FusedKernel, AnInputGradientGoesOnThroughSwiGlu) {
     const auto of_up = [&](size_t i) { return grad.values[i] * g[i] * logistic(g[i]); };
     EXPECT_TRUE(is_near(grad_gate, by_element(grad, of_gate), twice_rounded(rig)));
     EXPECT_TRUE(is_near(grad_up, by_element(grad, of_up), twice_rounded(rig)));
-  });
-}
-
-TEST_P(FusedKernel, TheRanksTermsAndTheResidualAreSummedAndNormalised) {
-  for_each_rig(launch_options(), [](Rig& rig) {
-    for (const auto& [ranks, rows, cols] : {std::array{2, 0, 8}, {1, 3, 8}, {3, 7, 19}, {8, 5, 1032}}) {
-      const Array terms = rig.input(ranks, rows * cols), residual = rig.input(rows, cols), weight = rig.input(1, cols);
-      const Array total = rig.contiguous(Matrix(rows, cols, NAN), rig.dtype), out = rig.output(rows, cols);
-      const Array inverse_rms = rig.output(rows, 1, DType::f32);
-      rig->sum_layer_norm(terms, residual, weight, {}, total, out, {}, inverse_rms, {1e-5F});
-
-      Matrix sum(rows, cols);
-      sum.values = reference::sum(terms.initial(), 1, rows * cols, {}).values;
-      EXPECT_TRUE(is_near(total, sum + residual.initial(), twice_rounded(rig)));
-      const reference::Norm expected = reference::rms_norm(total.read(), weight.initial(), sum, 1e-5);
-      EXPECT_TRUE(is_near(out, expected.out));
-      EXPECT_TRUE(is_near(inverse_rms, expected.inverse_rms));
-    }
   });
 }
 

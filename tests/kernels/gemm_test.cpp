@@ -30,7 +30,7 @@ void expect_gemm(Rig& rig, GemmShape shape, GemmOptions options, DType out_type,
   const Matrix product = reference::product(in.a.initial(), in.b.initial(), options);
   rig.expect_writes_and_adds(
       with_bias ? product + bias.initial() : product, out_type,
-      [&](View out) { rig->gemm(in.a, in.b, bias, out, options); }, 4e-6);
+      [&](View out) { rig->gemm({.a = in.a, .b = in.b, .bias = bias, .out = out}, options); }, 4e-6);
 }
 
 constexpr GemmShape kGemmShapes[] = {{0, 5, 3},   {4, 0, 3},    {4, 5, 0},    {1, 1, 1},
@@ -104,9 +104,9 @@ TEST_P(GemmKernel, RepeatsItsBitsWithoutAllocating) {
   for_each_rig(launch_options(), [](Rig& rig) {
     const GemmInputs in(rig, {130, 140, 150}, kForward);
     const Array first = rig.output(130, 140), second = rig.output(130, 140);
-    rig->gemm(in.a, in.b, {}, first, kForward);
+    rig->gemm({.a = in.a, .b = in.b, .out = first}, kForward);
     const size_t bytes = rig.device().allocated_bytes();
-    rig->gemm(in.a, in.b, {}, second, kForward);
+    rig->gemm({.a = in.a, .b = in.b, .out = second}, kForward);
     EXPECT_EQ(rig.device().allocated_bytes(), bytes);
     EXPECT_EQ(first.read().values, second.read().values);
   });

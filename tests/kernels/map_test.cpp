@@ -183,11 +183,36 @@ TEST_P(SumKernel, SumsRowsColumnsOrEverything) {
         for (const SumOptions options : {SumOptions{false}, {true}}) {
           rig.expect_writes_and_adds(reference::sum(in.initial(), out_rows, out_cols, options),
                                      options.squares ? DType::f32 : rig.dtype,
-                                     [&](View out) { rig->sum(in, out, options); });
+                                     [&](View out) { rig->sum({.in = in, .out = out}, options); });
         }
       }
     }
   });
+}
+
+TEST_P(SumKernel, CountsExactlyWhereAFloatWouldRound) {
+  for_each_rig(launch_options(), [](Rig& rig) {
+    for (const auto [rows, cols] : {std::array{0, 5}, {3, 0}, {700, 1}, {7, 111}}) {
+      Matrix values(rows, cols);
+      double total = 0, non_negative = 0;
+      for (int i = 0; i < rows * cols; ++i) {
+        total += values.values[i] = i == 0 ? 16'777'217 : i % 5 - 1;
+        non_negative += values.values[i] >= 0 ? 1 : 0;
+      }
+      const Array in = rig.array(values, DType::i32), out = rig.output(1, 1, DType::i32);
+      rig->count({.in = in, .out = out}, {});
+      EXPECT_EQ(out.read().values[0], total);
+      rig->count({.in = in, .out = out.accumulating()}, {.non_negative = true});
+      EXPECT_EQ(out.read().values[0], total + non_negative);
+    }
+  });
+}
+
+TEST(KernelOperands, KnowTheirNamesAndSurviveAFlatList) {
+  EXPECT_TRUE(std::ranges::equal(GemmOperands<>::names(), std::array{"a", "b", "bias", "out"}));
+  const std::array<int, 4> flat = GemmOperands<int>{.a = 1, .b = 2, .out = 4}.flat();
+  EXPECT_EQ(flat, (std::array{1, 2, 0, 4}));
+  EXPECT_EQ(from_flat<GemmOperands>(std::span<const int>(flat)).b, 2);
 }
 
 TEST_P(SumKernel, StaysAccurateOverALongRow) {
@@ -197,7 +222,7 @@ TEST_P(SumKernel, StaysAccurateOverALongRow) {
     const View slab{memory.get(), 1, kSize, kSize};
     const Array out(mesh.device(), Matrix(1, 1), DType::f32, false);
     mesh.kernels().map(formulas::Fill{0.3F}, std::array{slab});
-    mesh.kernels().sum(slab, out, {.squares = true});
+    mesh.kernels().sum({.in = slab, .out = out}, {.squares = true});
     EXPECT_TRUE(is_near(out, Matrix(1, 1, 0.09 * kSize)));
   });
 }
@@ -211,7 +236,7 @@ TEST(Philox, GivesThePublishedAnswers) {
 
 Matrix draw(const Rig& rig, int64_t rows, int64_t cols, const RandomOptions& options) {
   const Array out = rig.output(rows, cols, DType::f32);
-  rig->random_normal(out, options);
+  rig->random_normal({.out = out}, options);
   return out.read();
 }
 

@@ -103,7 +103,15 @@ TEST_P(LayerNormKernel, CentresRowsOrHeadsForwardAndBackward) {
       const Array residual = rig.array(Matrix(rows, cols, 2), rig.dtype), total = rig.output(rows, cols),
                   out = rig.output(rows, cols);
       const Array means = rig.output(rows, runs, DType::f32), inverse = rig.output(rows, runs, DType::f32);
-      rig->layer_norm(x, residual, weight, bias, total, out, means, inverse, {0.01F});
+      rig->layer_norm({.x = x,
+                       .residual = residual,
+                       .weight = weight,
+                       .bias = bias,
+                       .total = total,
+                       .out = out,
+                       .means = means,
+                       .inverse_rms = inverse},
+                      {0.01F});
       EXPECT_TRUE(is_near(total, x.initial() + residual.initial(), 0));
 
       const reference::Norm expected =
@@ -112,7 +120,13 @@ TEST_P(LayerNormKernel, CentresRowsOrHeadsForwardAndBackward) {
           tabulate(1, cols, [&](int64_t, int64_t col) { return bias.initial()(0, col % bias.initial().cols); });
       EXPECT_TRUE(is_near(out, expected.out + shifts));
       const auto backward = [&](View grad_x, View grad_weight) {
-        rig->layer_norm_backward(grad, total, weight, means, inverse, grad_x, grad_weight);
+        rig->layer_norm_backward({.grad_out = grad,
+                                  .x = total,
+                                  .weight = weight,
+                                  .means = means,
+                                  .inverse_rms = inverse,
+                                  .grad_x = grad_x,
+                                  .grad_weight = grad_weight});
       };
       rig.expect_writes_and_adds(centred(expected.grad_x, width), rig.dtype, [&](View to) { backward(to, {}); });
       rig.expect_writes_and_adds(expected.grad_weight, DType::f32, [&](View to) { backward({}, to); });
@@ -128,14 +142,14 @@ TEST_P(StridedKernel, GatherTransposesAndRepeatsAnyType) {
     for (const DType type : {rig.dtype, DType::i32}) {
       const Array in = rig.contiguous(values, type), turned = rig.output(kCols, kRows, type),
                   twice = rig.output(2 * kRows, 19, type);
-      rig->gather(in, turned, {.col_stride = kCols, .dims = 1, .extent = {kCols}, .stride = {1}});
+      rig->gather({.in = in, .out = turned}, {.col_stride = kCols, .dims = 1, .extent = {kCols}, .stride = {1}});
       EXPECT_EQ(turned.read().values,
                 tabulate(kCols, kRows, [&](int64_t row, int64_t col) { return in.initial()(col, row); }).values);
-      rig->gather(in, twice, {.first = 3, .dims = 2, .extent = {2, kRows}, .stride = {0, kCols}});
+      rig->gather({.in = in, .out = twice}, {.first = 3, .dims = 2, .extent = {2, kRows}, .stride = {0, kCols}});
       EXPECT_EQ(twice.read().values, tabulate(2 * kRows, 19, [&](int64_t row, int64_t col) {
                                        return in.initial()(row / 2, col + 3);
                                      }).values);
-      rig->gather(in, rig.output(0, 4, type), {.dims = 1});
+      rig->gather({.in = in, .out = rig.output(0, 4, type)}, {.dims = 1});
     }
   });
 }
@@ -156,8 +170,9 @@ TEST_P(StridedKernel, DropoutTakesSixteenBitsOfPhiloxForEachElementOfASample) {
       });
       const DropoutOptions options{
           0.25F, 1000, sample_size, {.first = 2 * 601 + 71, .dims = 1, .extent = {3}, .stride = {601}}};
-      rig.expect_writes_and_adds(expected, rig.dtype,
-                                 [&](View out) { rig->dropout(x, counter, samples, out, options); });
+      rig.expect_writes_and_adds(expected, rig.dtype, [&](View out) {
+        rig->dropout({.x = x, .counter = counter, .samples = samples, .out = out}, options);
+      });
     }
   });
 }

@@ -21,7 +21,7 @@ TEST_P(NormKernel, NormalisesRowsOrHeads) {
     for (const auto [rows, runs, width] : kNormShapes) {
       const Array x = rig.input(rows, runs * width), weight = rig.input(1, width);
       const Array out = rig.output(rows, runs * width), inverse_rms = rig.output(rows, runs, DType::f32);
-      rig->rms_norm(x, {}, weight, {}, out, inverse_rms, {kEpsilon});
+      rig->layer_norm({.x = x, .weight = weight, .out = out, .inverse_rms = inverse_rms}, {kEpsilon});
       const reference::Norm expected = reference::rms_norm(x.initial(), weight.initial(), x.initial(), kEpsilon);
       EXPECT_TRUE(is_near(out, expected.out));
       EXPECT_TRUE(is_near(inverse_rms, expected.inverse_rms));
@@ -35,7 +35,13 @@ TEST_P(NormKernel, AddsTheResidualAndNormalisesTheRoundedTotal) {
       const int64_t cols = runs * width;
       const Array x = rig.input(rows, cols), residual = rig.input(rows, cols), weight = rig.input(1, width);
       const Array total = rig.output(rows, cols), out = rig.output(rows, cols);
-      rig->rms_norm(x, residual, weight, total, out, rig.output(rows, runs, DType::f32), {kEpsilon});
+      rig->layer_norm({.x = x,
+                       .residual = residual,
+                       .weight = weight,
+                       .total = total,
+                       .out = out,
+                       .inverse_rms = rig.output(rows, runs, DType::f32)},
+                      {kEpsilon});
       EXPECT_TRUE(is_near(total, x.initial() + residual.initial(), 0));
       EXPECT_TRUE(is_near(out, reference::rms_norm(total.read(), weight.initial(), x.initial(), kEpsilon).out));
     }
@@ -49,7 +55,12 @@ TEST_P(NormKernel, GivesEitherGradientOrBoth) {
       const reference::Norm expected = reference::rms_norm(x.initial(), weight.initial(), grad.initial(), kEpsilon);
       const Array inverse_rms = rig.array(expected.inverse_rms, DType::f32);
       const auto backward = [&](View grad_x, View grad_weight) {
-        rig->rms_norm_backward(grad, x, weight, inverse_rms, grad_x, grad_weight);
+        rig->layer_norm_backward({.grad_out = grad,
+                                  .x = x,
+                                  .weight = weight,
+                                  .inverse_rms = inverse_rms,
+                                  .grad_x = grad_x,
+                                  .grad_weight = grad_weight});
       };
       const double tolerance = width == 1 ? 1e-4 : 2e-6;  // All but epsilon's share of grad_x cancels.
       rig.expect_writes_and_adds(expected.grad_x, rig.dtype, [&](View out) { backward(out, {}); }, tolerance);
@@ -67,10 +78,10 @@ TEST_P(RopeKernel, RotatesByPositionInEitherDirectionAndInPlace) {
     for (const auto [rows, heads, dim] : {std::array{0, 2, 4}, {3, 0, 4}, {9, 3, 2}, {20, 2, 38}, {70, 2, 256}}) {
       const Array table = rig.array(reference::rope_table(13, dim), DType::f32);
       const Array x = rig.input(rows, heads * dim), out = rig.output(rows, heads * dim);
-      rig->rope(x, table, out, {});
+      rig->rope({.x = x, .table = table, .out = out}, {});
       EXPECT_TRUE(is_near(out, reference::rope(x.initial(), table.initial(), {})));
       const RopeOptions options{.first_token = 31, .inverse = true};
-      rig->rope(x, table, x, options);
+      rig->rope({.x = x, .table = table, .out = x}, options);
       EXPECT_TRUE(is_near(x, reference::rope(x.initial(), table.initial(), options)));
     }
   });
@@ -93,10 +104,12 @@ TEST_P(EmbeddingKernel, LooksUpAndSumsTheRowsOfItsShard) {
       const Array ids = make_ids(rig, tokens, kVocabulary), table = rig.input(held, cols);
       const Array out = rig.output(tokens, cols), grad = rig.input(tokens, cols);
       const Matrix chosen = reference::one_hot(ids.initial(), first, held);
-      rig->embedding(ids, table, out, shard);
+      rig->embedding({.ids = ids, .table = table, .out = out}, shard);
       EXPECT_TRUE(is_near(out, reference::product(chosen, table.initial(), {}), 0));
-      rig.expect_writes_and_adds(reference::product(chosen, grad.initial(), {.transpose_a = true}), DType::f32,
-                                 [&](View grad_table) { rig->embedding_backward(grad, ids, grad_table, shard); });
+      rig.expect_writes_and_adds(
+          reference::product(chosen, grad.initial(), {.transpose_a = true}), DType::f32, [&](View grad_table) {
+            rig->embedding_backward({.grad_out = grad, .ids = ids, .grad_table = grad_table}, shard);
+          });
     }
   });
 }
@@ -115,7 +128,8 @@ TEST_P(EmbeddingKernel, RefusesAnIdOutsideTheVocabulary) {
   for_each_rig(launch_options(), [](Rig& rig) {
     for (const int id : {12, -1}) {
       const Array ids = rig.array(Matrix(1, 1, id), DType::i32), table = rig.input(5, 4), out = rig.input(1, 4);
-      expect_refusal(rig, std::to_string(id), out, [&] { rig->embedding(ids, table, out, {0, 10}); });
+      expect_refusal(rig, std::to_string(id), out,
+                     [&] { rig->embedding({.ids = ids, .table = table, .out = out}, {0, 10}); });
     }
   });
 }
@@ -135,14 +149,22 @@ void expect_loss(Rig& rig, const Matrix& values, const Array& targets, const std
   for (int64_t i = 0; i < shards; ++i) {
     logits.push_back(rig.array(part(whole, i), rig.dtype));
     const View all = statistics;
-    rig->logit_statistics(logits[i], targets, {all.row<float>(i * rows), rows, 3, all.stride}, {cuts[i], values.cols});
+    rig->logit_statistics(
+        {.logits = logits[i], .targets = targets, .statistics = {all.row<float>(i * rows), rows, 3, all.stride}},
+        {cuts[i], values.cols});
   }
   for (int64_t i = 0; i < shards; ++i) {
     // The gradient is first left out, then written apart, then written over the logits.
     const Array apart = rig.output(rows, cuts[i + 1] - cuts[i]);
     for (const View grad_logits : {View{}, apart.view(), logits[i].view()}) {
       const Array losses = rig.output(rows, 1, DType::f32);
-      rig->cross_entropy(logits[i], targets, statistics, rig.scalar(0.5), losses, grad_logits, {cuts[i], values.cols});
+      rig->cross_entropy({.logits = logits[i],
+                          .targets = targets,
+                          .statistics = statistics,
+                          .grad_loss = rig.scalar(0.5),
+                          .losses = losses,
+                          .grad_logits = grad_logits},
+                         {cuts[i], values.cols});
       EXPECT_TRUE(is_near(losses, expected.losses));
     }
     EXPECT_TRUE(is_near(apart, part(expected.grad_logits, i), 1e-5));
@@ -172,8 +194,10 @@ TEST_P(LossKernel, RefusesATargetPastTheVocabulary) {
     const Array logits = rig.input(1, 10), targets = rig.array(Matrix(1, 1, 12), DType::i32);
     const Array statistics = rig.output(1, 3, DType::f32), loss = rig.scalar(0);
     expect_refusal(rig, "12", loss, [&] {
-      rig->logit_statistics(logits, targets, statistics, {0, 10});
-      rig->cross_entropy(logits, targets, statistics, rig.scalar(1), loss, {}, {0, 10});
+      rig->logit_statistics({.logits = logits, .targets = targets, .statistics = statistics}, {0, 10});
+      rig->cross_entropy(
+          {.logits = logits, .targets = targets, .statistics = statistics, .grad_loss = rig.scalar(1), .losses = loss},
+          {0, 10});
     });
   });
 }

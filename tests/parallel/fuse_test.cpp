@@ -31,8 +31,8 @@ void expect_unchanged_by_fusion(LlamaRun run, const MeshShape& shape,
   EXPECT_TRUE(fused == train(run, shape, options)) << to_string(shape);
 }
 
-TEST_P(Fusion, OnlyOurOwnLinearKernelsAskForIt) {
-  EXPECT_EQ(fused_kernels({}, {{"dp", 1}}, launch_options()).empty(), GetParam().linear != LinearKernels::custom);
+TEST_P(Fusion, IsTheDefaultOnCuda) {
+  EXPECT_EQ(fused_kernels({}, {{"dp", 1}}, launch_options()).empty(), GetParam().device != DeviceKind::cuda);
 }
 
 TEST_P(Fusion, ChangesNoBitAtSizesThatHopperTakes) {
@@ -56,8 +56,8 @@ TEST(FusedProgram, WithoutTensorParallelSwiGluAndBothResidualsAreEpilogues) {
   EXPECT_EQ(fused_kernels({.options = {.fuse = true}}, {{"dp", 2}}), expected);
 }
 
-TEST(FusedProgram, UnderTensorParallelEveryPieceHasItsEpilogueAndEverySumJoinsANorm) {
-  const Counts expected{{"linear+swiglu", 4}, {"linear.grad_input+swiglu.backward", 4}, {"sum+rms_norm", 4}};
+TEST(FusedProgram, UnderTensorParallelEveryPieceHasItsEpilogue) {
+  const Counts expected{{"linear+swiglu", 4}, {"linear.grad_input+swiglu.backward", 4}};
   EXPECT_EQ(fused_kernels({.options = {.async_tp = AsyncTp::always, .fuse = true}}, {{"dp", 2}, {"tp", 2}}), expected);
 }
 

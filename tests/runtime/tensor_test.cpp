@@ -36,6 +36,13 @@ TEST(Tensor, Bf16RoundsToEvenAndKeepsNan) {
   EXPECT_TRUE(std::isnan(values[2]));
 }
 
+TEST(Tensor, GivesIntegersThatAFloatWouldRound) {
+  const auto device = make_cpu_device();
+  const Tensor whole = Tensor::from_values(*device, {2, 2}, std::vector<int32_t>{1, INT32_MAX, 2, -16'777'217});
+  EXPECT_EQ(whole.columns({1, 2}).integers(), (std::vector<int32_t>{INT32_MAX, -16'777'217}));
+  EXPECT_TRUE(fails_with({"f32", "values()"}, [&] { Tensor::zeros(*device, {1}, DType::f32).integers(); }));
+}
+
 TEST(Tensor, MemoryGoesBackWithTheLastHandle) {
   const auto device = make_cpu_device();
   Tensor row = Tensor::zeros(*device, {16, 64}, DType::f32).slice({0, 1});

@@ -46,12 +46,24 @@ void copy_elements(const std::byte* from, std::byte* to, int64_t count) {
 
 template <class From>
 Conversion conversion_to(DType dtype) {
-  return dtype == DType::f32 ? convert_elements<From, DType::f32> : convert_elements<From, DType::bf16>;
+  switch (dtype) {
+    case DType::f32: return convert_elements<From, DType::f32>;
+    case DType::bf16: return convert_elements<From, DType::bf16>;
+    case DType::i32: return nullptr;
+  }
+  __builtin_unreachable();
 }
 
 }  // namespace
 
-const char* stored_name_of(DType dtype) { return dtype == DType::f32 ? "F32" : dtype == DType::bf16 ? "BF16" : "I32"; }
+const char* stored_name_of(DType dtype) {
+  switch (dtype) {
+    case DType::f32: return "F32";
+    case DType::bf16: return "BF16";
+    case DType::i32: return "I32";
+  }
+  __builtin_unreachable();
+}
 
 std::optional<int64_t> stored_size_of(std::string_view stored) {
   static constexpr std::pair<std::string_view, int64_t> kSizes[] = {
@@ -64,8 +76,13 @@ std::optional<int64_t> stored_size_of(std::string_view stored) {
 }
 
 Conversion find_conversion(std::string_view stored, DType dtype) {
-  if (stored == stored_name_of(dtype)) return dtype == DType::bf16 ? copy_elements<2> : copy_elements<4>;
-  if (dtype == DType::i32) return nullptr;
+  if (stored == stored_name_of(dtype)) {
+    switch (dtype) {
+      case DType::f32: return copy_elements<sizeof(float)>;
+      case DType::bf16: return copy_elements<sizeof(BFloat16)>;
+      case DType::i32: return copy_elements<sizeof(int32_t)>;
+    }
+  }
   if (stored == "F32") return conversion_to<float>(dtype);
   if (stored == "BF16") return conversion_to<BFloat16>(dtype);
   if (stored == "F16") return conversion_to<Half>(dtype);
