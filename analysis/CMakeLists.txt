@@ -1,7 +1,7 @@
 find_package(nlohmann_json 3.9 REQUIRED)
 
 weft_library(analysis
-  SOURCES collect.cpp cuts.cpp dry_mesh.cpp estimate.cpp hardware.cpp json.cpp memory.cpp plan.cpp probe.cpp
+  SOURCES cuts.cpp dry_mesh.cpp estimate.cpp hardware.cpp json.cpp memory.cpp plan.cpp probe.cpp
           rank_plan.cpp report.cpp search.cpp sketch.cpp trace.cpp verify.cpp workload.cpp
   PUBLIC weft_train
   PRIVATE weft_pipeline $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

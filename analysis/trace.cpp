@@ -5,7 +5,6 @@
 #include <map>
 #include <sstream>
 
-#include "weft/analysis/collect.h"
 #include "weft/analysis/cuts.h"
 #include "weft/analysis/flights.h"
 #include "weft/analysis/json.h"
@@ -108,7 +107,7 @@ std::vector<Named<double>> mean_seconds(const DeviceMesh& mesh, const std::vecto
   for (const auto& [name, nanoseconds] : own) text += fmt::format("{}{}{}", nanoseconds, ':' + name, '\0');
 
   std::map<std::string, double> means;
-  collect_on_first(mesh, text, [&](const std::string& theirs) {
+  gather_bytes(mesh, text, [&](const std::string& theirs) {
     std::istringstream fields(theirs);
     std::string name;
     for (int64_t nanoseconds = 0; std::getline((fields >> nanoseconds).ignore(), name, '\0');) {
@@ -184,7 +183,7 @@ Timeline Trace::finish() {
   EventWriter events(mesh_);
   for (const TracedSpan& span : spans) events.add(span, spans[span.start]);
   Timeline timeline{.seconds = mean_seconds(mesh_, spans)};
-  collect_on_first(mesh_, events.text, [&](const std::string& text) {
+  gather_bytes(mesh_, events.text, [&](const std::string& text) {
     timeline.json += timeline.json.empty() ? std::string(Timeline::kJsonStart) + text.substr(1) : text;
   });
   if (mesh_.rank() == 0) timeline.json += "\n]}\n";

@@ -7,7 +7,6 @@
 #include <sstream>
 #include <unordered_map>
 
-#include "weft/analysis/collect.h"
 #include "weft/analysis/probe.h"
 #include "weft/analysis/report.h"
 #include "weft/mesh/host_exchange.h"
@@ -81,15 +80,15 @@ using Wholes = std::unordered_map<size_t, std::map<int, Reading>>;
 
 Wholes collect_wholes(const DeviceMesh& mesh, const std::vector<Reading>& own) {
   Wholes wholes;
-  collect_on_first(mesh, {reinterpret_cast<const char*>(own.data()), own.size() * sizeof(Reading)},
-                   [&](const std::string& bytes) {
-                     for (size_t offset = 0; offset < bytes.size(); offset += sizeof(Reading)) {
-                       Reading part;
-                       std::memcpy(&part, bytes.data() + offset, sizeof part);
-                       const auto [whole, is_new] = wholes[part.key].try_emplace(part.replica, part);
-                       if (!is_new) whole->second.sketch += part.sketch;
-                     }
-                   });
+  gather_bytes(mesh, {reinterpret_cast<const char*>(own.data()), own.size() * sizeof(Reading)},
+               [&](const std::string& bytes) {
+                 for (size_t offset = 0; offset < bytes.size(); offset += sizeof(Reading)) {
+                   Reading part;
+                   std::memcpy(&part, bytes.data() + offset, sizeof part);
+                   const auto [whole, is_new] = wholes[part.key].try_emplace(part.replica, part);
+                   if (!is_new) whole->second.sketch += part.sketch;
+                 }
+               });
   return wholes;
 }
 

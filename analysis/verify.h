@@ -4,7 +4,7 @@
 #include <string>
 
 #include "weft/analysis/workload.h"
-#include "weft/mesh/launch.h"
+#include "weft/launch/launch.h"
 
 namespace weft {
 

@@ -6,7 +6,7 @@
 #include <variant>
 #include <vector>
 
-#include "weft/mesh/launch.h"
+#include "weft/launch/launch.h"
 #include "weft/train/batch.h"
 
 // Google Benchmark over a mesh, whose ranks may be threads or processes. Rank 0 runs the library and writes its table

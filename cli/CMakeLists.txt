@@ -3,6 +3,7 @@ find_package(CLI11 2.1 REQUIRED)
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${WEFT_INCLUDE_DIR}/weft/cli SYMBOLIC)
 add_executable(weft_cli checkpoints.cpp commands.cpp loss_plot.cpp main.cpp memory_check.cpp plan_command.cpp
                         profile.cpp report.cpp setup.cpp stop_signals.cpp train.cpp verify_command.cpp)
+target_sources(weft_cli PRIVATE launcher/child.cpp launcher/supervisor.cpp)
 set_target_properties(weft_cli PROPERTIES OUTPUT_NAME weft)
 target_compile_definitions(weft_cli PRIVATE WEFT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(weft_cli PRIVATE weft::weft CLI11::CLI11)

@@ -4,10 +4,10 @@
 #include <charconv>
 
 #include "weft/cli/checkpoints.h"
+#include "weft/cli/launcher/supervisor.h"
 #include "weft/cli/plan_command.h"
 #include "weft/cli/train.h"
 #include "weft/cli/verify_command.h"
-#include "weft/mesh/process/supervisor.h"
 #include "weft/models/presets.h"
 
 namespace weft::cli {

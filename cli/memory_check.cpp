@@ -5,9 +5,9 @@
 
 #include "weft/cli/plan_command.h"
 #include "weft/mesh/host_exchange.h"
-#include "weft/mesh/shortfall.h"
 #include "weft/runtime/bytes.h"
 #include "weft/runtime/error.h"
+#include "weft/train/memory_check.h"
 
 namespace weft::cli {
 namespace {
@@ -24,7 +24,7 @@ std::string list_options(const std::vector<Candidate>& candidates) {
 }
 
 /// Tries the same mesh, then the same devices, then more of them.
-std::string advise(const RunSetup& setup, const Shortfall& shortfall, const MemoryUse& memory) {
+std::string advise(const RunSetup& setup, const MemoryShortfall& shortfall, const MemoryUse& memory) {
   // The rates only put the options in order.
   Hardware hardware = *hardware_preset("h100");
   hardware.device = shortfall.device;
@@ -58,7 +58,7 @@ std::string advise(const RunSetup& setup, const Shortfall& shortfall, const Memo
 void check_run_fits(const RunSetup& setup, const DeviceMesh& mesh) {
   const Workload workload = dry_workloads(setup)(choice_of(setup));
   const MemoryUse memory = plan_rank(mesh.shape(), mesh.rank(), workload, Platform::of(mesh)).memory;
-  const std::optional<Shortfall> shortfall = find_shortfall(mesh, memory.total());
+  const std::optional<MemoryShortfall> shortfall = find_shortfall(mesh, memory.total());
   if (!shortfall) return;
   const std::string advice = mesh.rank() == shortfall->first_rank ? advise(setup, *shortfall, memory) : "";
   fail("{} {}", describe(*shortfall, "the run"),

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "weft/mesh/launch.h"
+#include "weft/launch/launch.h"
 #include "weft/nn/recompute.h"
 #include "weft/pipeline/stages.h"
 #include "weft/tp/overlap.h"

@@ -3,9 +3,9 @@
 #include "weft/analysis/verify.h"
 #include "weft/cli/commands.h"
 #include "weft/cli/plan_command.h"
-#include "weft/mesh/shortfall.h"
 #include "weft/models/llama_plan.h"
 #include "weft/runtime/error.h"
+#include "weft/train/memory_check.h"
 
 namespace weft::cli {
 namespace {

@@ -4,4 +4,4 @@ weft_library(dtensor
           check_op.cpp custom_op.cpp
           ops/activation.cpp ops/attention.cpp ops/dimensions.cpp ops/dropout.cpp ops/elementwise.cpp ops/embedding.cpp
           ops/linear.cpp ops/loss.cpp ops/matmul.cpp ops/norm.cpp ops/rearrange.cpp ops/reduce.cpp ops/reshape.cpp
-  PUBLIC weft_mesh)
+  PUBLIC weft_launch)

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "weft/dtensor/dtensor.h"
-#include "weft/mesh/launch.h"
+#include "weft/launch/launch.h"
 
 namespace weft {
 

@@ -1,6 +1,8 @@
 weft_library(mesh
-  SOURCES agreement.cpp collectives.cpp communicator.cpp device_mesh.cpp job.cpp host_exchange.cpp launch.cpp mesh_shape.cpp
-          routes.cpp shortfall.cpp sum.cpp threads/host_courier.cpp threads/post.cpp threads/thread_world.cpp
+  SOURCES agreement.cpp collective_checks.cpp collectives.cpp communicator.cpp device_mesh.cpp host_exchange.cpp job.cpp
+          mesh_shape.cpp segments.cpp sum.cpp
+          tcp/socket.cpp tcp/tcp_collective.cpp tcp/tcp_communicator.cpp
+          threads/pending_collective.cpp threads/thread_world.cpp
   PUBLIC weft_kernels)
 set_source_files_properties(sum.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
@@ -13,15 +15,11 @@ else()
   target_sources(weft_mesh PRIVATE cuda/absent.cpp)
 endif()
 
-target_sources(weft_mesh PRIVATE
-  process/child.cpp process/cohort.cpp process/connect.cpp process/environment.cpp process/file_store.cpp
-  process/flight.cpp process/message_communicator.cpp process/rendezvous.cpp process/socket.cpp
-  process/store_server.cpp process/supervisor.cpp process/tcp_store.cpp)
 if(WEFT_GLOO)
   find_package(Gloo REQUIRED)
-  target_sources(weft_mesh PRIVATE process/gloo.cpp)
+  target_sources(weft_mesh PRIVATE tcp/gloo.cpp)
   target_link_libraries(weft_mesh PRIVATE gloo)
 else()
-  target_sources(weft_mesh PRIVATE process/no_gloo.cpp)
+  target_sources(weft_mesh PRIVATE tcp/no_gloo.cpp)
 endif()
 

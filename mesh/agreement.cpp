@@ -1,7 +1,6 @@
 #include "weft/mesh/agreement.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "weft/mesh/host_exchange.h"
 #include "weft/runtime/error.h"
@@ -26,19 +25,14 @@ std::string quote_line(std::string_view text, size_t begin) {
 void check_same_on_all_ranks(const DeviceMesh& mesh, std::string_view name, std::string_view text) {
   if (mesh.size() == 1) return;
   const TextSummary own{text.size(), std::hash<std::string_view>()(text)};
-  std::vector<int64_t> words(mesh.size(), sizeof own / 4);
-  const std::string bytes = gather_words(mesh, {reinterpret_cast<const char*>(&own), sizeof own}, words, kComparison);
-  std::vector<TextSummary> summaries(mesh.size());
-  std::memcpy(summaries.data(), bytes.data(), bytes.size());
+  const std::vector<TextSummary> summaries = all_gather_values(mesh, own, kComparison);
   const size_t other = std::ranges::find_if(summaries, [&](auto s) { return s != summaries[0]; }) - summaries.begin();
   if (other == summaries.size()) return;
 
-  std::ranges::fill(words, 0);
-  for (const size_t rank : {size_t{0}, other}) words[rank] = ceil_div<int64_t>(summaries[rank].size, 4);
-  const std::string both = gather_words(mesh, std::string(text), words, kComparison);
+  const bool quoted = mesh.rank() == 0 || mesh.rank() == static_cast<int>(other);
+  const std::vector<std::string> texts = all_gather_text(mesh, std::string(quoted ? text : ""), kComparison);
   const std::vector<int> ranks = mesh.ranks();
-  fail("{}", describe_difference(name, ranks[0], both.substr(0, summaries[0].size), ranks[other],
-                                 both.substr(4 * words[0], summaries[other].size)));
+  fail("{}", describe_difference(name, ranks[0], texts[0], ranks[other], texts[other]));
 }
 
 std::string list_collectives(const Program& program, const DeviceMesh& mesh) {

@@ -4,7 +4,8 @@
 #include <list>
 #include <numeric>
 
-#include "weft/mesh/routes.h"
+#include "weft/mesh/collective_checks.h"
+#include "weft/mesh/segments.h"
 #include "weft/runtime/error.h"
 #include "weft/runtime/recorder.h"
 
@@ -52,13 +53,13 @@ class Runs {
 /// Throws unless the tensors hold what the counts ask of this rank.
 void check_tensors(const DeviceMesh& mesh, const Collective& collective, std::span<const TensorTransfer> transfers) {
   check_well_formed(collective, mesh.rank(), mesh.size());
-  std::vector<Route> routes;
-  find_routes(collective, mesh.rank(), mesh.size(), routes);
-  for (const Route& route : routes) {
-    const DType dtype = collective.transfers[route.transfer].dtype;
+  std::vector<TransferSegment> segments;
+  find_segments(collective, mesh.rank(), mesh.size(), segments);
+  for (const TransferSegment& segment : segments) {
+    const DType dtype = collective.transfers[segment.transfer].dtype;
     const auto check_side = [&](const char* side, int rank, const Tensor& tensor, int64_t offset) {
-      if (rank != Route::kEveryRank && rank != mesh.rank()) return;
-      const int64_t needed = offset / size_of(dtype) + route.count;
+      if (rank != TransferSegment::kEveryRank && rank != mesh.rank()) return;
+      const int64_t needed = offset / size_of(dtype) + segment.count;
       if (tensor && (tensor.contiguous() || tensor.rows() == 1) && tensor.dtype() == dtype && tensor.size() >= needed) {
         return;
       }
@@ -68,8 +69,8 @@ void check_tensors(const DeviceMesh& mesh, const Collective& collective, std::sp
                                 to_string(tensor.shape()))
                   : "none");
     };
-    check_side("input", route.from, transfers[route.transfer].input, route.input_offset);
-    check_side("output", route.to, transfers[route.transfer].output, route.output_offset);
+    check_side("input", segment.from, transfers[segment.transfer].input, segment.input_offset);
+    check_side("output", segment.to, transfers[segment.transfer].output, segment.output_offset);
   }
 }
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "weft/mesh/routes.h"
+#include "weft/mesh/collective_checks.h"
 #include "weft/runtime/device.h"
 
 namespace weft {

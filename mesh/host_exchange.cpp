@@ -1,38 +1,71 @@
 #include "weft/mesh/host_exchange.h"
 
+#include <algorithm>
 #include <numeric>
 
-namespace weft {
+#include "weft/mesh/collectives.h"
 
-std::string gather_words(const DeviceMesh& mesh, std::string own, const std::vector<int64_t>& words,
-                         const std::string& label) {
-  own.resize(4 * words[mesh.rank()]);
-  std::string all(4 * std::reduce(words.begin(), words.end()), '\0');
-  Device& device = mesh.device();
-  const auto input = device.allocate(own.size()), output = device.allocate(all.size());
-  device.upload(input.get(), own.data(), own.size());
+namespace weft {
+namespace {
+
+/// Collectives have no type of one byte, so bytes travel as 32-bit words.
+int64_t words_for(size_t bytes) { return ceil_div<int64_t>(bytes, 4); }
+
+/// Device memory with room for `size` bytes, which begins with `bytes`.
+Tensor upload_words(Device& device, size_t size, std::string_view bytes = {}) {
+  Tensor words = Tensor::zeros(device, {words_for(size)}, DType::i32);
+  if (!bytes.empty()) device.upload(words.data(), bytes.data(), bytes.size());
+  return words;
+}
+
+std::string download_bytes(const Tensor& words, size_t size) {
+  std::string bytes(size, '\0');
+  if (size > 0) words.device().download(bytes.data(), words.data(), size);
+  return bytes;
+}
+
+}  // namespace
+
+std::vector<std::string> all_gather_bytes(const DeviceMesh& mesh, std::string_view own,
+                                          const std::vector<size_t>& sizes, const std::string& label) {
+  std::vector<int64_t> counts(sizes.size());
+  std::ranges::transform(sizes, counts.begin(), words_for);
+  const size_t total = 4 * std::reduce(counts.begin(), counts.end());
+  const Tensor input = upload_words(mesh.device(), own.size(), own), output = upload_words(mesh.device(), total);
   const Collective gather{.kind = Collective::Kind::all_gather,
-                          .transfers = {{input.get(), output.get(), DType::i32, words}},
+                          .transfers = {{input.data(), output.data(), DType::i32, counts}},
                           .label = label};
   mesh.communicator().wait(mesh.communicator().start(gather), mesh.deadline());
-  device.download(all.data(), output.get(), all.size());
+
+  const std::string joined = download_bytes(output, total);
+  std::vector<std::string> all;
+  for (size_t rank = 0, offset = 0; rank < sizes.size(); offset += 4 * counts[rank++]) {
+    all.push_back(joined.substr(offset, sizes[rank]));
+  }
   return all;
 }
 
 std::vector<std::string> all_gather_text(const DeviceMesh& mesh, const std::string& text, const std::string& label) {
-  const auto length = static_cast<int32_t>(text.size());
-  std::vector<int64_t> counts(mesh.size(), 1);
-  std::vector<int32_t> lengths(mesh.size());
-  gather_words(mesh, {reinterpret_cast<const char*>(&length), sizeof length}, counts, label)
-      .copy(reinterpret_cast<char*>(lengths.data()), lengths.size() * sizeof length);
-  for (int rank = 0; rank < mesh.size(); ++rank) counts[rank] = ceil_div<int64_t>(lengths[rank], 4);
+  return all_gather_bytes(mesh, text, all_gather_values(mesh, text.size(), label), label);
+}
 
-  const std::string all = gather_words(mesh, text, counts, label);
-  std::vector<std::string> texts;
-  for (int64_t rank = 0, offset = 0; rank < mesh.size(); offset += counts[rank++] * 4) {
-    texts.push_back(all.substr(offset, lengths[rank]));
+void gather_bytes(const DeviceMesh& mesh, const std::string& bytes,
+                  const std::function<void(const std::string&)>& take) {
+  const std::vector<size_t> sizes = all_gather_values(mesh, bytes.size(), "collecting results");
+  if (mesh.rank() != 0) return send_to_first_rank(mesh, mesh.rank(), upload_words(mesh.device(), bytes.size(), bytes));
+  take(bytes);
+  for (int rank = 1; rank < mesh.size(); ++rank) {
+    const Tensor words = upload_words(mesh.device(), sizes[rank]);
+    send_to_first_rank(mesh, rank, words);
+    take(download_bytes(words, sizes[rank]));
   }
-  return texts;
+}
+
+void send_to_first_rank(const DeviceMesh& mesh, int holder, const Tensor& elements) {
+  if (holder == 0) return;
+  const bool sends = mesh.rank() == holder;
+  const TensorTransfer transfer{sends ? elements : Tensor(), sends ? Tensor() : elements, {elements.size()}};
+  emit_collective(mesh, sends ? Collective::Kind::send : Collective::Kind::receive, {&transfer, 1}, sends ? 0 : holder);
 }
 
 Poll::Poll(const DeviceMesh& mesh, std::string label)

@@ -30,12 +30,12 @@ void Job::record(const std::exception_ptr& error, bool takes_context) {
   wake_all();
 }
 
-void Job::fail(const std::exception_ptr& error) { record(error, false); }
+void Job::record_error(const std::exception_ptr& error) { record(error, false); }
 
-void Job::note_failure(const std::string& message) { record(std::make_exception_ptr(Error(message)), true); }
+void Job::record_error(const std::string& message) { record(std::make_exception_ptr(Error(message)), true); }
 
-void Job::fail(const std::string& message) {
-  note_failure(message);
+void Job::throw_error(const std::string& message) {
+  record_error(message);
   throw Error(message_);
 }
 

@@ -11,32 +11,36 @@
 
 namespace weft {
 
-/// How the ranks of one launch stand, as far as this process knows. Any thread may call it.
+/// What this process knows about the ranks of one launch: whether any has failed, and which have returned. Every wait
+/// for a peer looks here, so that one rank's error ends them all. Any thread may call it.
 class Job {
  public:
   explicit Job(int size) : ranks_(size) {}
 
   int size() const { return static_cast<int>(ranks_.size()); }
 
-  /// Ends every wait. Only the first error is kept, since later ones follow from it.
-  void fail(const std::exception_ptr& error);
-  /// Fails with an Error. A rank may then fail with that message after some context, such as the step, which is kept.
-  void note_failure(const std::string& message);
-  /// Does that, and throws.
-  [[noreturn]] void fail(const std::string& message);
+  /// Marks the job as failed, which ends every wait. Only the first error is kept, since later ones follow from it.
+  void record_error(const std::exception_ptr& error);
+  /// The same for an Error with `message`. If a rank later records this message again with a prefix, such as
+  /// "step 3: ", `rethrow` throws that longer one.
+  void record_error(const std::string& message);
+  /// Records `message`, and throws the job's first error.
+  [[noreturn]] void throw_error(const std::string& message);
+
   bool failed() const { return failed_; }
-  /// The first error's, once there is one.
+  /// The first error's message. Call it only once the job has failed.
   const std::string& message() const { return message_; }
   /// Throws an Error with the first error's message, if there was one.
   void check() const;
   /// Throws the first error itself, if there was one.
   void rethrow() const;
 
-  /// Notes that a rank has finished its work, so whoever waits for it to start more waits in vain.
+  /// Notes that a rank has finished its work. It will start no more collectives, so peers should stop waiting for it.
   void mark_returned(int rank);
   bool has_returned(int rank) const { return ranks_[rank].returned; }
 
-  /// A rank that waits reads `wakeups`, looks for what it needs, and only then sleeps: it can't miss a `wake`.
+  /// To wait for a condition, a rank reads `wakeups`, tests the condition, and then passes what it read to `sleep`.
+  /// If `wake` was called in between, `sleep` returns at once.
   uint64_t wakeups(int rank) const { return ranks_[rank].wakeups; }
   void sleep(int rank, uint64_t wakeups_seen, Deadline deadline);
   void wake(int rank);

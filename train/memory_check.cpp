@@ -1,10 +1,47 @@
 #include "weft/train/memory_check.h"
 
-#include "weft/mesh/shortfall.h"
+#include <algorithm>
+#include <map>
+
+#include "weft/mesh/host_exchange.h"
 #include "weft/nn/parameter_state.h"
+#include "weft/runtime/bytes.h"
 #include "weft/runtime/error.h"
 
 namespace weft {
+
+std::optional<MemoryShortfall> find_shortfall(const DeviceMesh& mesh, size_t bytes) {
+  struct Claim {
+    size_t memory, needed, free;
+  };
+  Device& device = mesh.device();
+  const DeviceMesh whole = mesh.root();
+  const Claim own{std::hash<std::string>()(device.memory_name()), bytes, device.free_bytes()};
+  const std::vector<Claim> claims = all_gather_values(whole, own, "the check of memory");
+
+  std::map<size_t, MemoryShortfall> memories;
+  for (int rank = 0; rank < whole.size(); ++rank) {
+    const Claim& claim = claims[rank];
+    MemoryShortfall& memory =
+        memories.try_emplace(claim.memory, MemoryShortfall{device.kind(), rank, 0, 0, SIZE_MAX}).first->second;
+    ++memory.ranks;
+    memory.needed += claim.needed;
+    memory.free = std::min(memory.free, claim.free);
+  }
+  std::optional<MemoryShortfall> worst;
+  for (const auto& [name, memory] : memories) {
+    if (memory.needed <= memory.free) continue;
+    if (!worst || memory.needed - memory.free > worst->needed - worst->free) worst = memory;
+  }
+  return worst;
+}
+
+std::string describe(const MemoryShortfall& shortfall, std::string_view what) {
+  const auto& [device, first_rank, ranks, needed, free] = shortfall;
+  return fmt::format("out of memory: {} needs {} on the {} of rank {}{}, and {} is free.", what, format_bytes(needed),
+                     device == DeviceKind::cuda ? "GPU" : "host", first_rank,
+                     ranks > 1 ? fmt::format(", for the {} ranks that share it", ranks) : "", format_bytes(free));
+}
 
 void check_state_fits(const Module& model, const DeviceMesh& mesh, const UpdateRule& rule, DType dtype) {
   constexpr int64_t kFloat = size_of(DType::f32);

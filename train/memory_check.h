@@ -1,10 +1,30 @@
 #pragma once
 
+#include <optional>
+#include <string>
+
 #include "weft/train/optimizer.h"
 
-// What a Trainer asks before it allocates. Every rank of the mesh takes part, and all get the same error.
+// Checks that there is enough memory, before it is allocated. Every rank of the mesh takes part, and all get the same
+// error.
 
 namespace weft {
+
+/// A GPU or a host that has less memory free than its ranks are about to allocate.
+struct MemoryShortfall {
+  DeviceKind device = DeviceKind::cpu;
+  int first_rank = 0;
+  int ranks = 0;  ///< How many ranks use this memory.
+  size_t needed = 0;
+  size_t free = 0;
+};
+
+/// Every rank of the whole mesh calls this with the `bytes` that it is about to allocate, and all get the same answer:
+/// the GPU or host that lacks the most memory, or nothing if there is room everywhere.
+std::optional<MemoryShortfall> find_shortfall(const DeviceMesh& mesh, size_t bytes);
+
+/// "out of memory: `what` needs 9.00 GiB on the GPU of rank 3, and 7.50 GiB is free."
+std::string describe(const MemoryShortfall& shortfall, std::string_view what);
 
 /// Throws unless there is room for the optimizer's state, and for the parameters that have no memory yet.
 void check_state_fits(const Module& model, const DeviceMesh& mesh, const UpdateRule& rule, DType dtype);

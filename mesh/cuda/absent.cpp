@@ -8,7 +8,7 @@ namespace {
 
 }  // namespace
 
-CourierFactory fake_device_couriers(Device& /*device*/) { fail_without_cuda(); }
+CopyEngineFactory fake_device_copy_engines(Device& /*device*/) { fail_without_cuda(); }
 
 std::string nccl_unique_id() { fail_without_cuda(); }
 

@@ -4,14 +4,14 @@
 #include <string>
 
 #include "weft/mesh/job.h"
-#include "weft/mesh/threads/courier.h"
+#include "weft/mesh/threads/copy_engine.h"
 
 // The ways for ranks on GPUs to communicate. In a build without CUDA these throw.
 
 namespace weft {
 
 /// For a ThreadWorld of fake devices, all on `device`'s GPU. They meet on the host, so `device` gives up CUDA graphs.
-CourierFactory fake_device_couriers(Device& device);
+CopyEngineFactory fake_device_copy_engines(Device& device);
 
 /// Bytes that one rank makes, and passes to all the ranks that will form a communicator.
 std::string nccl_unique_id();

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "weft/mesh/cuda/nccl_session.h"
-#include "weft/mesh/routes.h"
+#include "weft/mesh/segments.h"
 
 namespace weft {
 namespace {
@@ -20,10 +20,10 @@ ncclDataType_t nccl_type(DType dtype) {
 }  // namespace
 
 void call_nccl(const Collective& collective, int rank, int size, ncclComm_t communicator, cudaStream_t stream) {
-  constexpr int kAll = Route::kEveryRank;
-  std::vector<Route> routes;
-  find_routes(collective, rank, size, routes);
-  for (const auto& [index, from, to, count, input_offset, output_offset] : routes) {
+  constexpr int kAll = TransferSegment::kEveryRank;
+  std::vector<TransferSegment> segments;
+  find_segments(collective, rank, size, segments);
+  for (const auto& [index, from, to, count, input_offset, output_offset] : segments) {
     const Transfer& transfer = collective.transfers[index];
     const ncclDataType_t type = nccl_type(transfer.dtype);
     const bool gives = from == kAll || from == rank, takes = to == kAll || to == rank;

@@ -4,10 +4,10 @@
 #include <set>
 #include <utility>
 
+#include "weft/mesh/collective_checks.h"
 #include "weft/mesh/cuda/backends.h"
 #include "weft/mesh/cuda/nccl_calls.h"
 #include "weft/mesh/cuda/nccl_session.h"
-#include "weft/mesh/routes.h"
 #include "weft/runtime/error.h"
 
 namespace weft {
@@ -16,20 +16,13 @@ namespace {
 using Kind = Collective::Kind;
 
 /// What a rank tells its peers about the collective that it is starting.
-struct Signature {
-  explicit Signature(const Collective& collective) {
-    const bool paired = is_point_to_point(collective.kind);
-    const std::string description = describe(collective);
-    hash = std::hash<std::string>{}(paired ? describe({Kind::send, collective.transfers}) : description);
-    description.copy(text, sizeof text - 1);
-  }
+struct CollectiveHeader : CollectiveSummary {
+  using CollectiveSummary::CollectiveSummary;
 
-  size_t hash = 0;
-  char text[1008] = {};
   int color = 0, key = 0;  ///< Of a split.
 };
 
-/// NCCL hangs or corrupts memory when ranks disagree, so outside a graph they first compare signatures, which the host
+/// NCCL hangs or corrupts memory when ranks disagree, so outside a graph they first compare headers, which the host
 /// waits for. A graph holds only the collectives themselves: it repeats a run that was checked.
 class NcclCommunicator final : public Communicator {
  public:
@@ -48,16 +41,16 @@ class NcclCommunicator final : public Communicator {
   bool suits_async_tp() const override { return false; }
 
   Ticket start(const Collective& collective) override {
-    const Ticket ticket = std::ranges::find(flights_, nullptr, &Flight::collective) - flights_.begin();
+    const Ticket ticket = std::ranges::find(pending_, nullptr, &PendingOp::collective) - pending_.begin();
     session_->guarded([&] {
       check_well_formed(collective, rank_, size());
       const bool paired = is_point_to_point(collective.kind);
       if (!paired || unissued_.empty()) session_->issue_postponed();
-      if (!paired && !device_.graphs().capturing()) compare_with_all(collective, Signature(collective));
+      if (!paired && !device_.graphs().capturing()) compare_with_all(collective, CollectiveHeader(collective));
 
-      if (ticket == flights_.size()) flights_.emplace_back();
-      flights_[ticket].collective = &collective;
-      unissued_.push_back(&flights_[ticket]);
+      if (ticket == pending_.size()) pending_.emplace_back();
+      pending_[ticket].collective = &collective;
+      unissued_.push_back(&pending_[ticket]);
       fence_.order(device_.stream(), stream_);
       // A send holds the stream until its receive runs, so two ranks that send to each other need both in one group.
       paired ? session_->postpone([this] { issue_paired(); }) : issue();
@@ -68,11 +61,11 @@ class NcclCommunicator final : public Communicator {
   /// Only the compute stream waits here. Where the host waits, the session's timeout holds.
   void wait(Ticket ticket, Deadline /*deadline*/) override {
     session_->guarded([&] {
-      check(ticket < flights_.size() && flights_[ticket].collective,
+      check(ticket < pending_.size() && pending_[ticket].collective,
             "wait: no collective with this ticket is in flight.");
       session_->issue_postponed();
-      flights_[ticket].done.block(device_.stream());
-      flights_[ticket].collective = nullptr;
+      pending_[ticket].done.block(device_.stream());
+      pending_[ticket].collective = nullptr;
     });
   }
 
@@ -81,10 +74,10 @@ class NcclCommunicator final : public Communicator {
     session_->guarded([&] {
       session_->issue_postponed();
       const Collective meeting{.kind = Kind::all_gather, .label = "a new communicator"};
-      Signature mine(meeting);
+      CollectiveHeader mine(meeting);
       mine.color = color;
       mine.key = key;
-      const std::vector<Signature> all = compare_with_all(meeting, mine);  // This leaves nothing outstanding.
+      const std::vector<CollectiveHeader> all = compare_with_all(meeting, mine);  // This leaves nothing outstanding.
 
       std::vector<int> fellows;
       for (int rank = 0; rank < size(); ++rank) {
@@ -113,12 +106,12 @@ class NcclCommunicator final : public Communicator {
   }
 
  private:
-  struct Flight {
-    const Collective* collective = nullptr;  ///< Null while the flight is free.
+  struct PendingOp {
+    const Collective* collective = nullptr;  ///< Null while this slot is free.
     Event done;
   };
 
-  bool busy() const { return std::ranges::count(flights_, nullptr, &Flight::collective) < std::ssize(flights_); }
+  bool busy() const { return std::ranges::count(pending_, nullptr, &PendingOp::collective) < std::ssize(pending_); }
 
   std::vector<int> peers() const {
     std::vector<int> peers = members_;
@@ -126,98 +119,97 @@ class NcclCommunicator final : public Communicator {
     return peers;
   }
 
-  /// Issues the flights that have been started, as one group, calling `before` ahead of each.
+  /// Issues the collectives that have been started, as one group, calling `before` ahead of each.
   void issue(const std::function<void(const Collective&)>& before = nullptr) {
     session_->issue(handle_, [&] {
-      for (const Flight* flight : unissued_) {
-        if (before) before(*flight->collective);
-        call_nccl(*flight->collective, rank_, size(), handle_, stream_);
+      for (const PendingOp* op : unissued_) {
+        if (before) before(*op->collective);
+        call_nccl(*op->collective, rank_, size(), handle_, stream_);
       }
     });
-    for (Flight* flight : unissued_) flight->done.record(stream_);
+    for (PendingOp* op : unissued_) op->done.record(stream_);
     unissued_.clear();
   }
 
-  /// Copies `signatures` to the GPU, and finishes all earlier work: whatever time passes from here on is a peer's.
-  std::shared_ptr<Signature> stage(const std::vector<Signature>& signatures) {
-    const size_t bytes = signatures.size() * sizeof(Signature);
-    auto slots = std::reinterpret_pointer_cast<Signature>(device_.allocate(bytes));
-    device_.upload(slots.get(), signatures.data(), bytes);
+  /// Copies `headers` to the GPU, and finishes all earlier work: whatever time passes from here on is a peer's.
+  std::shared_ptr<CollectiveHeader> stage(const std::vector<CollectiveHeader>& headers) {
+    const size_t bytes = headers.size() * sizeof(CollectiveHeader);
+    auto slots = std::reinterpret_pointer_cast<CollectiveHeader>(device_.allocate(bytes));
+    device_.upload(slots.get(), headers.data(), bytes);
     fence_.order(stream_, device_.stream());
     device_.synchronize();
     return slots;
   }
 
-  void check_match(const Signature& theirs, int peer, const Signature& mine) const {
-    if (theirs.hash == mine.hash) return;
-    fail("{}", describe_mismatch(members_[peer], theirs.text, session_->rank(), mine.text));
-  }
-
-  std::vector<Signature> compare_with_all(const Collective& collective, const Signature& mine) {
-    std::vector<Signature> all(size(), mine);
+  std::vector<CollectiveHeader> compare_with_all(const Collective& collective, const CollectiveHeader& mine) {
+    std::vector<CollectiveHeader> all(size(), mine);
     const auto slots = stage(all);
     session_->awaiting({peers(), describe(collective)}, [&] {
       session_->issue(handle_, [&] {
-        check_nccl(ncclAllGather(slots.get() + rank_, slots.get(), sizeof(Signature), ncclUint8, handle_, stream_));
+        check_nccl(
+            ncclAllGather(slots.get() + rank_, slots.get(), sizeof(CollectiveHeader), ncclUint8, handle_, stream_));
       });
       fence_.order(stream_, device_.stream());
-      device_.download(all.data(), slots.get(), all.size() * sizeof(Signature));
+      device_.download(all.data(), slots.get(), all.size() * sizeof(CollectiveHeader));
     });
-    for (int peer = 0; peer < size(); ++peer) check_match(all[peer], peer, mine);
+    for (int peer = 0; peer < size(); ++peer) check_agreement(session_->rank(), mine, members_[peer], all[peer]);
     return all;
   }
 
-  void pass_signature(Kind kind, Signature* slot, int peer) {
-    check_nccl(kind == Kind::send ? ncclSend(slot, sizeof(Signature), ncclUint8, peer, handle_, stream_)
-                                  : ncclRecv(slot, sizeof(Signature), ncclUint8, peer, handle_, stream_));
+  void pass_header(Kind kind, CollectiveHeader* slot, int peer) {
+    check_nccl(kind == Kind::send ? ncclSend(slot, sizeof(CollectiveHeader), ncclUint8, peer, handle_, stream_)
+                                  : ncclRecv(slot, sizeof(CollectiveHeader), ncclUint8, peer, handle_, stream_));
   }
 
   /// NCCL connects each direction on its first use, and holds back a whole group until the peer does likewise. The two
   /// ends may group their messages differently, so ranks connect both ways when they first meet.
-  void greet(const std::vector<int>& peers, const NcclSession::Awaited& awaited, const Signature& any) {
+  void connect_peers(const std::vector<int>& peers, const NcclSession::Awaited& awaited, const CollectiveHeader& any) {
     const auto slots = stage(std::vector(peers.size() + 1, any));
     session_->awaiting(awaited, [&] {
       session_->issue(handle_, [&] {
         for (size_t i = 0; i < peers.size(); ++i) {
-          pass_signature(Kind::send, slots.get(), peers[i]);
-          pass_signature(Kind::receive, slots.get() + 1 + i, peers[i]);
+          pass_header(Kind::send, slots.get(), peers[i]);
+          pass_header(Kind::receive, slots.get() + 1 + i, peers[i]);
         }
       });
     });
     fence_.order(stream_, device_.stream());
   }
 
-  /// A signature travels just ahead of its message, in the same group. NCCL runs a group's n-th send to a peer beside
-  /// its n-th receive, and only then the next pair, so no message leaves until the first signatures have arrived.
-  /// A mismatch can hang the group, so the host looks at the signatures while it waits.
+  /// A header travels just ahead of its message, in the same group. NCCL runs a group's n-th send to a peer beside
+  /// its n-th receive, and only then the next pair, so no message leaves until the first headers have arrived.
+  /// A mismatch can hang the group, so the host looks at the headers while it waits.
   void issue_paired() {
     if (device_.graphs().capturing()) return issue();
     NcclSession::Awaited awaited{.what = describe(*unissued_.front()->collective), .together = false};
-    std::vector<Signature> mine;
-    std::vector<int> peers, strangers;
-    for (const Flight* flight : unissued_) {
-      const int peer = peers.emplace_back(flight->collective->peer);
-      mine.emplace_back(*flight->collective);
+    std::vector<CollectiveHeader> mine;
+    std::vector<int> peers, unconnected;
+    for (const PendingOp* op : unissued_) {
+      const int peer = peers.emplace_back(op->collective->peer);
+      mine.emplace_back(*op->collective);
       if (std::ranges::count(peers, peer) == 1) awaited.ranks.push_back(members_[peer]);
-      if (greeted_.insert(peer).second) strangers.push_back(peer);
+      if (connected_.insert(peer).second) unconnected.push_back(peer);
     }
-    if (!strangers.empty()) greet(strangers, awaited, mine.front());
+    if (!unconnected.empty()) connect_peers(unconnected, awaited, mine.front());
 
-    std::vector<Signature> theirs = mine;
+    std::vector<CollectiveHeader> theirs = mine;
     const auto slots = stage(mine);
-    const auto look = [&] { device_.download(theirs.data(), slots.get(), theirs.size() * sizeof(Signature)); };
+    const auto look = [&] { device_.download(theirs.data(), slots.get(), theirs.size() * sizeof(CollectiveHeader)); };
     const Event& done = unissued_.back()->done;
     session_->awaiting(awaited, [&] {
-      Signature* slot = slots.get();
-      issue([&](const Collective& message) { pass_signature(message.kind, slot++, message.peer); });
+      CollectiveHeader* slot = slots.get();
+      issue([&](const Collective& message) { pass_header(message.kind, slot++, message.peer); });
       device_.wait_until([&] {
         look();
-        return done.reached() || !std::ranges::equal(theirs, mine, {}, &Signature::hash, &Signature::hash);
+        return done.reached() ||
+               !std::ranges::equal(theirs, mine, {}, &CollectiveHeader::fingerprint, &CollectiveHeader::fingerprint);
       });
     });
     look();
     session_->guarded([&] {  // It aborts before the slots are freed.
-      for (size_t i = 0; i < peers.size(); ++i) check_match(theirs[i], peers[i], mine[i]);
+      for (size_t i = 0; i < peers.size(); ++i) {
+        check_agreement(session_->rank(), mine[i], members_[peers[i]], theirs[i]);
+      }
     });
   }
 
@@ -227,9 +219,9 @@ class NcclCommunicator final : public Communicator {
   ncclComm_t handle_;
   std::vector<int> members_;  ///< Their ranks in the job.
   int rank_;
-  std::deque<Flight> flights_;  ///< A ticket is an index.
-  std::vector<Flight*> unissued_;
-  std::set<int> greeted_;
+  std::deque<PendingOp> pending_;  ///< A ticket is an index.
+  std::vector<PendingOp*> unissued_;
+  std::set<int> connected_;
   Event fence_;
 };
 

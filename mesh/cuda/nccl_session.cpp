@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "weft/mesh/routes.h"
+#include "weft/mesh/collective_checks.h"
 #include "weft/runtime/error.h"
 #include "weft/runtime/scope_exit.h"
 
@@ -81,7 +81,7 @@ void NcclSession::guarded(const std::function<void()>& body) {
     check(!ended_, "rank {} used NCCL after it had abandoned a collective or finished.", rank_);
     body();
   } catch (...) {
-    job_->fail(std::current_exception());
+    job_->record_error(std::current_exception());
     abort();
     throw;
   }
@@ -107,7 +107,7 @@ void NcclSession::watch(std::chrono::duration<double> waited) {
   // A peer may have returned just after playing its part, a moment before that shows here.
   constexpr std::chrono::seconds kGrace(1);
   if (waited > kGrace && (together ? std::ranges::any_of(ranks, returned) : std::ranges::all_of(ranks, returned))) {
-    fail("{}", describe_desertion(*std::ranges::find_if(ranks, returned), rank_, what));
+    fail("{}", describe_early_return(*std::ranges::find_if(ranks, returned), rank_, what));
   }
   if (waited >= timeout_) fail("{}", describe_timeout(rank_, ranks, what));
 }

@@ -1,7 +1,7 @@
+#include "weft/train/memory_check.h"
 #include "tests/analysis/workloads.h"
 #include "tests/support/devices.h"
 #include "tests/support/errors.h"
-#include "weft/mesh/shortfall.h"
 
 namespace weft::testing {
 namespace {
@@ -13,11 +13,11 @@ TEST_P(OutOfMemory, RanksThatShareADeviceOrAHostAddUp) {
     const bool shared = GetParam().device == DeviceKind::cpu || gpu_count() < 3;
     const size_t most = mesh.device().free_bytes() / 10 * 7;
     EXPECT_FALSE(find_shortfall(mesh, mesh.rank() == 1 ? most : 0));
-    const std::optional<Shortfall> together = find_shortfall(mesh, most);
+    const std::optional<MemoryShortfall> together = find_shortfall(mesh, most);
     ASSERT_EQ(together.has_value(), shared);
     EXPECT_TRUE(!shared || together->ranks == 3);
 
-    const std::optional<Shortfall> alone = find_shortfall(mesh, mesh.rank() == 2 ? size_t{1} << 60 : 0);
+    const std::optional<MemoryShortfall> alone = find_shortfall(mesh, mesh.rank() == 2 ? size_t{1} << 60 : 0);
     ASSERT_TRUE(alone);
     EXPECT_EQ(alone->needed, size_t{1} << 60);
     EXPECT_EQ(alone->first_rank, shared ? 0 : 2);

@@ -3,7 +3,7 @@ find_package(Eigen3 3.4 REQUIRED NO_MODULE)
 weft_test(kernels
   SOURCES attention_test.cpp fused_test.cpp gemm_test.cpp map_test.cpp model_kernels_test.cpp reference.cpp
           rig.cpp row_test.cpp thread_pool_test.cpp
-  LIBRARIES weft_mesh Eigen3::Eigen)
+  LIBRARIES weft_launch Eigen3::Eigen)
 if(WEFT_HAS_CUDA)
   target_sources(kernels_test PRIVATE cuda_test.cpp)
   target_link_libraries(kernels_test PRIVATE weft::cudart)

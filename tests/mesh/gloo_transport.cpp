@@ -2,7 +2,7 @@
 #include <thread>
 
 #include "tests/mesh/transports.h"
-#include "weft/mesh/process/transport.h"
+#include "weft/mesh/tcp/transport.h"
 
 namespace weft::testing {
 namespace {
@@ -30,7 +30,7 @@ void run_over_gloo(const MeshShape& shape, Seconds timeout, const RankBody& body
       body(mesh);
       job->mark_returned(rank);
     } catch (...) {
-      job->fail(std::current_exception());
+      job->record_error(std::current_exception());
     }
   };
   std::vector<std::jthread> threads(size);

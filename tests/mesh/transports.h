@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "tests/support/emulated_gpus.h"
-#include "weft/mesh/launch.h"
+#include "weft/launch/launch.h"
 
 namespace weft::testing {
 

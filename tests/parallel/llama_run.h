@@ -4,7 +4,7 @@
 #include <string>
 
 #include "tests/support/values.h"
-#include "weft/mesh/launch.h"
+#include "weft/launch/launch.h"
 #include "weft/models/llama_plan.h"
 #include "weft/train/trainer.h"
 

@@ -1,4 +1,4 @@
-weft_test(process SOURCES environment_test.cpp rendezvous_test.cpp store_test.cpp LIBRARIES weft_mesh)
+weft_test(process SOURCES environment_test.cpp rendezvous_test.cpp store_test.cpp LIBRARIES weft_launch)
 
 # Whole jobs, as real processes. A worker is a user's program that misbehaves to order.
 if(WEFT_GLOO)

@@ -1,11 +1,11 @@
-#include "weft/mesh/process/environment.h"
+#include "weft/launch/environment.h"
 
 #include <gmock/gmock.h>
 
 #include <map>
 
 #include "tests/support/errors.h"
-#include "weft/mesh/process/connect.h"
+#include "weft/launch/connect.h"
 
 namespace weft::process {
 namespace {

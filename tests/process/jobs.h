@@ -9,7 +9,7 @@
 #include <sstream>
 
 #include "tests/support/scratch.h"
-#include "weft/mesh/process/rendezvous.h"
+#include "weft/launch/rendezvous.h"
 
 namespace weft::process {
 

@@ -1,11 +1,11 @@
-#include "weft/mesh/process/rendezvous.h"
+#include "weft/launch/rendezvous.h"
 
 #include <gtest/gtest.h>
 
 #include <future>
 
 #include "tests/support/errors.h"
-#include "weft/mesh/process/store_server.h"
+#include "weft/launch/store/store_server.h"
 
 namespace weft::process {
 namespace {

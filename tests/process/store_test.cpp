@@ -4,9 +4,9 @@
 #include <filesystem>
 
 #include "tests/support/errors.h"
-#include "weft/mesh/process/rendezvous.h"
-#include "weft/mesh/process/store_protocol.h"
-#include "weft/mesh/process/store_server.h"
+#include "weft/launch/rendezvous.h"
+#include "weft/launch/store/store_protocol.h"
+#include "weft/launch/store/store_server.h"
 
 namespace weft::process {
 namespace {

@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "tests/support/emulated_gpus.h"
-#include "weft/mesh/launch.h"
+#include "weft/launch/launch.h"
 
 namespace weft::testing {
 

@@ -1,7 +1,7 @@
 #include "weft/train/checkpoint/state.h"
 
 #include "weft/dtensor/emit.h"
-#include "weft/mesh/collectives.h"
+#include "weft/mesh/host_exchange.h"
 #include "weft/runtime/error.h"
 #include "weft/runtime/recorder.h"
 
@@ -22,12 +22,6 @@ std::optional<Region> own_region(const DTensor& tensor, int rank) {
   for (size_t dim = 0; dim < tensor.ndim(); ++dim)
     region.push_back(tensor.layout().range_at(mesh, coordinates, tensor.shape(), dim));
   return region;
-}
-
-void pass_to_first_rank(const DeviceMesh& mesh, int holder, const Tensor& elements) {
-  const bool sends = mesh.rank() == holder;
-  const TensorTransfer transfer{sends ? elements : Tensor(), sends ? Tensor() : elements, {elements.size()}};
-  emit_collective(mesh, sends ? Collective::Kind::send : Collective::Kind::receive, {&transfer, 1}, sends ? 0 : holder);
 }
 
 const std::byte* readable_on_host(const Tensor& elements, std::vector<std::byte>& room) {
@@ -86,7 +80,7 @@ void stream_to_first_rank(const StateDict& state, DType dtype,
         const Tensor elements = buffer.slice({0, span.size()});
         // Each rank converts its own part, so rank 0 is left with little but the writing.
         if (mesh.rank() == holder) emit_copy(mesh, flat.slice(span), write_to(elements));
-        if (holder != 0) pass_to_first_rank(mesh, holder, elements);
+        send_to_first_rank(mesh, holder, elements);
         if (mesh.rank() != 0) continue;
         take(name, part, readable_on_host(elements, on_host));
       }

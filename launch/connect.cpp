@@ -1,0 +1,81 @@
+#include "weft/launch/connect.h"
+
+#include <cstdlib>
+
+#include "weft/mesh/cuda/backends.h"
+#include "weft/mesh/tcp/transport.h"
+
+namespace weft::process {
+namespace {
+
+std::unique_ptr<Communicator> connect_cpu(ProcessGroup& group, Device& device) {
+  const Exchange exchange = [&](const std::string& own) {
+    group.publish("addresses", own);
+    std::vector<std::string> all(group.members().size());
+    for (int rank = 0; rank < std::ssize(all); ++rank) all[rank] = group.await("addresses", rank);
+    return all;
+  };
+  const Deadline deadline = deadline_after(group.timeout());
+  auto transport = connect_gloo(group.job(), group.rank(), group.address(), exchange, deadline);
+  return make_message_communicator(device, std::move(transport), group.job(), group.rank(), deadline);
+}
+
+std::unique_ptr<Communicator> connect_gpu(ProcessGroup& group, Device& device) {
+  if (group.rank() == 0) group.publish("NCCL id", nccl_unique_id());
+  return make_nccl_communicator(device, group.await("NCCL id", 0), group.rank(), group.job(), group.timeout());
+}
+
+std::shared_ptr<Device> take_gpu(const ProcessGroup& group) {
+  const auto is_neighbour = [&](const Member& member) { return member.shares_host_with(group.self()); };
+  const auto first_on_host = std::ranges::find_if(group.members(), is_neighbour) - group.members().begin();
+  // With no GPU, making the device says why.
+  return make_cuda_device(group.assignment().gpu(std::max(1, gpu_count()), group.rank() - first_on_host));
+}
+
+bool tp_crosses_hosts(const MeshShape& shape, const std::vector<Member>& members) {
+  int stride = static_cast<int>(members.size());
+  for (const MeshAxis& axis : shape) {
+    stride /= axis.size;
+    for (int rank = 0; axis.name == "tp" && rank < std::ssize(members); ++rank) {
+      if (!members[rank].shares_host_with(members[rank - rank / stride % axis.size * stride])) return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+RankResources connect(ProcessGroup& group, const MeshShape& shape, DeviceKind device) {
+  const int size = group.job()->size();
+  check(rank_count(shape) == size, R"({} started {} process{}, but mesh "{}" needs {}, one for each rank.)",
+        group.assignment().launcher, size, size == 1 ? "" : "es", to_string(shape), rank_count(shape));
+  if (group.rank() == 0) fmt::print(stderr, "{}", describe_layout(shape, group.members()));
+
+  const bool cuda = device == DeviceKind::cuda;
+  if (cuda && group.assignment().one_host) setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);
+  RankResources resources{.device = cuda ? take_gpu(group) : make_cpu_device()};
+  resources.world = size == 1 ? make_solo_communicator(*resources.device)
+                    : cuda    ? connect_gpu(group, *resources.device)
+                              : connect_cpu(group, *resources.device);
+  return resources;
+}
+
+std::string describe_layout(const MeshShape& shape, const std::vector<Member>& members) {
+  std::string text = fmt::format("weft: mesh {}, a process for each rank:", to_string(shape));
+  std::vector<int> ranks;
+  for (int rank = 0; const Member& member : members) {
+    ranks.push_back(rank++);
+    const bool last = rank == std::ssize(members);
+    if (!last && members[rank].shares_host_with(member)) continue;
+    text += fmt::format(" {} on {} ({}){}", name_ranks(std::exchange(ranks, {})), member.host, member.address,
+                        last ? ".\n" : ";");
+  }
+  if (tp_crosses_hosts(shape, members)) {
+    text +=
+        "weft: warning: tp crosses hosts, so every layer waits for the network. Make tp the last axis, with a size "
+        "that divides the ranks on each host.\n";
+  }
+  return text;
+}
+
+}  // namespace weft::process

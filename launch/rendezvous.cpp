@@ -1,0 +1,183 @@
+#include "weft/launch/rendezvous.h"
+
+#include <sys/random.h>
+
+#include <map>
+#include <numeric>
+#include <sstream>
+
+// A rank writes a new random name under "hello/<rank>". Rank 0 answers every name that it finds there, stale or not,
+// with this attempt's prefix. Only a living rank reads the answer to its own name, and then enrols under the prefix.
+
+namespace weft::process {
+namespace {
+
+/// Begins a roster that is rank 0's error instead.
+constexpr char kGaveUp = '!';
+
+class Rendezvous {
+ public:
+  Rendezvous(Store& store, const Assignment& assignment, const Member& self, Seconds timeout)
+      : store_(store), assignment_(assignment), self_(self), timeout_(timeout), deadline_(deadline_after(timeout)) {}
+
+  Roster run() {
+    const std::string roster = assignment_.rank == 0 ? gather() : join();
+    if (roster.starts_with(kGaveUp)) fail("{}", roster.substr(1));
+    return {.prefix = prefix_, .members = parse(roster), .rank = assignment_.rank, .seat = seat_};
+  }
+
+ private:
+  /// Calls `greet` once the store is up, and again if it goes away, as that of this program's last job soon will.
+  template <class Greet>
+  void reach_store(const Greet& greet) {
+    std::string trouble;
+    const bool reached = retry_until(deadline_, [&] {
+      try {
+        take_seat();
+        greet();
+        return true;
+      } catch (const StoreUnreachable& error) {
+        trouble = error.what();
+        return false;
+      }
+    });
+    check(reached, "rank 0 never arrived: for {:g} s, rank {} {}. Check the master address and port, and any firewall.",
+          timeout_.count(), assignment_.rank, trouble);
+  }
+
+  void take_seat() {
+    store_.get("hello", deadline_);  // Shows whose store it is.
+    if (!store_.fresh()) return;
+    scope_ = fmt::format("{}/", assignment_.attempt);
+    seat_ = fmt::format("{}seat/{}", scope_, assignment_.rank);
+    const std::string claimant = fmt::format("process {} on {} ({})", getpid(), self_.host, self_.address);
+    const std::string holder = store_.claim(seat_, claimant, deadline_);
+    check(holder == claimant,
+          "rank {} of this job is taken, by {}. Give each host its own node rank, and each job its own port or id.",
+          assignment_.rank, holder);
+  }
+
+  std::string gather() {
+    reach_store([] {});
+    prefix_ = unique_name() + "/";
+    enrol();
+    std::vector<int> missing = all_ranks();
+    std::map<int, std::string> enrolled, answered;
+    const auto has_enrolled = [&](int rank) {
+      if (const auto member = store_.get(member_key(rank), deadline_)) return enrolled.emplace(rank, *member).second;
+      const auto name = store_.get(hello_key(rank), deadline_);
+      if (name && std::exchange(answered[rank], *name) != *name) store_.set(answer_key(*name), prefix_, deadline_);
+      return false;
+    };
+    const bool complete = retry_until(deadline_, [&] {
+      std::erase_if(missing, has_enrolled);
+      return missing.empty();
+    });
+
+    std::string roster;
+    for (const auto& [rank, member] : enrolled) roster += member;
+    if (!complete) roster = never_arrived(missing);
+    store_.set(prefix_ + "roster", roster, deadline_);
+    // The others need a moment to read why, and the store may end with this process.
+    if (!complete) std::this_thread::sleep_for(Seconds(0.2));
+    return roster;
+  }
+
+  std::string join() {
+    reach_store([&] {
+      const std::string name = unique_name();
+      store_.set(hello_key(assignment_.rank), name, deadline_);
+      prefix_ = store_.await(answer_key(name), deadline_).value_or("");
+    });
+    if (prefix_.empty()) return never_arrived({0});
+    enrol();
+    if (auto roster = store_.await(prefix_ + "roster", deadline_)) return *std::move(roster);
+    std::vector<int> missing = all_ranks();
+    std::erase_if(missing, [&](int rank) { return store_.get(member_key(rank)).has_value(); });
+    return never_arrived(missing.empty() ? std::vector{0} : missing);
+  }
+
+  void enrol() {
+    store_.set(member_key(assignment_.rank),
+               fmt::format("{}\n{}\n{}\n{}\n", self_.host, self_.address, self_.cores, self_.settings), deadline_);
+  }
+
+  static std::vector<Member> parse(const std::string& roster) {
+    std::vector<Member> members;
+    std::istringstream lines(roster);
+    for (Member m; getline(lines, m.host) && getline(lines, m.address) && getline(lines, m.cores) &&
+                   getline(lines, m.settings);) {
+      members.push_back(m);
+    }
+    return members;
+  }
+
+  std::string never_arrived(const std::vector<int>& ranks) const {
+    const bool hidden = !assignment_.one_host && assignment_.rendezvous_folder.empty() &&
+                        assignment_.store_address().is_on_this_host_only();
+    return fmt::format(
+        "{}{} of {} never arrived in {:g} s. {}", kGaveUp, name_ranks(ranks), assignment_.world_size, timeout_.count(),
+        hidden ? fmt::format("Here the master address \"{}\" is loopback, which other hosts can't reach.",
+                             assignment_.master_host)
+               : "Check that every process was started, or raise the timeout.");
+  }
+
+  std::vector<int> all_ranks() const {
+    std::vector<int> ranks(assignment_.world_size);
+    std::iota(ranks.begin(), ranks.end(), 0);
+    return ranks;
+  }
+
+  std::string hello_key(int rank) const { return fmt::format("{}hello/{}", scope_, rank); }
+  std::string member_key(int rank) const { return fmt::format("{}member/{}", prefix_, rank); }
+  static std::string answer_key(const std::string& name) { return "answer/" + name; }
+
+  Store& store_;
+  const Assignment& assignment_;
+  const Member& self_;
+  const Seconds timeout_;
+  const Deadline deadline_;
+  std::string scope_, seat_, prefix_;
+};
+
+/// The mesh's last axis joins consecutive ranks, so those should share a host.
+void group_by_host(Roster& roster) {
+  std::map<std::pair<std::string, std::string>, int> first_rank_on_host;
+  std::vector<std::pair<int, int>> order;
+  for (int rank = 0; const Member& member : roster.members) {
+    order.emplace_back(first_rank_on_host.try_emplace({member.host, member.address}, rank).first->second, rank);
+    ++rank;
+  }
+  std::ranges::sort(order);
+  const Roster dealt = roster;
+  for (int rank = 0; rank < std::ssize(order); ++rank) {
+    roster.members[rank] = dealt.members[order[rank].second];
+    if (order[rank].second == dealt.rank) roster.rank = rank;
+  }
+}
+
+}  // namespace
+
+Roster rendezvous(Store& store, const Assignment& assignment, const Member& self, Seconds timeout) {
+  Roster roster = Rendezvous(store, assignment, self, timeout).run();
+  group_by_host(roster);
+  return roster;
+}
+
+std::string name_ranks(const std::vector<int>& ranks) {
+  std::string text = ranks.size() == 1 ? "rank" : "ranks";
+  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    text += fmt::format("{} {}", first == 0 ? "" : ",", ranks[first]);
+    if (last > first) text += fmt::format("-{}", ranks[last]);
+  }
+  return text;
+}
+
+std::string unique_name() {
+  uint64_t bits = 0;
+  check(getrandom(&bits, sizeof bits, 0) == sizeof bits, "the system gave no random numbers.");
+  return fmt::format("{:016x}", bits);
+}
+
+}  // namespace weft::process

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "weft/launch/environment.h"
+#include "weft/launch/store/store.h"
+
+namespace weft::process {
+
+/// Each field is one line of text.
+struct Member {
+  std::string host;      ///< Its host's name.
+  std::string address;   ///< Where other ranks can reach it.
+  std::string cores;     ///< Equal for processes that may run on the same cores.
+  std::string settings;  ///< What all members must agree on before they can connect.
+
+  bool shares_host_with(const Member& other) const { return host == other.host && address == other.address; }
+};
+
+/// All the processes of one attempt at a job.
+struct Roster {
+  /// A prefix for keys that no other attempt has used.
+  std::string prefix;
+  /// By rank. Each host's ranks are consecutive, even where the launcher dealt them out in turn.
+  std::vector<Member> members;
+  int rank = 0;
+  /// A key that keeps other processes from taking this one's rank, until it is erased.
+  std::string seat;
+};
+
+/// Waits for all ranks. It trusts nothing in the store, which may hold an earlier attempt's keys.
+/// Throws, naming the ranks that never arrived, when `timeout` has passed.
+Roster rendezvous(Store& store, const Assignment& assignment, const Member& self, Seconds timeout);
+
+/// "rank 3", or "ranks 0-2, 5", given ascending numbers.
+std::string name_ranks(const std::vector<int>& ranks);
+
+/// Letters and digits that no other call, in any process, returns.
+std::string unique_name();
+
+}  // namespace weft::process
