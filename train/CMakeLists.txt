@@ -7,7 +7,8 @@ weft_library(train
           checkpoint/checkpoint.cpp checkpoint/checkpointer.cpp checkpoint/manifest.cpp checkpoint/run_folder.cpp
           checkpoint/snapshot.cpp checkpoint/state.cpp
           data/permutation.cpp data/token_file.cpp data/token_formats.cpp data/token_loader.cpp data/token_stream.cpp
-          io/checksum.cpp io/convert.cpp io/file.cpp io/json.cpp io/region.cpp io/safetensors.cpp io/tensor_store.cpp
+          io/checksum.cpp io/claim.cpp io/convert.cpp io/file.cpp io/json.cpp io/region.cpp io/safetensors.cpp
+          io/tensor_store.cpp
   PUBLIC weft_tp
   PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> ${XXHASH_LIBRARY})
 target_include_directories(weft_train PRIVATE ${XXHASH_INCLUDE_DIR})

@@ -146,6 +146,13 @@ bool is_plain_name(std::string_view name) {
   return !name.empty() && name != "." && name != ".." && name.find_first_of("/\0", 0, 2) == std::string_view::npos;
 }
 
+std::string resolved_path(const std::string& path) {
+  std::error_code error;
+  const std::filesystem::path resolved = std::filesystem::weakly_canonical(std::filesystem::absolute(path), error);
+  check(!error, "cannot reach {}: {}.", path, error.message());
+  return resolved.has_filename() ? resolved : resolved.parent_path();
+}
+
 std::vector<std::string> list_folder(const std::string& path) {
   std::error_code error;
   std::vector<std::string> names;
