@@ -220,6 +220,22 @@ class CaseList {
     });
   }
 
+  /// On the columns of q and k, and of q, k and v, in their joint projection.
+  void add_projection_passes() const {
+    constexpr int64_t kHeadDim = 64, kSeq = 1024;
+    const int64_t rows = sizes_.tokens, keys = ceil_div(sizes_.hidden, 2 * kHeadDim) * kHeadDim;
+    add("rope", [=](Operands& make) {
+      View x = make.matrix(rows, 4 * keys);
+      x.cols = 3 * keys;
+      const View table = make.matrix(kSeq, kHeadDim, DType::f32);
+      return moving({x, x}, [=](Kernels& kernels) { kernels.rope({.x = x, .table = table, .out = x}, {}); });
+    });
+    add("bias_gradient", [=](Operands& make) {
+      const View grad = make.matrix(rows, 4 * keys), out = make.positive(1, 4 * keys);
+      return moving({grad}, [=](Kernels& kernels) { kernels.sum({.in = grad, .out = out}, {}); });
+    });
+  }
+
   void add_vocabulary() const {
     const Sizes sizes = sizes_;
     const VocabularyShard shard{0, sizes.vocabulary};
@@ -229,28 +245,36 @@ class CaseList {
       return moving({out, out},
                     [=](Kernels& kernels) { kernels.embedding({.ids = ids, .table = table, .out = out}, shard); });
     });
-    add("embedding_backward", [=](Operands& make) {
-      const View ids = make.ids(sizes.tokens, shard.size), table = make.positive(shard.size, sizes.hidden);
-      const View grad = make.matrix(sizes.tokens, sizes.hidden);
-      return moving({grad, table}, [=](Kernels& kernels) {
-        kernels.embedding_backward({.grad_out = grad, .ids = ids, .grad_table = table}, shard);
+    for (const bool repeated : {false, true}) {
+      add(repeated ? "embedding_backward_of_4_ids" : "embedding_backward", [=](Operands& make) {
+        const View ids = make.ids(sizes.tokens, repeated ? 4 : shard.size),
+                   grad = make.matrix(sizes.tokens, sizes.hidden);
+        const View table = make.positive(repeated ? 4 : shard.size, sizes.hidden);
+        return moving({grad, table}, [=](Kernels& kernels) {
+          kernels.embedding_backward({.grad_out = grad, .ids = ids, .grad_table = table}, shard);
+        });
       });
-    });
-    add("cross_entropy", [=](Operands& make) {
-      const int64_t rows = ceil_div<int64_t>(sizes.tokens, 4);
-      const View logits = make.matrix(rows, shard.size), targets = make.ids(rows, shard.size);
-      const View statistics = make.positive(rows, 3), losses = make.positive(rows, 1), scale = make.positive(1, 1);
-      return moving({logits, logits, logits}, [=](Kernels& kernels) {
-        kernels.logit_statistics({.logits = logits, .targets = targets, .statistics = statistics}, shard);
-        kernels.cross_entropy({.logits = logits,
-                               .targets = targets,
-                               .statistics = statistics,
-                               .grad_loss = scale,
-                               .losses = losses,
-                               .grad_logits = logits},
-                              shard);
+    }
+    // A sharded vocabulary takes two kernels, and so reads the logits twice.
+    for (const bool sharded : {false, true}) {
+      add(sharded ? "cross_entropy_of_a_shard" : "cross_entropy", [=](Operands& make) {
+        const int64_t rows = ceil_div<int64_t>(sizes.tokens, 4);
+        const View logits = make.matrix(rows, shard.size), targets = make.ids(rows, shard.size);
+        const View losses = make.positive(rows, 1), scale = make.positive(1, 1);
+        const View statistics = sharded ? make.positive(rows, 3) : View{};
+        return moving({logits, logits, sharded ? logits : View{}}, [=](Kernels& kernels) {
+          if (sharded)
+            kernels.logit_statistics({.logits = logits, .targets = targets, .statistics = statistics}, shard);
+          kernels.cross_entropy({.logits = logits,
+                                 .targets = targets,
+                                 .statistics = statistics,
+                                 .grad_loss = scale,
+                                 .losses = losses,
+                                 .grad_logits = logits},
+                                shard);
+        });
       });
-    });
+    }
   }
 
  private:
@@ -301,6 +325,7 @@ std::vector<Case> list_cases(const DeviceMesh& mesh, Sizes sizes) {
     if (sizes.tokens >= 2048) list.add_attention(2048, 64);
     list.add_maps();
     list.add_norms();
+    list.add_projection_passes();
     list.add_vocabulary();
     list.add_optimizer();
   }

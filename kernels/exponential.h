@@ -9,11 +9,13 @@ namespace weft::formulas {
 inline constexpr float kLog2E = 1.44269504F;
 inline constexpr float kLn2 = 0.693147181F;
 
-/// 2^x within 2e-7, relatively. On the host it is plain arithmetic, which vectorises where a call of libm would not;
-/// it is zero below -126.5 and infinite above 127.5.
+/// 2^x within 2e-7, relatively, from -126 to 127.5; beyond those it may be zero or infinite. On the host it is plain
+/// arithmetic, which vectorises where a call of libm would not.
 WEFT_HOST_DEVICE inline float power_of_two(float x) {
 #ifdef __CUDA_ARCH__
-  return exp2f(x);
+  // exp2f is this instruction and three more, which only serve results below 2^-126.
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 #else
   x = -127.0F > x ? -127.0F : x;
   x = 128.0F < x ? 128.0F : x;
@@ -37,6 +39,15 @@ WEFT_HOST_DEVICE inline float reciprocal(float x) {
   return __fdividef(1.0F, x);
 #else
   return 1.0F / x;
+#endif
+}
+
+/// 1 / sqrt(x). On a GPU it is within two units in the last place, and doesn't branch.
+WEFT_HOST_DEVICE inline float reciprocal_root(float x) {
+#ifdef __CUDA_ARCH__
+  return rsqrtf(x);
+#else
+  return 1.0F / sqrtf(x);
 #endif
 }
 

@@ -84,13 +84,6 @@ struct IsCounted {
   WEFT_HOST_DEVICE Values<1> operator()(float target) const { return {target >= 0 ? 1.0F : 0.0F}; }
 };
 
-/// The first input, or zero where the second equals `key`.
-struct DropWhere {
-  static constexpr int kInputs = 2;
-  float key = 0;
-  WEFT_HOST_DEVICE Values<1> operator()(float x, float id) const { return {id == key ? 0.0F : x}; }
-};
-
 struct SwiGlu {
   static constexpr int kInputs = 2;
   WEFT_HOST_DEVICE Values<1> operator()(float gate, float up) const { return {gate * sigmoid(gate) * up}; }

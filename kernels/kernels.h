@@ -12,14 +12,13 @@
 
 namespace weft {
 
-using Formula =
-    std::variant<formulas::Fill, formulas::Identity, formulas::KeepIf, formulas::Affine, formulas::Add,
-                 formulas::Multiply, formulas::IsCounted, formulas::DropWhere, formulas::SwiGlu,
-                 formulas::SwiGluBackward, formulas::ClipGradients, formulas::AdamWCorrections, formulas::AdamWUpdate,
-                 formulas::SgdUpdate, formulas::Divide, formulas::DivideBackward, formulas::CountUp, formulas::Relu,
-                 formulas::ReluBackward, formulas::Gelu<formulas::NormalCdf>,
-                 formulas::GeluBackward<formulas::NormalCdf>, formulas::Gelu<formulas::TanhCdf>,
-                 formulas::GeluBackward<formulas::TanhCdf>, formulas::Softmax, formulas::SoftmaxBackward>;
+using Formula = std::variant<formulas::Fill, formulas::Identity, formulas::KeepIf, formulas::Affine, formulas::Add,
+                             formulas::Multiply, formulas::IsCounted, formulas::SwiGlu, formulas::SwiGluBackward,
+                             formulas::ClipGradients, formulas::AdamWCorrections, formulas::AdamWUpdate,
+                             formulas::SgdUpdate, formulas::Divide, formulas::DivideBackward, formulas::CountUp,
+                             formulas::Relu, formulas::ReluBackward, formulas::Gelu<formulas::NormalCdf>,
+                             formulas::GeluBackward<formulas::NormalCdf>, formulas::Gelu<formulas::TanhCdf>,
+                             formulas::GeluBackward<formulas::TanhCdf>, formulas::Softmax, formulas::SoftmaxBackward>;
 
 struct GemmOptions {
   bool transpose_a = false;
@@ -58,7 +57,8 @@ struct AttentionOptions {
 /// CPU; on CUDA, where a kernel can't throw, its results are NaN.
 struct VocabularyShard {
   int64_t first = 0;
-  int64_t size = 0;  ///< Of the whole vocabulary.
+  int64_t size = 0;         ///< Of the whole vocabulary.
+  int64_t padding_id = -1;  ///< Tokens with this id add nothing to an embedding's gradient.
 };
 
 /// Element (r, c) is a function of seed, stream and (first_row + r) * total_cols + first_col + c alone.
@@ -151,7 +151,8 @@ class Kernels {
   virtual void logit_statistics(const LogitStatisticsOperands<>& args, VocabularyShard shard) = 0;
   /// From every shard's statistics ([shards * rows, 3], shard by shard), writes `losses` (f32 [rows, 1]) and, if it is
   /// present, grad_logits = grad_loss * (softmax - one hot), which may be the same view as `logits`. `grad_loss` is
-  /// one f32. Both results are zero for an ignored target.
+  /// one f32. Both results are zero for an ignored target. If `statistics` is absent, `logits` must be the whole
+  /// vocabulary, and the kernel finds the statistics itself while it has each row at hand.
   virtual void cross_entropy(const CrossEntropyOperands<>& args, VocabularyShard shard) = 0;
 
   /// Fills the f32 `out` from a normal distribution.

@@ -6,8 +6,8 @@
 
 namespace weft::formulas {
 
-WEFT_HOST_DEVICE inline float inverse_rms(float sum_of_squares, int64_t count, float epsilon) {
-  return 1.0F / sqrtf(sum_of_squares / static_cast<float>(count) + epsilon);
+WEFT_HOST_DEVICE inline float inverse_rms(float mean_square, float epsilon) {
+  return reciprocal_root(mean_square + epsilon);
 }
 
 WEFT_HOST_DEVICE inline float rms_norm(float x, float weight, float inverse_rms) { return x * inverse_rms * weight; }
@@ -73,7 +73,7 @@ struct LogitSummary {
   float target_logit;
 
   WEFT_HOST_DEVICE float loss() const { return logf(sum) + (largest - target_logit); }
-  WEFT_HOST_DEVICE float probability(float logit) const { return exponential(logit - largest) * (1.0F / sum); }
+  WEFT_HOST_DEVICE float probability(float logit) const { return exponential(logit - largest) * reciprocal(sum); }
 };
 
 /// The summary of two parts of a row. A part with no logits is {-inf, 0, 0}.

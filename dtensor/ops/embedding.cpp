@@ -11,18 +11,13 @@ DTensor embedding(const DTensor& ids, const DTensor& table, int64_t padding_id) 
   check(ids.dtype() == DType::i32, "embedding: ids must be i32, not {}.", name_of(ids.dtype()));
   OpCall op("embedding", {.factors = "..., v d -> ... d", .weights = {1}}, {ids, table});
   const Tensor column = contiguous(op.mesh(), op.input(0)).reshape({op.input(0).size(), 1});
-  const VocabularyShard shard{op.input_range(1, 0).begin, table.shape()[0]};
+  const VocabularyShard shard{op.input_range(1, 0).begin, table.shape()[0], padding_id};
   emit_kernel(op.mesh(), "embedding", &Kernels::embedding,
               {column, op.input(1), write_to(op.output(0, op.common_type({1})))}, shard);
 
   const bool f32_gradient = table.requires_grad() && table.edge().gradient().dtype() == DType::f32;
   return op.finish([=](OpBackward& back) {
-    Tensor grad = back.grad();
-    if (padding_id >= 0) {
-      grad = Tensor::empty(grad.device(), grad.shape(), grad.dtype());
-      emit_map(back.mesh(), "drop_padding", formulas::DropWhere{static_cast<float>(padding_id)},
-               {back.grad(), column, write_to(grad)});
-    }
+    const Tensor& grad = back.grad();
     const Operand out = f32_gradient ? back.into(1) : write_to(back.scratch(1, DType::f32));
     emit_kernel(back.mesh(), "embedding.backward", &Kernels::embedding_backward, {grad, column, out}, shard);
     if (!f32_gradient) back.pass(1, out.tensor);

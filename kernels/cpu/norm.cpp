@@ -66,7 +66,7 @@ void CpuKernels::layer_norm(const NormOperands<>& args, NormOptions options) {
       values = centre(values, width, mean, buffers.x);
     }
     const float squares = sum_of(width, [&](int64_t i) { return values[i] * values[i]; });
-    const float scale = formulas::inverse_rms(squares, width, options.epsilon);
+    const float scale = formulas::inverse_rms(squares / static_cast<float>(width), options.epsilon);
     args.inverse_rms.row<float>(row)[run] = scale;
     float* const result = destination(args.out, row, cols, buffers.result);
     for_lanes(width, [&](int64_t i) { result[i] = formulas::rms_norm(values[i], w[i], scale); });

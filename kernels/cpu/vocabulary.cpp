@@ -38,6 +38,18 @@ formulas::LogitSummary summarize_run(const float* logits, int64_t count, int64_t
           holds({0, count}, target) ? logits[target] : 0.0F};
 }
 
+formulas::LogitSummary summarize_row(const View& logits, int64_t row, int64_t target) {
+  formulas::LogitSummary summary{-INFINITY, 0, 0};
+  vectorized([&] {
+    constexpr int64_t kLongRun = 8 * kRun;  // Spreads the cost of the reductions across lanes.
+    alignas(kCacheLine) float buffer[kLongRun];
+    for_pieces({0, logits.cols}, kLongRun, [&](Range cols) {
+      summary = merge(summary, summarize_run(load(logits, row, cols, buffer), cols.size(), target - cols.begin));
+    });
+  });
+  return summary;
+}
+
 }  // namespace
 
 void CpuKernels::embedding(const EmbeddingOperands<>& args, VocabularyShard shard) {
@@ -57,8 +69,9 @@ void CpuKernels::embedding_backward(const EmbeddingBackwardOperands<>& args, Voc
   workers_.split(args.grad_table.rows, args.grad_table.cols, [&](Range owned) {
     if (!args.grad_table.accumulate) set_to_zero(rows_of(args.grad_table, owned));
     for (int64_t row = 0; row < args.ids.rows; ++row) {
-      const int64_t local = id_at(args.ids, row) - shard.first;
-      if (holds(owned, local)) store_row(args.grad_out, row, accumulating(args.grad_table), local);
+      const int64_t id = id_at(args.ids, row), local = id - shard.first;
+      if (holds(owned, local) && id != shard.padding_id)
+        store_row(args.grad_out, row, accumulating(args.grad_table), local);
     }
   });
 }
@@ -66,20 +79,11 @@ void CpuKernels::embedding_backward(const EmbeddingBackwardOperands<>& args, Voc
 void CpuKernels::logit_statistics(const LogitStatisticsOperands<>& args, VocabularyShard shard) {
   check_targets(args.targets, shard);
   workers_.split(args.targets.rows, args.logits.cols, [&](Range rows) {
-    vectorized([&] {
-      constexpr int64_t kLongRun = 8 * kRun;  // Spreads the cost of the reductions across lanes.
-      alignas(kCacheLine) float buffer[kLongRun];
-      for (int64_t row = rows.begin; row < rows.end; ++row) {
-        const int64_t target = id_at(args.targets, row) - shard.first;
-        formulas::LogitSummary summary{-INFINITY, 0, 0};
-        for_pieces({0, args.logits.cols}, kLongRun, [&](Range cols) {
-          summary =
-              merge(summary, summarize_run(load(args.logits, row, cols, buffer), cols.size(), target - cols.begin));
-        });
-        std::ranges::copy(std::array{summary.largest, summary.sum, summary.target_logit},
-                          args.statistics.row<float>(row));
-      }
-    });
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const formulas::LogitSummary summary = summarize_row(args.logits, row, id_at(args.targets, row) - shard.first);
+      std::ranges::copy(std::array{summary.largest, summary.sum, summary.target_logit},
+                        args.statistics.row<float>(row));
+    }
   });
 }
 
@@ -99,14 +103,19 @@ void CpuKernels::cross_entropy(const CrossEntropyOperands<>& args, VocabularySha
       store(args.grad_logits, row, cols, to);
     });
   };
-  workers_.split(args.targets.rows, args.grad_logits.cols + 1, [&](Range rows) {
+  workers_.split(args.targets.rows, args.statistics ? args.grad_logits.cols + 1 : args.logits.cols, [&](Range rows) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const bool counted = id_at(args.targets, row) >= 0;
-      const formulas::LogitSummary summary = formulas::summarize(args.statistics, row, args.targets.rows);
-      *args.losses.row<float>(row) = counted ? summary.loss() : 0.0F;
-      if (!args.grad_logits) continue;
-      counted ? vectorized([&] { write_gradient(row, summary); })
-              : set_to_zero(rows_of(args.grad_logits, {row, row + 1}));
+      const int64_t target = id_at(args.targets, row);
+      if (target < 0) {
+        *args.losses.row<float>(row) = 0;
+        if (args.grad_logits) set_to_zero(rows_of(args.grad_logits, {row, row + 1}));
+        continue;
+      }
+      const formulas::LogitSummary summary = args.statistics
+                                                 ? formulas::summarize(args.statistics, row, args.targets.rows)
+                                                 : summarize_row(args.logits, row, target - shard.first);
+      *args.losses.row<float>(row) = summary.loss();
+      if (args.grad_logits) vectorized([&] { write_gradient(row, summary); });
     }
   });
 }

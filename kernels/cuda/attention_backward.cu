@@ -13,10 +13,7 @@ __global__ void __launch_bounds__(kBlockThreads) attention_delta_kernel(Attentio
   const View out = heads.of(a.out, team_index());
   const View grad_out = heads.of(a.grad_out, team_index());
   float total = 0;
-  for_my_packs(out.cols, [&](int64_t col) {
-    const auto in = load_each(0, col, out, grad_out);
-    total += sum_of(in.pack[0] * in.pack[1]);
-  });
+  for_my_packs(out.cols, [&](int64_t col) { total += sum_of(load(out, 0, col) * load(grad_out, 0, col)); });
   total = reduce_team(total, Plus{});
 
   const int64_t token = team_index() / heads.per_row;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include "weft/kernels/cuda/ptx.cuh"
@@ -24,10 +25,21 @@ void launch(cudaStream_t stream, void (*kernel)(Parameters...), const Grid& grid
   constexpr size_t kSharedBytesByDefault = 48 << 10;
   if (grid.blocks == 0) return;
   if (grid.shared_bytes > kSharedBytesByDefault) {
-    check_launch(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
+    // Ranks that share a GPU share this limit, so none may lower it to its own need.
+    const int limit = std::max<int>(grid.shared_bytes, attribute_of_gpu(cudaDevAttrMaxSharedMemoryPerBlockOptin));
+    check_launch(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit));
   }
   const cudaLaunchConfig_t config{grid_size(grid.blocks), grid.threads, grid.shared_bytes, stream};
   check_launch(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+/// How many of the grid's blocks the GPU can run at once.
+template <class... Parameters>
+int64_t resident_blocks(void (*kernel)(Parameters...), const Grid& grid) {
+  int blocks = 0;
+  check_launch(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, grid.threads.x * grid.threads.y,
+                                                             grid.shared_bytes));
+  return int64_t{blocks} * attribute_of_gpu(cudaDevAttrMultiProcessorCount);
 }
 
 template <class T>

@@ -143,30 +143,6 @@ struct Packs {
   __device__ float operator()(int which, int i) const { return pack[which].value[i]; }
 };
 
-/// The packs at the same place in several views. All the loads are under way before the first is used.
-template <class... Views>
-__device__ Packs<sizeof...(Views)> load_each(int64_t row, int64_t col, const Views&... views) {
-  const PackBits bits[] = {fetch(views, row, col)...};
-  const DType dtypes[] = {views.dtype...};
-  Packs<sizeof...(Views)> packs;
-#pragma unroll
-  for (size_t i = 0; i < sizeof...(Views); ++i) packs.pack[i] = decode(bits[i], dtypes[i]);
-  return packs;
-}
-
-/// The sum of term(pack) over the rows of `run`, which is at most a pack wide, in order.
-template <class Term>
-__device__ Pack sum_of_rows(const View& run, Term term) {
-  Pack total{};
-  const auto row = [&](int index) { return part_of(run, index, 0, 1, kPack); };
-  for (int first = 0; first < run.rows; first += 4) {
-    const auto rows = load_each(0, 0, row(first), row(first + 1), row(first + 2), row(first + 3));
-#pragma unroll
-    for (const Pack& pack : rows.pack) total = total + term(pack);
-  }
-  return total;
-}
-
 /// Honours View::accumulate.
 __device__ inline void store(const View& view, int64_t row, int64_t col, const Pack& pack) {
   put(view, row, col, encode(view.accumulate ? pack + load(view, row, col) : pack, view.dtype));
@@ -178,7 +154,13 @@ __device__ inline float load_one(const View& view, int64_t row, int64_t col) {
 
 /// Like `store`, does nothing outside the view.
 __device__ inline void store_one(const View& view, int64_t row, int64_t col, float value) {
-  store(part_of(view, row, col, 1, 1), 0, 0, {{value}});
+  if (row >= view.rows || col >= view.cols) return;
+  if (view.accumulate) value += load_one(view, row, col);
+  if (view.dtype == DType::bf16) {
+    view.row<uint16_t>(row)[col] = static_cast<uint16_t>(ptx::pack_bfloat16(value, 0));
+  } else {
+    view.row<float>(row)[col] = value;
+  }
 }
 
 }  // namespace weft::cuda

@@ -30,4 +30,17 @@ unsigned grid_size(int64_t blocks) {
 
 void check_launch(cudaError_t status) { check_cuda(status, "launching a kernel"); }
 
+int small_count(int64_t count, const char* what) {
+  constexpr int kMost = 1 << 30;
+  check(count <= kMost, "on CUDA a kernel takes at most {} {}, not {}; use smaller tensors.", kMost, what, count);
+  return static_cast<int>(count);
+}
+
+int attribute_of_gpu(cudaDeviceAttr attribute) {
+  int gpu = 0, value = 0;
+  check_launch(cudaGetDevice(&gpu));
+  check_launch(cudaDeviceGetAttribute(&value, attribute, gpu));
+  return value;
+}
+
 }  // namespace weft::cuda

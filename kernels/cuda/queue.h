@@ -59,4 +59,10 @@ class Queue {
 unsigned grid_size(int64_t blocks);
 void check_launch(cudaError_t status);
 
+/// `count`, for a kernel that indexes `what` in 32 bits. Throws an Error past 2^30, so that sums of indices fit too.
+int small_count(int64_t count, const char* what);
+
+/// Of the current GPU.
+int attribute_of_gpu(cudaDeviceAttr attribute);
+
 }  // namespace weft::cuda

@@ -115,7 +115,7 @@ TEST_P(CudaKernel, SumsTheEmbeddingGradientOverSeveralLaunches) {
 
 TEST_P(CudaKernel, NormalisesMoreRowsThanItHasTeams) {
   with_bf16(launch_options(), [](Rig& rig) {
-    const int64_t rows = 515, cols = 2064;
+    const int64_t rows = 1603, cols = 1032;
     const Array x = rig.input(rows, cols), weight = rig.input(1, cols), grad_out = rig.input(rows, cols);
     const reference::Norm expected = reference::rms_norm(x.initial(), weight.initial(), grad_out.initial(), 1e-5);
     const Array inverse = rig.array(expected.inverse_rms, DType::f32);
@@ -128,6 +128,15 @@ TEST_P(CudaKernel, NormalisesMoreRowsThanItHasTeams) {
                               .grad_weight = grad_weight});
     EXPECT_TRUE(is_near(grad_x, expected.grad_x));
     EXPECT_TRUE(is_near(grad_weight, expected.grad_weight));
+  });
+}
+
+TEST_P(CudaKernel, RefusesToNormaliseMoreRowsThanItCanCount) {
+  with_bf16(launch_options(), [](Rig& rig) {
+    const Array weight = rig.input(1, 8);
+    const View x{weight.view().data, int64_t{1} << 31, 8, 0, DType::bf16};
+    EXPECT_TRUE(fails_with({"1073741824 rows", "2147483648"},
+                           [&] { rig->layer_norm({.x = x, .weight = weight, .out = x}, {}); }));
   });
 }
 

@@ -177,7 +177,8 @@ TEST(Exponential, IsAccurateOverItsRangeAndRightAtItsEnds) {
 
 TEST_P(SumKernel, SumsRowsColumnsOrEverything) {
   for_each_rig(launch_options(), [](Rig& rig) {
-    for (const auto [rows, cols] : {std::array{0, 5}, {3, 0}, {1, 1}, {7, 1}, {1, 9}, {70, 37}, {45, 1100}}) {
+    for (const auto [rows, cols] :
+         {std::array{0, 5}, {3, 0}, {1, 1}, {7, 1}, {1, 9}, {70, 37}, {45, 1100}, {2, 2056}, {1030, 72}}) {
       const Array in = rig.array(rig.random(rows, cols) + Matrix(1, 1, 0.5), rig.dtype);
       for (const auto [out_rows, out_cols] : {std::array{1, cols}, {rows, 1}, {1, 1}}) {
         for (const SumOptions options : {SumOptions{false}, {true}}) {

@@ -96,7 +96,8 @@ Matrix centred(Matrix x, int64_t width) {
 
 TEST_P(LayerNormKernel, CentresRowsOrHeadsForwardAndBackward) {
   for_each_rig(launch_options(), [](Rig& rig) {
-    for (const auto [rows, runs, width] : {std::array{0, 1, 8}, {3, 0, 8}, {5, 1, 37}, {4, 5, 6}, {9, 1, 1032}}) {
+    for (const auto [rows, runs, width] :
+         {std::array{0, 1, 8}, {3, 0, 8}, {5, 1, 37}, {4, 5, 6}, {9, 1, 1032}, {3, 3, 64}, {9, 1, 768}, {2, 1, 4099}}) {
       const int64_t cols = runs * width;
       const Array x = rig.input(rows, cols), grad = rig.input(rows, cols), weight = rig.input(1, width),
                   bias = rig.input(1, width);

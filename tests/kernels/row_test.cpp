@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 
 #include "tests/kernels/rig.h"
@@ -11,9 +12,11 @@ WEFT_DEVICE_SUITE(RopeKernel);
 WEFT_DEVICE_SUITE(EmbeddingKernel);
 WEFT_DEVICE_SUITE(LossKernel);
 
-/// Rows, runs in a row, and a run's width.
-constexpr std::array<int64_t, 3> kNormShapes[] = {{0, 1, 8},  {3, 0, 8}, {2, 1, 1},    {5, 1, 37},
-                                                  {9, 3, 16}, {4, 5, 6}, {33, 1, 1032}};
+/// Rows, runs in a row, and a run's width. The last are too wide for a GPU's registers in f32, and then in bf16.
+constexpr std::array<int64_t, 3> kNormShapes[] = {
+    {0, 1, 8},     {3, 0, 8},    {2, 1, 1},    {5, 1, 37},    {9, 3, 16},   {4, 5, 6},
+    {33, 1, 1032}, {7, 5, 64},   {3, 9, 128},  {9, 1, 576},   {9, 1, 896},  {5, 1, 2048},
+    {3, 1, 3072},  {3, 1, 4096}, {2, 1, 8192}, {1, 1, 16384}, {4, 1, 16392}};
 constexpr float kEpsilon = 0.01F;
 
 TEST_P(NormKernel, NormalisesRowsOrHeads) {
@@ -48,6 +51,32 @@ TEST_P(NormKernel, AddsTheResidualAndNormalisesTheRoundedTotal) {
   });
 }
 
+TEST_P(NormKernel, AddsABiasWithoutCentring) {
+  for_each_rig(launch_options(), [](Rig& rig) {
+    const Array x = rig.input(3, 64), weight = rig.input(1, 64), bias = rig.input(1, 64), out = rig.output(3, 64);
+    rig->layer_norm({.x = x, .weight = weight, .bias = bias, .out = out, .inverse_rms = rig.output(3, 1, DType::f32)},
+                    {kEpsilon});
+    const reference::Norm expected = reference::rms_norm(x.initial(), weight.initial(), x.initial(), kEpsilon);
+    EXPECT_TRUE(is_near(out, expected.out + bias.initial()));
+  });
+}
+
+TEST_P(NormKernel, TakesHeadsFromSomeColumnsOfAWiderMatrix) {
+  for_each_rig(launch_options(), [](Rig& rig) {
+    const Array joint = rig.input(5, 384), weight = rig.input(1, 64), grad = rig.input(5, 192);
+    View x = joint;
+    x.cols = 192;
+    const Array out = rig.output(5, 192), grad_x = rig.output(5, 192), inverse_rms = rig.output(5, 3, DType::f32);
+    rig->layer_norm({.x = x, .weight = weight, .out = out, .inverse_rms = inverse_rms}, {kEpsilon});
+    rig->layer_norm_backward(
+        {.grad_out = grad, .x = x, .weight = weight, .inverse_rms = inverse_rms, .grad_x = grad_x});
+    const reference::Norm expected = reference::rms_norm(reference::block(joint.initial(), 0, 0, 5, 192),
+                                                         weight.initial(), grad.initial(), kEpsilon);
+    EXPECT_TRUE(is_near(out, expected.out));
+    EXPECT_TRUE(is_near(grad_x, expected.grad_x));
+  });
+}
+
 TEST_P(NormKernel, GivesEitherGradientOrBoth) {
   for_each_rig(launch_options(), [](Rig& rig) {
     for (const auto [rows, runs, width] : kNormShapes) {
@@ -75,7 +104,8 @@ TEST_P(NormKernel, GivesEitherGradientOrBoth) {
 
 TEST_P(RopeKernel, RotatesByPositionInEitherDirectionAndInPlace) {
   for_each_rig(launch_options(), [](Rig& rig) {
-    for (const auto [rows, heads, dim] : {std::array{0, 2, 4}, {3, 0, 4}, {9, 3, 2}, {20, 2, 38}, {70, 2, 256}}) {
+    for (const auto [rows, heads, dim] :
+         {std::array{0, 2, 4}, {3, 0, 4}, {9, 3, 2}, {20, 2, 38}, {70, 2, 256}, {15, 16, 64}, {5, 9, 128}, {3, 5, 8}}) {
       const Array table = rig.array(reference::rope_table(13, dim), DType::f32);
       const Array x = rig.input(rows, heads * dim), out = rig.output(rows, heads * dim);
       rig->rope({.x = x, .table = table, .out = out}, {});
@@ -98,8 +128,12 @@ Array make_ids(Rig& rig, int64_t rows, int64_t vocabulary, bool ignore_some = fa
 TEST_P(EmbeddingKernel, LooksUpAndSumsTheRowsOfItsShard) {
   for_each_rig(launch_options(), [](Rig& rig) {
     constexpr int64_t kVocabulary = 70;
-    for (const auto [tokens, first, held, cols] :
-         {std::array{0, 0, 70, 5}, {9, 70, 0, 5}, {150, 0, 70, 8}, {60, 20, 31, 37}, {20, 3, 67, 530}}) {
+    for (const auto [tokens, first, held, cols] : {std::array{0, 0, 70, 5},
+                                                   {9, 70, 0, 5},
+                                                   {150, 0, 70, 8},
+                                                   {60, 20, 31, 37},
+                                                   {20, 3, 67, 530},
+                                                   {20, 0, 70, 576}}) {
       const VocabularyShard shard{first, kVocabulary};
       const Array ids = make_ids(rig, tokens, kVocabulary), table = rig.input(held, cols);
       const Array out = rig.output(tokens, cols), grad = rig.input(tokens, cols);
@@ -111,6 +145,27 @@ TEST_P(EmbeddingKernel, LooksUpAndSumsTheRowsOfItsShard) {
             rig->embedding_backward({.grad_out = grad, .ids = ids, .grad_table = grad_table}, shard);
           });
     }
+  });
+}
+
+TEST_P(EmbeddingKernel, SkipsPaddingAndSumsAFrequentId) {
+  for_each_rig(launch_options(), [](Rig& rig) {
+    // Ids this large are not all floats, and the padding's gradient is NaN, so only skipping the right tokens passes.
+    constexpr int64_t kFirst = 1 << 24, kTokens = 101, kCols = 24;
+    Matrix ids(kTokens, 1), grads = rig.random(kTokens, kCols), counted = grads;
+    for (int64_t row = 0; row < kTokens; ++row) {
+      ids(row, 0) = static_cast<double>(kFirst + row * row % 5);
+      if (ids(row, 0) != kFirst + 1) continue;
+      std::fill_n(&grads(row, 0), kCols, NAN);
+      std::fill_n(&counted(row, 0), kCols, 0);
+    }
+    const Array tokens = rig.array(ids, DType::i32), grad = rig.array(grads, rig.dtype);
+    const Matrix expected = reference::product(reference::one_hot(ids, kFirst, 5),
+                                               rig.array(counted, rig.dtype).initial(), {.transpose_a = true});
+    rig.expect_writes_and_adds(expected, DType::f32, [&](View grad_table) {
+      rig->embedding_backward({.grad_out = grad, .ids = tokens, .grad_table = grad_table},
+                              {.first = kFirst, .size = kFirst + 5, .padding_id = kFirst + 1});
+    });
   });
 }
 
@@ -134,8 +189,11 @@ TEST_P(EmbeddingKernel, RefusesAnIdOutsideTheVocabulary) {
   });
 }
 
-/// Checks the loss and its gradient with the vocabulary cut at `cuts`, which begin with 0 and end with its size.
-void expect_loss(Rig& rig, const Matrix& values, const Array& targets, const std::vector<int64_t>& cuts) {
+/// Checks the loss and its gradient with the vocabulary cut at `cuts`, which begin with 0 and end with its size. With
+/// no cuts, the kernel gets no statistics.
+void expect_loss(Rig& rig, const Matrix& values, const Array& targets, std::vector<int64_t> cuts = {}) {
+  const bool one_pass = cuts.empty();
+  if (one_pass) cuts = {0, values.cols};
   const int64_t rows = values.rows;
   const int64_t shards = std::ssize(cuts) - 1;
   const Matrix whole = rig.array(values, rig.dtype).initial();
@@ -148,6 +206,7 @@ void expect_loss(Rig& rig, const Matrix& values, const Array& targets, const std
   std::vector<Array> logits;
   for (int64_t i = 0; i < shards; ++i) {
     logits.push_back(rig.array(part(whole, i), rig.dtype));
+    if (one_pass) break;
     const View all = statistics;
     rig->logit_statistics(
         {.logits = logits[i], .targets = targets, .statistics = {all.row<float>(i * rows), rows, 3, all.stride}},
@@ -160,7 +219,7 @@ void expect_loss(Rig& rig, const Matrix& values, const Array& targets, const std
       const Array losses = rig.output(rows, 1, DType::f32);
       rig->cross_entropy({.logits = logits[i],
                           .targets = targets,
-                          .statistics = statistics,
+                          .statistics = one_pass ? View{} : statistics.view(),
                           .grad_loss = rig.scalar(0.5),
                           .losses = losses,
                           .grad_logits = grad_logits},
@@ -178,6 +237,17 @@ TEST_P(LossKernel, MatchesTheWholeSoftmaxHoweverTheVocabularyIsCut) {
     expect_loss(rig, rig.random(23, 37, 5), make_ids(rig, 23, 37, true), {0, 37});
     expect_loss(rig, rig.random(23, 37, 5), make_ids(rig, 23, 37, true), {0, 0, 16, 17, 37, 37});
     expect_loss(rig, rig.random(7, 5000, 5), make_ids(rig, 7, 5000, true), {0, 5000});
+    expect_loss(rig, rig.random(3, 32000, 5), make_ids(rig, 3, 32000, true), {0, 16000, 32000});
+  });
+}
+
+TEST_P(LossKernel, FindsItsOwnStatisticsForAWholeVocabulary) {
+  for_each_rig(launch_options(), [](Rig& rig) {
+    for (const auto [rows, size] : {std::array{0, 9}, {3, 1}, {23, 37}, {70, 256}, {7, 5000}, {3, 50257}}) {
+      expect_loss(rig, rig.random(rows, size, 5), make_ids(rig, rows, size, true));
+    }
+    // Only the start of such a row fits a GPU's shared memory. One target lies there, and the other at the end.
+    expect_loss(rig, rig.random(2, 151936, 5), make_ids(rig, 2, 151936));
   });
 }
 
@@ -186,6 +256,7 @@ TEST_P(LossKernel, TakesHugeLogitsAndOnesThatAreMaskedOut) {
     Matrix logits = rig.random(6, 40, 20) + Matrix(1, 1, 1000);
     for (int64_t col = 0; col < 20; ++col) logits(0, col) = -INFINITY;
     expect_loss(rig, logits, make_ids(rig, 6, 40), {0, 18, 40});
+    expect_loss(rig, logits, make_ids(rig, 6, 40));
   });
 }
 
@@ -199,6 +270,9 @@ TEST_P(LossKernel, RefusesATargetPastTheVocabulary) {
           {.logits = logits, .targets = targets, .statistics = statistics, .grad_loss = rig.scalar(1), .losses = loss},
           {0, 10});
     });
+    const Array alone = rig.scalar(0);
+    expect_refusal(rig, "12", alone,
+                   [&] { rig->cross_entropy({.logits = logits, .targets = targets, .losses = alone}, {0, 10}); });
   });
 }
 

@@ -197,13 +197,6 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-int attribute_of_gpu(cudaDeviceAttr attribute) {
-  int gpu = 0, value = 0;
-  check_launch(cudaGetDevice(&gpu));
-  check_launch(cudaDeviceGetAttribute(&value, attribute, gpu));
-  return value;
-}
-
 bool is_aligned_bf16(const View& view) { return view.dtype == DType::bf16 && is_aligned(view); }
 
 bool suits_copy_engine(const View& view) {
