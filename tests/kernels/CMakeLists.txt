@@ -12,6 +12,14 @@ if(WEFT_HAS_CUDA)
   endif()
 endif()
 
+# What nvcc made of the memory-bound kernels. The test skips without NVIDIA's disassembler, which scripts/build fetches.
+find_program(WEFT_PYTHON python3)
+if(WEFT_HAS_CUDA AND NOT WEFT_CUDA_HOST AND WEFT_PYTHON)
+  add_test(NAME kernel_report COMMAND ${WEFT_PYTHON} ${PROJECT_SOURCE_DIR}/scripts/kernel_report.py
+                                      $<TARGET_OBJECTS:weft_kernels_cu> COMMAND_EXPAND_LISTS)
+  set_tests_properties(kernel_report PROPERTIES SKIP_RETURN_CODE 77)
+endif()
+
 # Eigen is a hundred times slower unoptimised, and the references aren't what the sanitizers are there to check.
 set_source_files_properties(reference.cpp PROPERTIES COMPILE_OPTIONS "-O1;-g0;-fno-sanitize=all")
 
