@@ -10,5 +10,13 @@ target_link_libraries(weft_cli PRIVATE weft::weft CLI11::CLI11)
 # Parsing options takes no time, and optimising CLI11 takes a lot.
 set_source_files_properties(commands.cpp main.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
-# `weft train` tells users to run it from beside itself.
-configure_file(${PROJECT_SOURCE_DIR}/scripts/tokenize_text.py ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/weft-tokenize COPYONLY)
+# `weft train` runs it from beside itself.
+set(scripts ${PROJECT_SOURCE_DIR}/scripts)
+file(GLOB modules CONFIGURE_DEPENDS ${scripts}/weft_tokenize/*.py)
+add_custom_command(OUTPUT ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/weft-tokenize
+  COMMAND ${CMAKE_COMMAND} -DSCRIPTS=${scripts} -DOUT=${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/weft-tokenize
+          -P ${PROJECT_SOURCE_DIR}/cmake/zipapp.cmake
+  DEPENDS ${scripts}/tokenize_text.py ${modules} ${PROJECT_SOURCE_DIR}/cmake/zipapp.cmake
+  VERBATIM)
+add_custom_target(weft_tokenize DEPENDS ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/weft-tokenize)
+add_dependencies(weft_cli weft_tokenize)
