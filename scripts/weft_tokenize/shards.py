@@ -4,8 +4,6 @@ The header is 256 little-endian int32s: the magic, the version, the count of tok
 "WEFT", the record's version as an int32, and the record as JSON, padded with zeros.
 """
 
-import errno
-import fcntl
 import json
 import os
 import shutil
@@ -13,10 +11,12 @@ import struct
 import sys
 from array import array
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from . import InputError
+from .claim import claim
 
 HEADER_BYTES = 1024
 RECORD_OFFSET = 256
@@ -71,13 +71,14 @@ class ShardWriter:
 
     def __enter__(self) -> "ShardWriter":  # noqa: PYI034 (Python 3.10 has no Self.)
         self.out.parent.mkdir(parents=True, exist_ok=True)
-        self.start_shard()
+        with ExitStack() as self.cleanup:
+            self.cleanup.enter_context(claim(self.out))
+            self.start_shard()
+            self.cleanup = self.cleanup.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        for path, file in self.files.items():
-            partial(path).unlink(missing_ok=True)
-            file.close()
+        self.cleanup.close()
 
     def made(self, path: Path, by_this_maker: bool) -> bool:
         """Whether the note lists the file as it is now."""
@@ -95,17 +96,10 @@ class ShardWriter:
             raise InputError(
                 f"{path} exists, and this command didn't make it; choose another --out, or give --overwrite"
             )
-        file = open(os.open(partial(path), os.O_WRONLY | os.O_CREAT, 0o666), "wb", buffering=0)  # noqa: SIM115
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno == errno.EWOULDBLOCK:  # Any other error means that the disk has no locks.
-                file.close()
-                raise InputError(f"another job is writing {path}; wait for it, or choose another --out") from error
-        self.file = self.files[path] = file
+        self.file = self.files[path] = self.cleanup.enter_context(partial(path).open("wb", buffering=0))
+        self.cleanup.callback(partial(path).unlink, missing_ok=True)
         self.counts.append(0)
-        file.truncate(0)
-        self.put(file, bytes(HEADER_BYTES))
+        self.put(self.file, bytes(HEADER_BYTES))
 
     def put(self, file: BinaryIO, data: bytes) -> None:
         rest = memoryview(data)
@@ -150,5 +144,4 @@ class ShardWriter:
         self.note.write_text(json.dumps({"maker": self.maker, "shards": {p.name: stamp(partial(p)) for p in paths}}))
         for path in paths:
             partial(path).replace(path)
-            self.files.pop(path).close()
         return paths

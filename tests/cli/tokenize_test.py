@@ -293,7 +293,7 @@ class Command(InAFolder):
             self.command("b.txt")
         with self.refusal("none of the inputs"):
             self.command("out.bin", "--overwrite")
-        with open("out.bin.partial", "wb") as other_job, self.refusal("another job"):
+        with open(".out.bin.weft.lock", "wb") as other_job, self.refusal("another job"):
             fcntl.flock(other_job, fcntl.LOCK_EX)
             self.command("a.txt")
         self.assertEqual(self.shard(), self.expected("fox"))
