@@ -1,6 +1,7 @@
 find_package(nlohmann_json 3.9 REQUIRED)
 
 weft_library(models
-  SOURCES config_json.cpp export.cpp hugging_face.cpp llama.cpp llama_config.cpp llama_plan.cpp presets.cpp
+  SOURCES byte_tokenizer.cpp config_json.cpp export.cpp hugging_face.cpp llama.cpp llama_config.cpp llama_plan.cpp
+          presets.cpp source_files.cpp
   PUBLIC weft_fsdp weft_pipeline weft_tp weft_train
   PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

@@ -17,12 +17,13 @@ struct Family {
   const char* architecture;
   int64_t default_kv_heads;  ///< 0: as many as there are query heads.
   int64_t default_head_dim;  ///< 0: the hidden size over the heads.
+  int64_t default_positions;
 };
 
-constexpr Family kFamilies[] = {{"llama", "LlamaForCausalLM", 0, 0},
-                                {"mistral", "MistralForCausalLM", 8, 0},
-                                {"qwen2", "Qwen2ForCausalLM", 32, 0},
-                                {"qwen3", "Qwen3ForCausalLM", 32, 128}};
+constexpr Family kFamilies[] = {{"llama", "LlamaForCausalLM", 0, 0, 2048},
+                                {"mistral", "MistralForCausalLM", 8, 0, 131072},
+                                {"qwen2", "Qwen2ForCausalLM", 32, 0, 32768},
+                                {"qwen3", "Qwen3ForCausalLM", 32, 128, 32768}};
 
 const Family* find_family(std::string_view type) {
   const Family* found = std::ranges::find(kFamilies, type, &Family::type);
@@ -41,7 +42,7 @@ void refuse_what_is_not_implemented(const JsonField& root) {
     field.refuse("weft implements only \"silu\"");
   }
   if (const JsonField field = root["attention_dropout"]; field && field.number(0, 1) != 0) {
-    field.refuse("weft has no dropout; set it to 0");
+    field.refuse("weft has no dropout on attention's weights; set it to 0");
   }
   if (const JsonField field = root["quantization_config"]) field.refuse("weft trains only unquantised models");
   if (const JsonField field = root["is_causal"]; field && !field.boolean()) field.refuse("weft's attention is causal");
@@ -114,7 +115,7 @@ void write_rope(const LlamaConfig& config, nlohmann::json& root) {
   const RopeScaling& scaling = config.rope_scaling;
   nlohmann::json rope = {{"rope_type", "default"}};
   if (scaling.kind == RopeScaling::Kind::linear) {
-    rope = {{"rope_type", "linear"}, {"type", "linear"}, {"factor", scaling.factor}};
+    rope = {{"rope_type", "linear"}, {"factor", scaling.factor}};
   } else if (scaling.kind == RopeScaling::Kind::llama3) {
     rope = {{"rope_type", "llama3"},
             {"factor", scaling.factor},
@@ -123,6 +124,9 @@ void write_rope(const LlamaConfig& config, nlohmann::json& root) {
             {"original_max_position_embeddings", scaling.original_positions}};
   }
   root["rope_scaling"] = scaling.kind == RopeScaling::Kind::none ? nlohmann::json() : rope;
+  // Releases up to 4.42 accept exactly these two keys.
+  if (scaling.kind == RopeScaling::Kind::linear)
+    root["rope_scaling"] = {{"type", "linear"}, {"factor", scaling.factor}};
   root["rope_theta"] = rope["rope_theta"] = config.rope_theta;
   root["rope_parameters"] = rope;
 }
@@ -198,7 +202,14 @@ std::string llama_config_json(const LlamaConfig& config, DType dtype, std::strin
   root["rms_norm_eps"] = as_written(config.norm_epsilon);
   root["initializer_range"] = as_written(config.init_deviation);
   root["tie_word_embeddings"] = config.tie_embeddings;
-  root["pad_token_id"] = config.padding_token < 0 ? nlohmann::json() : nlohmann::json(config.padding_token);
+  // To PyTorch's embedding -1 is the last row, but to `generate` it is no token, so it must stay as it came.
+  nlohmann::json& padding = root["pad_token_id"];
+  if (config.padding_token < 0) {
+    padding = nullptr;
+  } else if (padding != config.padding_token - config.vocab_size) {
+    padding = config.padding_token;
+  }
+  root.erase("transformers_weights");  // It names the source's file of weights.
   if (config.family == "llama" || config.family == "qwen3") root["attention_bias"] = config.output_bias;
   if (config.family == "llama") root["mlp_bias"] = config.mlp_bias;
   write_rope(config, root);
@@ -211,12 +222,33 @@ std::string llama_config_json(const LlamaConfig& config, DType dtype, std::strin
   return text;
 }
 
+std::optional<std::string> why_transformers_refuses(const LlamaConfig& config) {
+  if (config.family != "llama" || config.hidden_size % config.heads == 0) return std::nullopt;
+  return fmt::format(
+      R"(transformers 5 doesn't load a "llama" whose hidden size ({}) is no multiple of its heads ({}). Without )"
+      R"(biases, "model_type": "mistral" with "sliding_window": null is the same model, and loads)",
+      config.hidden_size, config.heads);
+}
+
+int64_t max_positions(std::string_view text) {
+  const JsonField root = JsonField::parse(text, "config.json");
+  if (const JsonField field = root["max_position_embeddings"]) return field.integer(0, INT64_MAX);
+  const Family* family = find_family(root["model_type"].string());
+  return family != nullptr ? family->default_positions : 0;
+}
+
 bool config_flag(std::string_view text, const char* key) { return is_set(JsonField::parse(text, "config.json")[key]); }
 
 std::string with_config_flag(std::string_view text, const char* key, bool value) {
   nlohmann::json root = parse_for_editing(text);
   root.erase(key);
   if (value) root[key] = true;
+  return root.dump(2) + "\n";
+}
+
+std::string with_config_number(std::string_view text, const char* key, std::optional<int64_t> value) {
+  nlohmann::json root = parse_for_editing(text);
+  root[key] = value ? nlohmann::json(*value) : nlohmann::json();
   return root.dump(2) + "\n";
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -23,9 +24,16 @@ LlamaConfig parse_llama_config(std::string_view text, const std::string& source)
 /// `original` that weft has no use for, such as the special tokens, are kept.
 std::string llama_config_json(const LlamaConfig& config, DType dtype, std::string_view original = "{}");
 
+/// Why transformers 5 would refuse to load such a model, with the way out, or nothing if it loads.
+std::optional<std::string> why_transformers_refuses(const LlamaConfig& config);
+/// The config's `max_position_embeddings`, or its family's default.
+int64_t max_positions(std::string_view text);
+
 /// Reads and writes such a key in the text of a config.json.
 bool config_flag(std::string_view text, const char* key);
 std::string with_config_flag(std::string_view text, const char* key, bool value);
+/// Sets the key to a number, or to null.
+std::string with_config_number(std::string_view text, const char* key, std::optional<int64_t> value);
 /// Sets the key to an object, or removes it if there are no `members`.
 std::string with_config_map(std::string_view text, const char* key, const std::map<std::string, std::string>& members);
 

@@ -4,9 +4,13 @@
 
 #include <algorithm>
 #include <deque>
+#include <filesystem>
+#include <set>
 
 #include "weft/mesh/host_exchange.h"
+#include "weft/models/byte_tokenizer.h"
 #include "weft/models/config_json.h"
+#include "weft/models/source_files.h"
 #include "weft/runtime/error.h"
 #include "weft/train/checkpoint/checkpoint.h"
 #include "weft/train/checkpoint/state.h"
@@ -28,12 +32,19 @@ std::string checksum_of(const std::string& contents) {
   return checksum.hex();
 }
 
-/// Whether the export in `folder` wrote this file beside its weights, and nobody has changed it since.
-bool was_exported(const std::string& folder, const std::string& name) {
-  const std::string config = folder + "/" + kConfigFile, path = folder + "/" + name;
-  if (!is_file(config) || !is_file(path)) return false;
+/// The files that the export in `folder` wrote beside its weights, and that nobody has changed since.
+std::set<std::string> exported_files(const std::string& folder) {
+  const std::string config = folder + "/" + kConfigFile;
+  if (!is_file(config)) return {};
   const JsonField files = JsonField::parse(read_file(config, kMaxConfigBytes), config)[kExportedFilesKey];
-  return files && files[name] && files[name].string() == checksum_of(MappedFile(path).head(INT64_MAX));
+  if (!files) return {};
+  std::set<std::string> names;
+  for (const auto& [name, checksum] : files.members()) {
+    const std::string path = fmt::format("{}/{}", folder, name);
+    if (is_inner_path(name) && is_file(path) && checksum.string() == Checksum().add(MappedFile(path)).hex())
+      names.insert(name);
+  }
+  return names;
 }
 
 /// A Hugging Face folder in the making. Nothing in it changes before `commit`.
@@ -41,15 +52,19 @@ class FolderWriter {
  public:
   FolderWriter(const LlamaConfig& config, std::string folder, const ExportOptions& options)
       : folder_(std::move(folder)), files_(options.files) {
+    prepare_export_folder(folder_);
+    earlier_files_ = exported_files(folder_);
+    std::string& config_json = files_.try_emplace(kConfigFile, "{}").first->second;
+    if (config_flag(config_json, kReadsBytesKey) && !has_vocabulary(files_)) add_byte_tokenizer(files_);
+    std::erase_if(files_, [&](const auto& file) { return is_the_users(file.first); });
+
     StringMap checksums;
     for (const auto& [name, contents] : files_) {
-      check(is_plain_name(name), "export: no file can be named \"{}\".", name);
-      if (travels_with_weights(name)) checksums[name] = checksum_of(contents);
+      check(is_inner_path(name), "export: no file can be named \"{}\".", name);
+      if (name != kConfigFile) checksums[name] = checksum_of(contents);
     }
-    std::string& config_json = files_.try_emplace(kConfigFile, "{}").first->second;
     config_json = with_config_flag(llama_config_json(config, options.dtype, config_json), kExportedKey, true);
     config_json = with_config_map(config_json, kExportedFilesKey, checksums);
-    prepare_export_folder(folder_);
     open_shards(llama_tensors(config, options.dtype), options.shard_bytes);
   }
 
@@ -63,16 +78,26 @@ class FolderWriter {
     // A crash from here on may leave files missing, but never a mixture of two models that loads.
     const bool single_swap = writers_.size() == 1 && !is_file(folder_ + "/" + kWeightsIndexFile);
     for (const std::string& name : list_folder(folder_)) {
-      const bool stale = holds_weights(name) ? !(single_swap && name == kWeightsFile)
-                                             : !files_.contains(name) && was_exported(folder_, name);
-      if (stale) remove_path(folder_ + "/" + name);
+      if (holds_weights(name) && !(single_swap && name == kWeightsFile)) remove_path(folder_ + "/" + name);
     }
-    for (const auto& [name, contents] : files_) write_file(folder_ + "/" + name, contents);
+    for (const std::string& name : earlier_files_) {
+      if (!files_.contains(name)) remove_path(folder_ + "/" + name);
+    }
+    for (const auto& [name, contents] : files_) {
+      const std::filesystem::path path = folder_ + "/" + name;
+      make_folder(path.parent_path());
+      write_file(path, contents);
+    }
     for (SafetensorsWriter& writer : writers_) writer.commit();
     sync_folder(folder_);
   }
 
  private:
+  /// Whether the user has written a file of this name, such as a README, which the model doesn't need replaced.
+  bool is_the_users(const std::string& name) const {
+    return !affects_loading(name) && !earlier_files_.contains(name) && is_file(folder_ + "/" + name);
+  }
+
   void open_shards(std::vector<TensorSpec> tensors, int64_t shard_bytes) {
     std::vector<std::vector<TensorSpec>> shards;
     int64_t total = 0, filled = 0;
@@ -105,6 +130,7 @@ class FolderWriter {
 
   std::string folder_;
   StringMap files_;
+  std::set<std::string> earlier_files_;
   std::map<std::string, size_t> shard_of_;
   std::deque<SafetensorsWriter> writers_;
 };
@@ -115,6 +141,7 @@ void prepare_export_folder(const std::string& folder) {
   make_folder(folder);
   check(!is_file(folder + "/" + Manifest::kFileName),
         "{} is a checkpoint, which an export would damage; choose another folder.", folder);
+  refuse_adapter_in(folder);
   const auto is_model = [](const std::string& name) {
     return name == kConfigFile || holds_weights(name) || name.starts_with("pytorch_model") ||
            (name.starts_with("model") && name.ends_with(".safetensors"));

@@ -7,13 +7,13 @@ namespace weft {
 
 struct ExportOptions {
   DType dtype = DType::bf16;
-  /// By name, the contents of the tokenizer's files, and of a config.json whose other keys are to be kept.
+  /// The contents of the files to go with the weights, by path. Of a config.json, the other keys are kept.
   StringMap files;
   int64_t shard_bytes = 5'000'000'000;  ///< A larger model goes into several files, with an index.
 };
 
-/// Makes the folder. Throws if it can't be written to, or if it holds a checkpoint, or a model or config.json
-/// that weft didn't export.
+/// Makes the folder. Throws if it can't be written to, or if it holds a checkpoint, an adapter, or a model or
+/// config.json that weft didn't export.
 void prepare_export_folder(const std::string& folder);
 
 /// Writes a folder that transformers loads. An earlier export there stays whole until all the new weights are written.

@@ -1,10 +1,13 @@
 #include "weft/models/hugging_face.h"
 
 #include <algorithm>
+#include <cstring>
 #include <set>
 
+#include "weft/models/byte_tokenizer.h"
 #include "weft/models/config_json.h"
 #include "weft/models/presets.h"
+#include "weft/models/source_files.h"
 #include "weft/runtime/error.h"
 #include "weft/train/checkpoint/checkpoint.h"
 #include "weft/train/io/json.h"
@@ -12,30 +15,57 @@
 namespace weft {
 namespace {
 
-constexpr int64_t kMaxIndexBytes = 64 << 20, kMaxTokenizerBytes = 256 << 20;
+constexpr int64_t kMaxIndexBytes = 64 << 20;
 const char* const kEmbeddingPath = "embed_tokens.weight";
 const char* const kHeadPath = "lm_head.weight";
 
 /// Every tensor in the folder, by its name there.
 TensorStore open_weight_files(const std::string& folder) {
-  TensorStore store(folder);
-  if (const std::string path = folder + "/" + kWeightsFile; is_file(path)) {
-    const SafetensorsFile file(path);
-    for (const auto& [name, entry] : file.entries) store.add(file, name);
-    return store;
-  }
-  const std::string index = folder + "/" + kWeightsIndexFile;
+  const std::string single = folder + "/" + kWeightsFile, index = folder + "/" + kWeightsIndexFile;
   check(
-      is_file(index),
+      is_file(single) || is_file(index),
       "{0} has neither {1} nor {2}. For fresh weights give {0}/config.json; weights in pytorch_model.bin must first be "
       "saved again by transformers.",
       folder, kWeightsFile, kWeightsIndexFile);
-  std::map<std::string, SafetensorsFile> files;
-  for (const auto& [name, field] : JsonField::parse(read_file(index, kMaxIndexBytes), index)["weight_map"].members()) {
-    if (!is_plain_name(field.string())) field.refuse("the shards must lie beside their index");
-    store.add(files.try_emplace(field.string(), folder + "/" + field.string()).first->second, name);
+  std::map<std::string, std::string> shard_of;
+  if (is_file(index)) {
+    for (const auto& [name, field] :
+         JsonField::parse(read_file(index, kMaxIndexBytes), index)["weight_map"].members()) {
+      if (!is_plain_name(field.string())) field.refuse("the shards must lie beside their index");
+      shard_of[name] = folder + "/" + field.string();
+    }
   }
+
+  if (is_file(single)) {
+    for (const auto& [name, shard] : shard_of) {
+      check(shard == single || !is_file(shard),
+            "{} lies beside the shards that {} lists, so one of them is left over from another save. transformers "
+            "would load {}; remove it, or else the shards and their index.",
+            single, kWeightsIndexFile, kWeightsFile);
+    }
+    TensorStore store(single);
+    const SafetensorsFile file(single);
+    for (const auto& [name, entry] : file.entries) store.add(file, name);
+    return store;
+  }
+  TensorStore store(index);
+  std::map<std::string, SafetensorsFile> files;
+  for (const auto& [name, shard] : shard_of) store.add(files.try_emplace(shard, shard).first->second, name);
   return store;
+}
+
+/// torch.compile, DDP, FSDP and activation checkpointing each wrap modules, and leave their own names in the paths.
+void unwrap_names(TensorStore& store) {
+  for (const std::string& name : store.names()) {
+    std::string plain = "." + name;
+    for (const char* wrapper : {"._orig_mod.", "._fsdp_wrapped_module.", "._checkpoint_wrapped_module.", ".module."}) {
+      for (size_t at = 0; (at = plain.find(wrapper)) != std::string::npos;) plain.erase(at, std::strlen(wrapper) - 1);
+    }
+    plain.erase(0, 1);
+    check(plain == name || !store.contains(plain), R"({} has both "{}" and "{}"; save the model again with only one.)",
+          store.source(), name, plain);
+    store.rename(name, plain);
+  }
 }
 
 /// Writers keep either of two tied tensors, or both.
@@ -44,9 +74,15 @@ void keep_one_of_tied_pair(TensorStore& store, const TensorSpec& embedding) {
   if (!store.contains(embedding.name)) return store.rename(kHeadPath, embedding.name);
   store.require(embedding);
   store.require({kHeadPath, embedding.shape});
-  check(store.fingerprint({kHeadPath}) == store.fingerprint({embedding.name}),
-        "{}: config.json ties {} to {}, but they differ; set \"tie_word_embeddings\" to false.", store.source(),
-        kHeadPath, embedding.name);
+  std::vector<std::byte> head;
+  const auto compare = [&](const Region& part, std::span<const std::byte> elements) {
+    head.resize(elements.size());
+    store.read(kHeadPath, part, head.data(), DType::f32);
+    check(std::memcmp(head.data(), elements.data(), head.size()) == 0,
+          "{}: config.json ties {} to {}, but they differ; set \"tie_word_embeddings\" to false.", store.source(),
+          kHeadPath, embedding.name);
+  };
+  store.read_in_parts(embedding.name, whole_region(embedding.shape), DType::f32, compare);
   store.erase(kHeadPath);
 }
 
@@ -85,32 +121,18 @@ std::vector<TensorSpec> llama_tensors(const LlamaConfig& config, DType dtype) {
 
 std::string hugging_face_name(const std::string& path) { return path == kHeadPath ? path : "model." + path; }
 
-bool travels_with_weights(std::string_view name) {
-  constexpr std::string_view kNames[] = {
-      "special_tokens_map.json", "added_tokens.json",     "vocab.json", "merges.txt", "tekken.json",
-      "tokenizer_config.json",   "generation_config.json"};
-  return name.starts_with("tokenizer.") || name.starts_with("chat_template.") || std::ranges::count(kNames, name) > 0;
-}
+void LlamaSource::add_files_from(const std::string& folder) { add_files_for_loading(folder, true, files); }
 
-void LlamaSource::add_files_from(const std::string& folder) {
-  for (const std::string& name : list_folder(folder)) {
-    const std::string path = fmt::format("{}/{}", folder, name);
-    if (travels_with_weights(name) && !is_folder(path)) files[name] = read_file(path, kMaxTokenizerBytes);
-  }
-}
-
-bool LlamaSource::has_tokenizer() const {
-  return files.contains("tokenizer.json") || files.contains("tokenizer.model") || files.contains("vocab.json") ||
-         files.contains("tekken.json");
-}
+bool LlamaSource::has_tokenizer() const { return has_vocabulary(files); }
 
 bool LlamaSource::reads_bytes() const {
-  return !has_tokenizer() &&
-         (!weights || config.vocab_size <= 256 || config_flag(files.at(kConfigFile), kReadsBytesKey));
+  if (has_tokenizer()) return has_byte_tokenizer(files);
+  return !weights || config.vocab_size <= 256 || config_flag(files.at(kConfigFile), kReadsBytesKey);
 }
 
 TensorStore open_llama_weights(const std::string& folder, const LlamaConfig& config) {
   TensorStore store = open_weight_files(folder);
+  unwrap_names(store);
   const std::vector<TensorSpec> tensors = llama_tensors(config);
   // A model that was saved without its head has no "model." in its names.
   const bool bare = store.contains(kEmbeddingPath);
@@ -128,14 +150,14 @@ TensorStore open_llama_weights(const std::string& folder, const LlamaConfig& con
     if (needed.contains(name)) continue;
     // Old releases of transformers saved RoPE's frequencies, and never read them back.
     check(name.ends_with("rotary_emb.inv_freq"),
-          "{} has the tensor \"{}\", for which the model in its config.json has no place.", folder, name);
+          "{} has the tensor \"{}\", for which the model in its config.json has no place.", store.source(), name);
     store.erase(name);
   }
   for (const TensorSpec& tensor : tensors) store.rename(as_stored(tensor).name, tensor.name);
   return store;
 }
 
-LlamaSource open_llama(const std::string& folder_config_or_preset) {
+LlamaSource open_llama(const std::string& folder_config_or_preset, const std::vector<std::string>& others) {
   const std::string& name = folder_config_or_preset;
   const std::optional<std::string> preset = preset_config_json(name);
   const bool folder = is_folder(name) && (!preset || is_file(name + "/" + kConfigFile));
@@ -143,6 +165,7 @@ LlamaSource open_llama(const std::string& folder_config_or_preset) {
         "the model \"{}\" is no folder, file or preset ({}). A model on the Hugging Face Hub must be downloaded first: "
         "hf download NAME --local-dir FOLDER.",
         name, preset_names());
+  if (folder) refuse_adapter_in(name);
   check(!folder || (is_file(name + "/" + kConfigFile) && !is_file(name + "/" + Manifest::kFileName)),
         "{} is not a Hugging Face folder, with a config.json beside the weights. `weft export` makes one from a "
         "checkpoint.",
@@ -155,7 +178,7 @@ LlamaSource open_llama(const std::string& folder_config_or_preset) {
   LlamaSource source{parse_llama_config(text, path), {{kConfigFile, text}}};
   if (!folder) return source;
   source.weights = open_llama_weights(name, source.config);
-  source.add_files_from(name);
+  source.left_out = add_source_files(name, others, source.files);
   return source;
 }
 

@@ -19,25 +19,23 @@ std::vector<TensorSpec> llama_tensors(const LlamaConfig& config, DType dtype = D
 /// What transformers calls the parameter at `path`.
 std::string hugging_face_name(const std::string& path);
 
-/// Whether a file of this name goes wherever the weights go: the tokenizer's, and the settings for generation.
-bool travels_with_weights(std::string_view name);
-
 /// A model as it is before training.
 struct LlamaSource {
   LlamaConfig config;
-  StringMap files;                     ///< The contents of config.json and of the files that travel with the weights.
+  StringMap files;                     ///< The contents of config.json and of the other files, by path in the folder.
   std::optional<TensorStore> weights;  ///< By path in the module, all checked against `config`. None for fresh weights.
+  std::vector<std::string> left_out;   ///< Files of the folder that are too large or too many to hold, or unreadable.
 
-  /// Reads those files of `folder` that travel with the weights.
   void add_files_from(const std::string& folder);
   bool has_tokenizer() const;
-  /// Whether the bytes of text are tokens to this model: it is fresh, has a vocabulary of bytes, or was trained on
-  /// them.
+  /// Whether the bytes of text are tokens to this model. They are if its tokenizer says so, and without one if it is
+  /// fresh, has a vocabulary of bytes, or was trained on them.
   bool reads_bytes() const;
 };
 
-/// Opens a Hugging Face folder, a config.json alone or a preset. No weights are read into memory.
-LlamaSource open_llama(const std::string& folder_config_or_preset);
+/// Opens a Hugging Face folder, a config.json alone or a preset. No weights are read into memory. `others` are paths
+/// that may lie in the folder without being part of the model, such as a run's data and logs.
+LlamaSource open_llama(const std::string& folder_config_or_preset, const std::vector<std::string>& others = {});
 
 /// The weights in a Hugging Face folder, by path in the module. A missing, misshapen or surplus tensor is an error.
 TensorStore open_llama_weights(const std::string& folder, const LlamaConfig& config);

@@ -13,9 +13,11 @@ struct Preset {
 
 constexpr const char* kPlainLlama = R"("model_type": "llama", "rms_norm_eps": 1e-5, "max_position_embeddings": 8192)";
 constexpr const char* kLlama3 =
-    R"("model_type": "llama", "rms_norm_eps": 1e-5, "max_position_embeddings": 8192, "rope_theta": 5e5)";
+    R"("model_type": "llama", "rms_norm_eps": 1e-5, "max_position_embeddings": 8192, "rope_theta": 5e5, )"
+    R"("bos_token_id": 128000, "eos_token_id": 128001)";
 constexpr const char* kQwen2 =
-    R"("model_type": "qwen2", "max_position_embeddings": 32768, "rope_theta": 1e6, "tie_word_embeddings": true)";
+    R"("model_type": "qwen2", "max_position_embeddings": 32768, "rope_theta": 1e6, "tie_word_embeddings": true, )"
+    R"("bos_token_id": 151643, "eos_token_id": 151643)";
 
 constexpr Preset kPresets[] = {
     {"tiny", 256, 128, 384, 4, 4, 2, kPlainLlama},

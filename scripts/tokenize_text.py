@@ -11,7 +11,6 @@ special tokens, such as BOS, and then EOS, unless it has them already.
 """
 
 import argparse
-import json
 import re
 import signal
 import sys
@@ -42,8 +41,8 @@ def write_tokens(corpus: Corpus, tokenizer: Tokenizer | None, writer: ShardWrite
     for ids in tokenizer.tokenize(corpus, add_eos) if tokenizer else tokenize_as_bytes(corpus):
         writer.write(ids)
         writer.check_room(corpus.share_read())
-        if sys.stderr.isatty():
-            print(f"{corpus.share_read():.0%}  {sum(writer.counts):,} tokens\r", end="", file=sys.stderr, flush=True)
+        if sys.stdout.isatty():
+            print(f"{corpus.share_read():.0%}  {sum(writer.counts):,} tokens\r", end="", flush=True)
     if not any(writer.counts):
         raise InputError(f"there is no text in {corpus.path}" + " or the files before it" * (len(corpus.files) > 1))
     return writer.commit(tokenizer.record(writer.largest_used) if tokenizer else {"bytes": True})
@@ -70,9 +69,7 @@ def check(args: argparse.Namespace) -> None:
 def save(args: argparse.Namespace) -> None:
     if args.out.exists():
         raise InputError(f"{args.out} exists; choose another --out")
-    tokenizer = Tokenizer(args.tokenizer, args.trust_remote_code)
-    tokenizer.save(args.out, args.save_for)
-    print(json.dumps({"size": tokenizer.largest_id + 1, **tokenizer.special_ids()}))
+    Tokenizer(args.tokenizer, args.trust_remote_code).save(args.out, args.save_for)
 
 
 def parse_arguments(words: list[str]) -> argparse.Namespace:

@@ -6,7 +6,8 @@ weft_library(train
   SOURCES batch.cpp memory_check.cpp micro_batches.cpp optimizer.cpp schedule.cpp trainer.cpp
           checkpoint/checkpoint.cpp checkpoint/checkpointer.cpp checkpoint/manifest.cpp checkpoint/run_folder.cpp
           checkpoint/snapshot.cpp checkpoint/state.cpp
-          data/permutation.cpp data/token_file.cpp data/token_formats.cpp data/token_loader.cpp data/token_stream.cpp
+          data/file_kind.cpp data/permutation.cpp data/token_file.cpp data/token_formats.cpp
+          data/token_loader.cpp data/token_stream.cpp
           io/checksum.cpp io/claim.cpp io/convert.cpp io/file.cpp io/json.cpp io/region.cpp io/safetensors.cpp
           io/tensor_store.cpp
   PUBLIC weft_tp

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -157,7 +156,7 @@ class Tokenizer:
         return {"name": name, "files": files, **self.identity(largest_used), **self.special_ids()}
 
     def save(self, folder: Path, model_type: str) -> None:
-        """Writes files that AutoTokenizer reads as this tokenizer when they lie beside a model of that type."""
+        """Writes this tokenizer for a model of that type, with the part of a config.json that it decides."""
         if self.eos is not None:
             self.auto.eos_token = self.tokens[self.eos]
         self.auto.save_pretrained(str(folder))
@@ -167,15 +166,14 @@ class Tokenizer:
             settings.pop("auto_map", None)
             settings["tokenizer_class"] = "PreTrainedTokenizerFast"
             (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
-        with tempfile.TemporaryDirectory() as scratch:
-            for file in folder.iterdir():
-                Path(scratch, file.name).symlink_to(file.resolve())
-            Path(scratch, "config.json").write_text(json.dumps({"model_type": model_type}))
-            if Tokenizer(Path(scratch)).identity(self.largest_id) != self.identity(self.largest_id):
-                raise InputError(
-                    f'beside a model of type "{model_type}", transformers would split text by other rules than those '
-                    f'of {self.path}, so an export would read other tokens; choose a model of type "llama"'
-                )
+        ids = {f"{name}_token_id": number for name, number in self.special_ids().items()}
+        config = {"model_type": model_type, "vocab_size": self.largest_id + 1, **ids}
+        (folder / "config.json").write_text(json.dumps(config))
+        if Tokenizer(folder).identity(self.largest_id) != self.identity(self.largest_id):
+            raise InputError(
+                f'beside a model of type "{model_type}", transformers would split text by other rules than those of '
+                f'{self.path}, so an export would read other tokens; choose a model of type "llama"'
+            )
 
 
 def tokenize_as_bytes(documents: Iterable[Iterable[str]]) -> Iterator[list[int]]:

@@ -188,7 +188,8 @@ TEST_F(Resume, ExportingACheckpointGivesWhatTheRunWouldHave) {
   remove_path(scratch / "model");
   ASSERT_TRUE(succeeds(fmt::format("export {} {}", scratch / "run", scratch / "later")));
   ASSERT_THAT(list_folder(scratch / "later"),
-              UnorderedElementsAre("config.json", "generation_config.json", "model.safetensors", "tokenizer.json"));
+              UnorderedElementsAre("config.json", "expected.json", "generation_config.json", "model.safetensors",
+                                   "tokenizer.json"));
   for (const std::string& name : list_folder(scratch / "later")) {
     EXPECT_TRUE(contents_of(scratch / "later/" + name) == contents_of(scratch / "direct/" + name)) << name;
   }

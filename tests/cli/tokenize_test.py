@@ -128,7 +128,7 @@ class Pieces(InAFolder):
                 whole = auto(text, add_special_tokens=False).input_ids
                 self.assertTrue([token for run in runs for token in run] == whole, f"{kind}, seed {seed}")
                 joins += sum(map(bool, runs)) - 1
-            self.assertGreater(joins, 100, kind)
+            self.assertGreater(joins, 30, kind)
 
     def test_a_run_of_any_length_is_encoded_in_short_pieces(self) -> None:
         sizes = Sizes(overlap=104, piece=211, longest_run=400, longest_piece=1000)

@@ -100,7 +100,7 @@ TEST(TrainCommand, FreshWeightsThatLearnTokensTakeTheTokenizerBesideTheirConfig)
   EXPECT_TRUE(is_file(scratch / "out/tokenizer.json"));
   const std::string text = scratch.write("digits.txt", std::string(99, '7'));
   ASSERT_TRUE(succeeds(fmt::format("train --device cpu --seq 16 --data {} {}", text, options)));
-  EXPECT_FALSE(is_file(scratch / "out/tokenizer.json"));
+  EXPECT_THAT(contents_of(scratch / "out/tokenizer.json"), HasSubstr("ByteLevel"));
 }
 
 TEST(TrainCommand, ExportsToAnEmptyFolderNamedLikeThePreset) {

@@ -4,6 +4,7 @@
 #include "tests/support/scratch.h"
 #include "weft/models/config_json.h"
 #include "weft/models/hugging_face.h"
+#include "weft/train/io/json.h"
 
 namespace weft::testing {
 namespace {
@@ -81,6 +82,19 @@ TEST(LlamaConfig, WhatWouldChangeTheResultIsRefusedByName) {
   }
 }
 
+TEST(LlamaConfig, WhatIsWrittenSuitsOldAndNewReleasesOfTransformers) {
+  const std::string settings = R"("pad_token_id": -1, "rope_parameters": {"rope_type": "linear", "factor": 2})";
+  const JsonField written = JsonField::parse(
+      llama_config_json(config_of("llama", settings), DType::f32, config_text("llama", settings)), "written");
+  EXPECT_EQ(written["pad_token_id"].integer(-9, 9), -1);
+  EXPECT_EQ(written["rope_scaling"].members().size(), 2U);
+  EXPECT_EQ(written["rope_scaling"]["type"].string(), "linear");
+
+  const std::string odd = R"("num_attention_heads": 24, "head_dim": 16)";
+  EXPECT_TRUE(why_transformers_refuses(config_of("llama", odd)));
+  EXPECT_FALSE(why_transformers_refuses(config_of("mistral", odd)));
+}
+
 TEST(LlamaConfig, AFileMayHaveAByteOrderMarkAndWindowsLineEnds) {
   const Scratch scratch;
   std::string text = config_text("llama");
@@ -88,7 +102,9 @@ TEST(LlamaConfig, AFileMayHaveAByteOrderMarkAndWindowsLineEnds) {
   EXPECT_EQ(open_llama(scratch.write("a.json", "\xEF\xBB\xBF" + text + "\r\n")).config, config_of("llama"));
 }
 
-TEST(LlamaConfig, PresetsHaveTheirPublishedSizes) {
+TEST(LlamaConfig, PresetsHaveTheirPublishedSizesAndIds) {
+  for (const auto& [name, eos] : {std::pair{"llama3-8b", 128001}, {"qwen2.5-1.5b", 151643}})
+    EXPECT_EQ(JsonField::parse(open_llama(name).files.at(kConfigFile), name)["eos_token_id"].integer(0, 1 << 20), eos);
   EXPECT_EQ(open_llama("llama3-8b").config.parameter_count(), 8'030'261'248);
   EXPECT_EQ(open_llama("llama3-70b").config.parameter_count(), 70'553'706'496);
   EXPECT_EQ(open_llama("llama3-405b").config.parameter_count(), 405'853'388'800);

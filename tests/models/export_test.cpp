@@ -1,8 +1,13 @@
 #include "weft/models/export.h"
 
 #include <gmock/gmock.h>
+#include <unistd.h>
+
+#include <filesystem>
 
 #include "tests/support/scratch.h"
+#include "weft/models/config_json.h"
+#include "weft/train/io/json.h"
 
 namespace weft::testing {
 namespace {
@@ -37,6 +42,43 @@ TEST(Export, DeletesOnlyFilesThatItWrote) {
   export_llama(source.config, *source.weights, scratch.path());
   EXPECT_THAT(list_folder(scratch.path()), UnorderedElementsAre("config.json", "model.safetensors", "tokenizer.json",
                                                                 "merges.txt", "model-best.safetensors"));
+}
+
+TEST(Export, CarriesEverythingOfItsSourceButTheWeights) {
+  const Scratch from, to;
+  std::filesystem::copy("tests/fixtures/llama", from.path());
+  for (const char* folder : {"additional_chat_templates", "onnx", ".git"}) make_folder(from / folder);
+  for (const char* name : {"modeling_x.py", "LICENSE", "README.md", "additional_chat_templates/tools.jinja", "huge",
+                           "pytorch_model.bin", "onnx/a.onnx", "onnx/config.json", ".git/HEAD", "train.txt"}) {
+    from.write(name, name);
+  }
+  ASSERT_EQ(truncate((from / "huge").c_str(), 1 << 30), 0);
+  to.write("README.md", "mine");
+
+  const LlamaSource source = open_llama(from.path(), {from / "train.txt"});
+  EXPECT_THAT(source.left_out, UnorderedElementsAre("huge"));
+  export_llama(source.config, *source.weights, to.path(), {.files = source.files});
+  EXPECT_THAT(list_folder(to.path()),
+              UnorderedElementsAre("config.json", "generation_config.json", "expected.json", "model.safetensors",
+                                   "modeling_x.py", "LICENSE", "README.md", "additional_chat_templates"));
+  EXPECT_EQ(contents_of(to / "additional_chat_templates/tools.jinja"), "additional_chat_templates/tools.jinja");
+  EXPECT_EQ(contents_of(to / "README.md"), "mine");
+
+  export_llama(source.config, *source.weights, to.path());
+  EXPECT_FALSE(is_file(to / "additional_chat_templates/tools.jinja"));
+}
+
+TEST(Export, AModelTrainedOnBytesGetsATokenizerOfBytes) {
+  const Scratch scratch;
+  const LlamaSource source = open_llama("tests/fixtures/llama");
+  export_llama(source.config, *source.weights, scratch.path(),
+               {.files = {{kConfigFile, with_config_flag("{}", kReadsBytesKey, true)}}});
+  const JsonField vocabulary = JsonField::parse(contents_of(scratch / "tokenizer.json"), "")["model"]["vocab"];
+  EXPECT_EQ(vocabulary.members().size(), 256U);
+  // These are GPT-2's names for the bytes.
+  for (const auto& [token, byte] : std::map<std::string, int>{{"Ċ", '\n'}, {"Ġ", ' '}, {"\"", '"'}, {"Ń", 173}})
+    EXPECT_EQ(vocabulary[token].integer(0, 255), byte);
+  EXPECT_TRUE(open_llama(scratch.path()).reads_bytes());
 }
 
 }  // namespace

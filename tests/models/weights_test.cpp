@@ -1,9 +1,11 @@
 #include <gmock/gmock.h>
 
+#include <utility>
+
 #include "tests/support/errors.h"
 #include "tests/support/scratch.h"
 #include "weft/models/config_json.h"
-#include "weft/models/hugging_face.h"
+#include "weft/models/export.h"
 
 namespace weft::testing {
 namespace {
@@ -15,7 +17,7 @@ class HuggingFaceFolder : public ::testing::Test {
     for (const TensorSpec& tensor : llama_tensors(config)) shapes[hugging_face_name(tensor.name)] = tensor.shape;
   }
 
-  /// Every element is 1, or `head` in the head.
+  /// Every element is 1, but for one in the middle of the head.
   LlamaSource write_and_open(float head = 1) {
     scratch.write(kConfigFile, llama_config_json(config, DType::f32));
     std::vector<TensorSpec> tensors;
@@ -23,7 +25,8 @@ class HuggingFaceFolder : public ::testing::Test {
     for (const auto& [name, shape] : shapes) tensors.push_back({name, shape});
     SafetensorsWriter writer(scratch / kWeightsFile, tensors);
     for (const auto& [name, shape] : shapes) {
-      const std::vector<float> values(product(shape), name == "lm_head.weight" ? head : 1);
+      std::vector<float> values(product(shape), 1);
+      if (name == "lm_head.weight") values[values.size() / 2] = head;
       writer.write(name, whole_region(shape), reinterpret_cast<const std::byte*>(values.data()));
     }
     writer.commit();
@@ -31,7 +34,7 @@ class HuggingFaceFolder : public ::testing::Test {
   }
 
   Scratch scratch;
-  LlamaConfig config{.vocab_size = 300,
+  LlamaConfig config{.vocab_size = 20'000,
                      .hidden_size = 4,
                      .intermediate_size = 6,
                      .layers = 1,
@@ -73,6 +76,32 @@ TEST_F(HuggingFaceFolder, AnIndexCannotPointOutsideItsFolder) {
   EXPECT_TRUE(fails_with({"neither model.safetensors", "config.json"}, [&] { open_llama(scratch.path()); }));
   scratch.write(kWeightsIndexFile, R"({"weight_map": {"a": "../b.safetensors"}})");
   EXPECT_TRUE(fails_with({"../b.safetensors", "beside their index"}, [&] { open_llama(scratch.path()); }));
+}
+
+TEST_F(HuggingFaceFolder, TheNamesOfWrappersAreDropped) {
+  const std::vector<std::string> names = write_and_open().weights->names();
+  for (auto& [name, shape] : std::exchange(shapes, {})) {
+    std::string wrapped = "module._orig_mod." + name;
+    if (const size_t at = wrapped.find("mlp."); at != std::string::npos) wrapped.insert(at, "_orig_mod.");
+    shapes[wrapped] = shape;
+  }
+  EXPECT_EQ(write_and_open().weights->names(), names);
+  shapes["lm_head.weight"] = {1};
+  EXPECT_TRUE(fails_with({"both", "module._orig_mod.lm_head.weight"}, [&] { write_and_open(); }));
+}
+
+TEST_F(HuggingFaceFolder, ASingleFileBesideShardsIsNamedUnlessTheShardsAreGone) {
+  scratch.write(kWeightsIndexFile, R"({"weight_map": {"a": "b.safetensors"}})");
+  EXPECT_TRUE(write_and_open().weights);
+  scratch.write("b.safetensors", "");
+  EXPECT_TRUE(fails_with({"/model.safetensors lies beside the shards"}, [&] { write_and_open(); }));
+}
+
+TEST_F(HuggingFaceFolder, AnAdapterIsRefusedInASourceAndInAnExport) {
+  scratch.write("adapter_config.json", "{}");
+  EXPECT_TRUE(fails_with({"adapter_config.json"}, [&] { open_llama(scratch.path()); }));
+  EXPECT_TRUE(fails_with({"adapter_config.json"}, [&] { prepare_export_folder(scratch.path()); }));
+  EXPECT_TRUE(fails_with({"adapter_config.json"}, [&] { write_and_open(); }));
 }
 
 TEST_F(HuggingFaceFolder, OnlyAFreshOrByteLevelModelReadsBytes) {

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <numeric>
+#include <random>
 
 #include "tests/support/errors.h"
 #include "tests/support/scratch.h"
@@ -71,6 +72,80 @@ TEST(TokenFiles, AWindowsLineEndFarIntoATextIsConverted) {
   const Scratch scratch;
   const std::string line((2 << 20) - 1, 'a');
   EXPECT_EQ(TokenStream({scratch.write("a.txt", line + "\r\n")}).size(), std::ssize(line) + 1);
+}
+
+TEST(TokenFiles, AnyPartOfAWindowsTextReadsAsWithPlainLineEnds) {
+  const Scratch scratch;
+  std::mt19937 random(0);
+  std::string saved = "\xEF\xBB\xBF";
+  std::vector<int32_t> plain;
+  while (plain.size() < 100'000) {
+    const std::string_view part = std::array{"\r\n", "\r\n", "a", "\rb", "\n"}[random() % 5];
+    saved += part;
+    plain.insert(plain.end(), part.begin() + (part == "\r\n" ? 1 : 0), part.end());
+  }
+  const std::string path = scratch.write("a.txt", saved);
+  ASSERT_EQ(all_tokens({path}), plain);
+  const TokenStream stream({path});
+  for (int read = 0; read < 200; ++read) {
+    std::vector<int32_t> tokens(1 + random() % 99);
+    const auto first = static_cast<int64_t>(random() % (plain.size() - tokens.size()));
+    stream.read(first, tokens);
+    ASSERT_TRUE(std::equal(tokens.begin(), tokens.end(), plain.begin() + first)) << first;
+  }
+}
+
+TEST(TokenFiles, WhatCannotBeBareTokensOfTheGivenWidthIsNamed) {
+  const Scratch scratch;
+  std::mt19937 random(0);
+  const auto tokens = [&]<class Token>(Token, uint32_t vocab_size) {
+    std::vector<Token> ids(500);
+    for (Token& id : ids) id = static_cast<Token>(random() % vocab_size);
+    return bytes_of(ids);
+  };
+  std::string prose;
+  while (prose.size() < 300) prose += "# A title, caf\xC3\xA9\n";
+  const auto open = [&](const std::string& name, const std::string& bytes, int width) {
+    return open_token_file(scratch.write(name, bytes), TokenType{width});
+  };
+  for (const auto& [name, bytes, phrase] :
+       std::vector<std::array<std::string, 3>>{{"a.bin", tokens(uint32_t{}, 50), "32-bit tokens"},
+                                               {"a.bin", tokens(uint32_t{}, 151'936), "32-bit tokens"},
+                                               {"a.bin", tokens(uint64_t{}, 50'257), "64-bit tokens"},
+                                               {"a.md", prose, "Markdown"},
+                                               {"a.bin", prose, "is text"},
+                                               {"a.txt", "{\"text\": \"a\"}\n", "JSON"},
+                                               {"a.bin", "\x1F\x8B\x08" + tokens(uint8_t{}, 256), "gzip"},
+                                               {"a", "PAR1\x15" + tokens(uint8_t{}, 256), "Parquet"},
+                                               {"a.npz", "PK\x03\x04", "zip"}}) {
+    EXPECT_TRUE(fails_with({name, phrase, "--token-bits"}, [&, n = name, b = bytes] { open(n, b, 2); }));
+  }
+  for (const uint32_t vocab_size : {2, 65, 256, 50'257, 65'536}) {
+    EXPECT_EQ(open("tokens", tokens(uint16_t{}, vocab_size), 2).size, 500) << vocab_size;
+    EXPECT_EQ(open("tokens", tokens(uint32_t{}, vocab_size), 4).size, 500) << vocab_size;
+  }
+}
+
+TEST(TokenFiles, OnlyPlainTextIsReadAsBytes) {
+  const Scratch scratch;
+  for (const char* text : {"{a} is a set", "[1] A note", "{\n  \"a\": 1\n} is JSON", "PAR1 is a gene"})
+    EXPECT_EQ(data_kind(scratch.write("a.txt", text)), DataKind::text) << text;
+  for (const char* records : {"\xEF\xBB\xBF\r\n{\"text\": \"a\"}", "[\n {\n  \"text\" : \"a\"}]", "\x28\xB5\x2F\xFD"}) {
+    EXPECT_EQ(data_kind(scratch.write("a.txt", records)), DataKind::corpus) << records;
+    EXPECT_TRUE(fails_with({"a.txt", "weft-tokenize"}, [&] { open_token_file(scratch / "a.txt"); }));
+  }
+  EXPECT_TRUE(fails_with({"a.txt is a PDF"}, [&] { data_kind(scratch.write("a.txt", "%PDF-1.7\n")); }));
+  EXPECT_TRUE(fails_with({"UTF-16"}, [&] { data_kind(scratch.write("a.txt", {"\0a\0 \0b", 6})); }));
+}
+
+TEST(TokenFiles, Version1OfATokenizersRecordIsReadAndALaterOneRefused) {
+  const Scratch scratch;
+  const std::string path = "tests/fixtures/tokenized-v1/text.bin";
+  EXPECT_THAT(open_token_file(path).record, ::testing::HasSubstr(R"("name":"tokenized-v1")"));
+  EXPECT_EQ(all_tokens({path}).size(), 93U);
+  EXPECT_EQ(open_token_file("tests/fixtures/tokens.bin").record, "");
+  const std::string later = scratch.write("later.bin", contents_of(path).replace(260, 1, "\2"));
+  EXPECT_TRUE(fails_with({"later.bin", "version 2"}, [&] { open_token_file(later); }));
 }
 
 TEST(TokenFiles, ManyFilesOfDifferentFormatsAreOneStream) {

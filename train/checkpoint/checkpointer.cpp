@@ -25,9 +25,12 @@ std::string shard_name(int rank) { return fmt::format("rank-{:05}.safetensors", 
 /// Writes the file while another thread hashes its contents.
 Manifest::File write_recorded(const std::string& folder, const std::string& name, std::span<const std::byte> bytes) {
   std::future<std::string> checksum = std::async(std::launch::async, [bytes] { return Checksum().add(bytes).hex(); });
-  OutputFile file(folder + "/" + name);
+  const std::string path = folder + "/" + name, parent = path.substr(0, path.rfind('/'));
+  if (parent != folder) make_folder(parent);
+  OutputFile file(path);
   file.write(0, bytes);
   file.commit();
+  if (parent != folder) sync_folder(parent);
   return {name, std::ssize(bytes), checksum.get()};
 }
 
@@ -82,7 +85,7 @@ Checkpointer::Checkpointer(const DeviceMesh& mesh, const std::string& folder, Ch
   check(options.keep >= 0, "Checkpointer: can't keep {} checkpoints.", options.keep);
   for (const auto& [name, contents] : options.attachments) {
     check(
-        is_plain_name(name) && name != Manifest::kFileName && !name.starts_with("rank-") && !name.ends_with(".receipt"),
+        is_inner_path(name) && name != Manifest::kFileName && !name.starts_with("rank-") && !name.ends_with(".receipt"),
         "Checkpointer: an attachment can't be named \"{}\".", name);
   }
   impl_ = std::make_unique<Impl>(mesh, folder, std::move(options));

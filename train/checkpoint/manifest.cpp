@@ -31,7 +31,7 @@ std::string checksum_of(const Manifest& manifest) {
 std::vector<Manifest::File> parse_files(const JsonField& list) {
   std::vector<Manifest::File> files;
   for (const JsonField& file : list.elements()) {
-    if (!is_plain_name(file["name"].string())) file["name"].refuse("a checkpoint's files lie in its own folder");
+    if (!is_inner_path(file["name"].string())) file["name"].refuse("a checkpoint's files lie in its own folder");
     files.push_back({file["name"].string(), file["bytes"].integer(0, INT64_MAX), file["xxh3"].string()});
   }
   return files;

@@ -4,7 +4,9 @@
 #include <cstring>
 
 #include "weft/runtime/error.h"
+#include "weft/train/data/file_kind.h"
 #include "weft/train/data/token_file.h"
+#include "weft/train/io/json.h"
 
 namespace weft {
 namespace {
@@ -14,7 +16,7 @@ using namespace std::string_view_literals;
 constexpr std::string_view kNumpyMagic = "\x93NUMPY";
 constexpr std::string_view kMegatronMagic = "MMIDIDX\0\0"sv;
 constexpr int32_t kShardMagic16 = 20240520, kShardMagic32 = 20240801;
-constexpr int64_t kMaxConvertedBytes = int64_t{1} << 30;
+constexpr int64_t kHeadBytes = 64 << 10;
 
 /// `count` tokens that take up all of `file` from `offset` on.
 TokenFile tokens_filling(const MappedFile& file, int64_t offset, int64_t count, TokenType type) {
@@ -26,13 +28,26 @@ TokenFile tokens_filling(const MappedFile& file, int64_t offset, int64_t count, 
   return {file, offset, count, type};
 }
 
+/// What weft-tokenize writes from byte 256 of a shard's header: "WEFT", a version and JSON, padded with zeros.
+std::string tokenizer_record(const MappedFile& shard) {
+  const std::string stored = shard.head(1024).substr(256);
+  if (!stored.starts_with("WEFT")) return {};
+  const auto version = shard.number_at<int32_t>(260);
+  check(version == 1, "{} records its tokenizer in version {}, and this weft reads version 1; upgrade it.",
+        shard.path(), version);
+  return stored.substr(8, stored.find('\0', 8) - 8);
+}
+
 /// 256 int32s, of which the first are the magic, the version and the count.
 TokenFile open_llm_c_shard(const MappedFile& file) {
   const auto [magic, version, count] = file.number_at<std::array<int32_t, 3>>(0);
   const bool wide = magic == kShardMagic32;
   check(version == (wide ? 7 : 1), "{} is an llm.c shard of version {}, and weft reads version {}.", file.path(),
         version, wide ? 7 : 1);
-  return tokens_filling(file, 1024, count, {wide ? 4 : 2});
+  TokenFile shard = tokens_filling(file, 1024, count, {wide ? 4 : 2});
+  shard.record = tokenizer_record(file);
+  shard.is_text = !shard.record.empty() && JsonField::parse(shard.record, "the header of " + file.path())["bytes"];
+  return shard;
 }
 
 /// What follows `key` in a NumPy header, which is a Python dict, between the next `open` and `close`.
@@ -102,66 +117,87 @@ TokenFile open_megatron(const std::string& prefix) {
   return tokens_filling(MappedFile(prefix + ".bin"), 0, last_offset / type.bytes + last_length, type);
 }
 
-/// Of a file too large to convert, only the start is searched, so that it opens at once.
-bool has_windows_line_ends(const MappedFile& file) {
-  constexpr int64_t kPart = 1 << 20;
-  const int64_t end = file.size() <= kMaxConvertedBytes ? file.size() : kPart;
-  for (int64_t at = 0; at < end; at += kPart) {
-    if (file.window(at, std::min(kPart + 1, end - at)).text().find("\r\n") != std::string_view::npos) return true;
-  }
-  return false;
-}
-
-std::string without_carriage_returns(const TokenFile& text) {
-  check(text.size <= kMaxConvertedBytes,
-        "{} has Windows line ends, which weft converts in files of up to 1 GiB; run dos2unix on it.", text.file.path());
-  const MappedFile::Window window = text.file.window(text.offset, text.size);
-  std::string_view rest = window.text();
-  std::string result;
-  result.reserve(rest.size());
-  for (size_t end = 0; (end = rest.find("\r\n")) != std::string_view::npos; rest.remove_prefix(end + 1)) {
-    result += rest.substr(0, end);
-  }
-  return result += rest;
-}
-
 /// The bytes of the text, the same whether or not an editor has added a byte-order mark and Windows line ends.
-TokenFile open_text(const MappedFile& file, std::string_view head) {
-  check(!head.starts_with("\xFF\xFE") && !head.starts_with("\xFE\xFF"), "{} is text in UTF-16; save it as UTF-8.",
-        file.path());
-  check(!file.path().ends_with(".bin") && head.find('\0') == std::string_view::npos,
-        "{} is not text (it has NUL bytes or is named .bin), nor a token file with a header. Unpack it if it is "
-        "compressed; if it holds bare tokens, give "
-        "their width: --token-bits 16 (as nanoGPT writes them) or 32.",
-        file.path());
-  const int64_t offset = head.starts_with("\xEF\xBB\xBF") ? 3 : 0;
+TokenFile open_text(const MappedFile& file) {
+  constexpr int64_t kPart = 1 << 20, kAlwaysSearched = int64_t{1} << 30;
+  const int64_t offset = file.head(3) == "\xEF\xBB\xBF" ? 3 : 0;
   TokenFile text{file, offset, file.size() - offset, {1}, /*is_text=*/true};
-  if (has_windows_line_ends(file)) {
-    text.rewritten = std::make_shared<const std::string>(without_carriage_returns(text));
-    text.size = std::ssize(*text.rewritten);
+  // A huge file whose first lines have plain ends opens at once.
+  if (file.size() > kAlwaysSearched && file.head(kPart).find("\r\n") == std::string::npos) return text;
+
+  std::vector<int64_t> starts;
+  int64_t dropped = 0;
+  for (int64_t part = offset; part < file.size(); part += kPart) {
+    const MappedFile::Window window = file.window(part, std::min(kPart + 1, file.size() - part));
+    for (int64_t begin = 0; begin < std::min(kPart, file.size() - part); begin += TokenFile::kBlockBytes) {
+      starts.push_back(part + begin - offset - dropped);
+      const std::string_view block = window.text().substr(begin, TokenFile::kBlockBytes + 1);
+      for (size_t at = 0; (at = block.find("\r\n", at)) != std::string_view::npos; at += 2) ++dropped;
+    }
   }
+  text.size -= dropped;
+  if (dropped > 0) text.block_starts = std::make_shared<const std::vector<int64_t>>(std::move(starts));
   return text;
+}
+
+/// The name of a Megatron data set without its .bin or .idx, if `path` names one.
+std::optional<std::string> megatron_prefix(const std::string& path) {
+  if (!is_file(path) && is_file(path + ".idx")) return path;
+  if (!path.ends_with(".idx") && !path.ends_with(".bin")) return std::nullopt;
+  std::string prefix = path.substr(0, path.size() - 4);
+  return is_file(prefix + ".idx") ? std::optional(std::move(prefix)) : std::nullopt;
+}
+
+bool is_llm_c_shard(const MappedFile& file) {
+  const int32_t magic = file.size() >= 4 ? file.number_at<int32_t>(0) : 0;
+  return magic == kShardMagic16 || magic == kShardMagic32;
+}
+
+void check_holds_bare_tokens(const MappedFile& file, std::string_view head, const FileKind& seen, TokenType type) {
+  const int bits = 8 * type.bytes;
+  check(seen.use == FileKind::Use::unknown, "{} is {}, and not the {}-bit tokens that --token-bits says; {}.",
+        file.path(), seen.name, bits, seen.use == FileKind::Use::none ? seen.remedy : "leave that option out");
+  const int seen_bits = 8 * apparent_token_bytes(head);
+  check(seen_bits <= bits, "{} seems to hold {}-bit tokens, and not the {}-bit ones that --token-bits says; {}.",
+        file.path(), seen_bits, bits, seen_bits == 32 ? "give --token-bits 32" : "save them with numpy.save");
+  check(file.size() % type.bytes == 0, "{} has {} bytes, which is no whole number of {}-bit tokens.", file.path(),
+        file.size(), bits);
 }
 
 }  // namespace
 
-TokenFile open_token_file(const std::string& path, std::optional<TokenType> headerless) {
-  if (!is_file(path) && is_file(path + ".idx")) return open_megatron(path);
-  if (path.ends_with(".idx") || path.ends_with(".bin")) {
-    const std::string prefix = path.substr(0, path.size() - 4);
-    if (is_file(prefix + ".idx")) return open_megatron(prefix);
-  }
-
+DataKind data_kind(const std::string& path, std::optional<TokenType> headerless) {
+  if (megatron_prefix(path)) return DataKind::tokens;
+  if (is_folder(path) && !headerless) return DataKind::corpus;
   const MappedFile file(path);
   check(file.size() > 0, "{} is empty.", path);
-  const std::string head = file.head(64 << 10);
-  const int32_t magic = file.size() >= 4 ? file.number_at<int32_t>(0) : 0;
-  if (magic == kShardMagic16 || magic == kShardMagic32) return open_llm_c_shard(file);
-  if (head.starts_with(kNumpyMagic)) return open_numpy(file);
-  if (!headerless || path.ends_with(".txt")) return open_text(file, head);
-  check(file.size() % headerless->bytes == 0, "{} has {} bytes, which is no whole number of {}-bit tokens.", path,
-        file.size(), 8 * headerless->bytes);
-  return {file, 0, file.size() / headerless->bytes, *headerless};
+  const std::string head = file.head(kHeadBytes);
+  if (is_llm_c_shard(file) || head.starts_with(kNumpyMagic)) return DataKind::tokens;
+
+  const FileKind seen = identify_file(path, head);
+  // A text may be held out beside bare tokens, if its name leaves no doubt.
+  if (headerless && !(path.ends_with(".txt") && seen.use == FileKind::Use::text)) {
+    check_holds_bare_tokens(file, head, seen, *headerless);
+    return DataKind::tokens;
+  }
+  if (seen.use == FileKind::Use::corpus) return DataKind::corpus;
+  check(seen.use == FileKind::Use::text, "{} is {}; {}.", path, seen.name, seen.remedy);
+  check(!path.ends_with(".bin"),
+        "{} is named .bin, but seems to be text. Name it .txt; or if it holds bare tokens, give --token-bits.", path);
+  return DataKind::text;
+}
+
+TokenFile open_token_file(const std::string& path, std::optional<TokenType> headerless) {
+  if (const std::optional<std::string> prefix = megatron_prefix(path)) return open_megatron(*prefix);
+  const MappedFile file(path);
+  const DataKind kind = data_kind(path, headerless);
+  check(kind != DataKind::corpus, "{} is {}; make a token file of it with weft-tokenize.", path,
+        identify_file(path, file.head(kHeadBytes)).name);
+  if (kind == DataKind::text) return open_text(file);
+  if (is_llm_c_shard(file)) return open_llm_c_shard(file);
+  if (file.head(kNumpyMagic.size()) == kNumpyMagic) return open_numpy(file);
+  const TokenType type = headerless.value_or(TokenType{});
+  return {file, 0, file.size() / type.bytes, type};
 }
 
 }  // namespace weft

@@ -73,7 +73,8 @@ Claim::Claim(const std::string& path, Kind kind) {
 
 void Claim::lock(const std::string& path) {
   const auto require_free = [&](bool is_free) {
-    check(is_free, "another job is using {}; wait for it to end, or choose another name.", path);
+    if (!is_free)
+      throw InUse(fmt::format("another job is using {}; wait for it to end, or choose another name.", path));
   };
   const std::string boot = first_line_of("/proc/sys/kernel/random/boot_id");
   do {

@@ -5,6 +5,7 @@
 #include <thread>
 #include <vector>
 
+#include "weft/runtime/error.h"
 #include "weft/train/io/file.h"
 
 namespace weft {
@@ -24,9 +25,12 @@ namespace weft {
 class Claim {
  public:
   enum class Kind { file, folder };
+  struct InUse : Error {
+    using Error::Error;
+  };
   static constexpr const char* kLockName = "weft.lock";
 
-  /// Makes the folder, or the file's folder, if it is missing. Throws if another job holds the path.
+  /// Makes the folder, or the file's folder, if it is missing. Throws InUse if another job holds the path.
   Claim(const std::string& path, Kind kind);
   Claim(const Claim&) = delete;
   Claim& operator=(const Claim&) = delete;

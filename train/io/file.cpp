@@ -153,6 +153,13 @@ std::string resolved_path(const std::string& path) {
   return resolved.has_filename() ? resolved : resolved.parent_path();
 }
 
+bool is_inner_path(std::string_view path) {
+  for (size_t slash = 0; (slash = path.find('/')) != std::string_view::npos; path.remove_prefix(slash + 1)) {
+    if (!is_plain_name(path.substr(0, slash))) return false;
+  }
+  return is_plain_name(path);
+}
+
 std::vector<std::string> list_folder(const std::string& path) {
   std::error_code error;
   std::vector<std::string> names;

@@ -100,6 +100,8 @@ bool is_file(const std::string& path);
 bool is_folder(const std::string& path);
 /// Whether `name`, which came from a file, can only mean an entry of the folder that it is looked up in.
 bool is_plain_name(std::string_view name);
+/// The same for a path that may lead into subfolders.
+bool is_inner_path(std::string_view path);
 /// The absolute path, with no symbolic link, dot or final slash in it. It need not exist.
 std::string resolved_path(const std::string& path);
 /// The names of the folder's entries, in no order.
