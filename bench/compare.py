@@ -2,13 +2,16 @@
 """Runs weft and PyTorch in turn on the same training steps, and prints their speed and memory side by side.
 
 For each row PyTorch first tries its settings, and keeps the fastest. The two sides then alternate, and each figure is
-the median of its runs. Memory is the peak above the idle process, summed over ranks, with default settings on both
-sides. The GEMM limit is the model's matrix FLOPs at the best GEMM rate that weft, oneDNN or PyTorch reaches here.
+the median of its runs. Memory is summed over ranks, with default settings on both sides. On a CPU it is the peak above
+the idle process, and on a GPU the most that was allocated at once.
+
+The GEMM limit is the model's matrix FLOPs at the best GEMM rate that weft, oneDNN or PyTorch reaches here.
 """
 
 import argparse
 import itertools
 import json
+import math
 import os
 import re
 import shlex
@@ -85,9 +88,9 @@ GRID = {
         Row("tiny", 8, 128, dp=2, tp=2, gloo=True),
     ],
     "cuda": [
-        Row("small", 8, 256, compiling_pays=True),
-        Row("medium", 32, 1024, compiling_pays=True),
         Row("large", 8, 2048, compiling_pays=True),
+        Row("medium", 32, 1024, compiling_pays=True),
+        Row("small", 8, 256, compiling_pays=True),
     ],
 }
 
@@ -96,13 +99,16 @@ class RunFailed(Exception):
     pass
 
 
-def run_together(command: Sequence[object], variables: Sequence[dict[str, str]]) -> str:
+def run_together(command: Sequence[object], variables: Sequence[dict[str, str]], timeout: float = math.inf) -> str:
     """Runs a copy of `command` with each set of variables, and returns their output. One failure ends them all."""
     words = [str(word) for word in command]
-    with tempfile.TemporaryFile("a+") as output, tempfile.TemporaryFile("a+") as errors:
+    deadline = time.monotonic() + timeout
+    with tempfile.TemporaryFile("a+") as output, tempfile.TemporaryFile("a+", errors="replace") as errors:
         copies = [subprocess.Popen(words, env=os.environ | own, stdout=output, stderr=errors) for own in variables]
         try:
             while None in (statuses := [copy.poll() for copy in copies]) and not any(statuses):
+                if time.monotonic() > deadline:
+                    raise RunFailed(f"{shlex.join(words)} took more than {timeout:g} s.")
                 time.sleep(0.1)
         finally:
             for copy in copies:
@@ -112,6 +118,8 @@ def run_together(command: Sequence[object], variables: Sequence[dict[str, str]])
         errors.seek(0)
         if any(statuses):
             raise RunFailed(f"{shlex.join(words)} failed:\n{errors.read()[-2000:]}")
+        # A figure must not be credited in silence to a library that weft fell back from.
+        sys.stderr.writelines(line for line in errors if "weft: falling back" in line)
         return output.read()
 
 
@@ -128,7 +136,8 @@ class Comparison:
         launcher = [self.args.bin / "weft", "launch", "--nproc-per-node", row.ranks, "--"] if row.gloo else []
         with tempfile.NamedTemporaryFile("r") as out:
             command = [self.args.bin / "step_bench", "--model", row.model, "--mesh", row.mesh, *self.work_options(row)]
-            run_together([*launcher, *command, *options, f"--benchmark_out={out.name}"], [variables])
+            command = [*launcher, *command, *options, f"--benchmark_out={out.name}"]
+            run_together(command, [variables], self.args.timeout)
             return dict(json.load(out))
 
     def run_torch(self, row: Row, settings: Settings, shape: str = "") -> Json:
@@ -136,18 +145,20 @@ class Comparison:
         command += [f"--{setting}" for setting in settings if setting != "allocator"]
         command += ["--shape", shape] if shape else []
         threads = max(1, CORES // row.ranks)
-        shared = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": str(threads)}
+        shared = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": str(threads)}
         shared |= ALLOCATOR if "allocator" in settings else {}
         with tempfile.TemporaryDirectory() as folder:
             command += ["--threads", threads, "--rendezvous", f"file://{folder}/store"]
             ranks = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(row.ranks)]
-            return dict(json.loads(run_together(command, ranks).splitlines()[-1]))
+            return dict(json.loads(run_together(command, ranks, self.args.timeout).splitlines()[-1]))
 
     def torch_candidates(self, row: Row) -> list[Settings]:
         """The defaults, then every tuning at once; or with --all-settings, each mixture."""
         cpu = self.args.device == "cpu"
         tunings: list[list[Settings]] = [[("allocator",)]] if cpu else []
-        tunings.append([("keep-gathered",), ("no-fsdp",)] if row.ranks == 1 else [("keep-gathered",)])
+        # On one GPU, leaving FSDP out saves all that keeping its weights gathered would, and a trial is costly.
+        sharding: list[Settings] = [("keep-gathered",)] if cpu or row.ranks > 1 else []
+        tunings.append([*sharding, ("no-fsdp",)] if row.ranks == 1 else sharding)
         if self.args.all_settings:
             tunings = [[(), *choices] for choices in tunings]
         candidates = [tuple(itertools.chain(*mixture)) for mixture in itertools.product(*tunings)]
@@ -157,22 +168,24 @@ class Comparison:
             candidates += [(*base, mode) for base in bases for mode in modes]
         return list(dict.fromkeys([(), *candidates]))
 
-    def try_torch_settings(self, row: Row, shape: str) -> dict[Settings, Json]:
-        trials = {}
+    def try_torch_settings(self, row: Row, shape: str) -> tuple[dict[Settings, Json], dict[str, str]]:
+        """The results of the settings that ran, and the errors of those that didn't."""
+        trials, failures = {}, {}
         for settings in self.torch_candidates(row):
             try:
                 trials[settings] = self.run_torch(row, settings, shape)
             except RunFailed as failure:
                 if not settings:
                     raise
-                print(f"PyTorch can't run with {settings}: {failure}", file=sys.stderr)
-        return trials
+                print(f"PyTorch can't run with {describe(settings)}: {failure}", file=sys.stderr)
+                failures[describe(settings)] = str(failure)
+        return trials, failures
 
     def compare(self, rows: list[Row], gflops: float) -> list[Result]:
         """`rows` are the same work."""
         ours = {row: [self.run_weft(row)] for row in rows}
         context = ours[rows[0]][0]["context"]
-        trials = self.try_torch_settings(rows[0], context["shape"])
+        trials, failures = self.try_torch_settings(rows[0], context["shape"])
         best = max(trials, key=lambda settings: trials[settings]["tokens/s"])
         theirs = [trials[best]]
         for _ in range(self.args.rounds - 1):
@@ -188,6 +201,7 @@ class Comparison:
                 torch_runs=[run["tokens/s"] for run in theirs],
                 torch_settings=describe(best),
                 torch_trials={describe(settings): trial["tokens/s"] for settings, trial in trials.items()},
+                torch_failures=failures,
                 limit=gflops * 1e9 / float(context["flops_per_token"]),
                 weft_mib=max(run["benchmarks"][0]["peak_MiB"] for run in runs),
                 torch_mib=trials[()]["peak_MiB"],
@@ -231,6 +245,7 @@ def parse_arguments() -> argparse.Namespace:
         help="whether PyTorch tries torch.compile (auto: on the rows where it is known to pay)",
     )
     parser.add_argument("--all-settings", action="store_true", help="PyTorch tries every mixture of its settings")
+    parser.add_argument("--timeout", type=float, default=math.inf, help="seconds that one run may take")
     parser.add_argument("--python", help="one that has PyTorch (default: installs it in the user's cache)")
     parser.add_argument("--bin", type=Path, help="the folder with weft and step_bench (default: builds them)")
     parser.add_argument("--out", type=Path, default=BENCH.parent / "build", help="for comparison.md, .json and .svg")

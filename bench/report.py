@@ -16,6 +16,7 @@ class Result:
     torch_runs: list[float]
     torch_settings: str
     torch_trials: dict[str, float]
+    torch_failures: dict[str, str]
     limit: float
     weft_mib: float
     torch_mib: float
@@ -53,6 +54,11 @@ class Report:
             for r in self.results
         ]
         lines.append("")
+        lines += [
+            f"On {r.label}, PyTorch failed with {settings}, so its best may be understated."
+            for r in self.results
+            for settings in r.torch_failures
+        ]
         if ratios := self.mean_ratios():
             mean = statistics.geometric_mean(ratios)
             lines.append(f"Geometric mean of {len(ratios)} rows (not `tiny`, not Gloo): **{mean:.2f}x**.")

@@ -142,7 +142,10 @@ def build_model(args: argparse.Namespace, mesh: DeviceMesh) -> Llama:
         model = Llama(args.shape)
     if args.tp > 1:
         tensor_parallel(model, mesh["tp"])
-    if args.compile:
+    if args.compile == "reduce-overhead":
+        # Block by block, one CUDA graph may overwrite an output that another still needs.
+        model.compile(mode=args.compile)
+    elif args.compile:
         for block in model.blocks:
             block.compile(mode=args.compile)
         if args.tp == 1:
@@ -185,6 +188,8 @@ def measure_step(args: argparse.Namespace) -> dict[str, float]:
     seconds = []
     for _ in range(args.warmup + args.steps):
         start = clock(args.device)
+        if args.compile == "reduce-overhead":
+            torch.compiler.cudagraph_mark_step_begin()
         with tp.loss_parallel() if args.tp > 1 else contextlib.nullcontext():
             with torch.autocast(args.device, torch.bfloat16, enabled=args.no_fsdp and args.dtype == "bf16"):
                 loss = model(tokens, cos, sin)
@@ -194,7 +199,8 @@ def measure_step(args: argparse.Namespace) -> dict[str, float]:
         optimizer.zero_grad()
         seconds.append(clock(args.device) - start)
 
-    peak = torch.cuda.max_memory_reserved() / 2**20 if args.device == "cuda" else peak_resident_mib() - idle
+    # On a GPU this counts the bytes asked for, as weft does, and not what the allocator keeps in reserve.
+    peak = torch.cuda.max_memory_allocated() / 2**20 if args.device == "cuda" else peak_resident_mib() - idle
     return {
         "tokens/s": args.batch * args.seq / statistics.median(seconds[args.warmup :]),
         "peak_MiB": total_over_ranks(peak, args.device),

@@ -1,0 +1,133 @@
+"""The stages that measure speed. A figure has no pass mark, but its row shows the target on an H100."""
+
+import json
+import sys
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from evidence import FAILED
+from stage import ROOT, Command, Stage, positive
+
+
+@dataclass(frozen=True)
+class Work:
+    model: str
+    batch: int
+    seq: int
+    target: str
+    micro_batch: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.model}, {self.batch} x {self.seq}"
+
+
+LARGE = Work("large", 8, 2048, "1.15x PyTorch's best, in no more memory")
+BESIDE_PYTORCH = [LARGE, Work("medium", 32, 1024, LARGE.target), Work("small", 8, 256, "2x PyTorch's best")]
+QWENS = [
+    Work("qwen2.5-0.5b", 512, 1024, "170,000 tokens/s", micro_batch=32),
+    Work("qwen2.5-1.5b", 512, 1024, "64,000 tokens/s", micro_batch=8),
+]
+Result = dict[str, Any]
+
+
+def run_benchmark(stage: Stage, label: str, program: str, options: Command, seconds: float) -> list[Result]:
+    report = stage.file(label, ".json")
+    stage.run(label, [stage.bin / program, "--device", "cuda", *options, f"--benchmark_out={report}"], seconds)
+    return list(json.loads(report.read_text())["benchmarks"])
+
+
+def time_step(stage: Stage, work: Work, linear: str) -> Result:
+    options = ["--mesh", "dp=1", "--dtype", "bf16", "--linear", linear]
+    options += ["--model", work.model, "--batch", str(work.batch), "--seq", str(work.seq)]
+    # The second step captures the graphs. A step of many micro-batches takes seconds, and is its own average.
+    steps = ["--micro-batch", work.micro_batch, "--warmup", 2, "--steps", 1] if work.micro_batch else ["--warmup", 3]
+    (result,) = run_benchmark(stage, f"{work.model} {linear}", "step_bench", [*options, *steps], 60)
+    positive(result["tokens/s"], "tokens/s")
+    return result
+
+
+def default_step(stage: Stage, work: Work) -> str:
+    result = time_step(stage, work, "auto")
+    stage.session.default_rates[work.model] = result["tokens/s"]
+    memory = positive(result["peak_MiB"], "peak_MiB")
+    return f"{result['tokens/s']:,.0f} tokens/s in {memory:,.0f} MiB; the target is {work.target}"
+
+
+def steps(stage: Stage) -> None:
+    """Steps of three Llamas and two Qwens, on the default kernels."""
+    for work in [*BESIDE_PYTORCH, *QWENS]:
+        stage.measure(str(work), partial(default_step, stage, work))
+
+
+def fusion(stage: Stage) -> None:
+    """The same steps with --linear custom."""
+
+    def compare(work: Work) -> str:
+        rate, default = time_step(stage, work, "custom")["tokens/s"], stage.session.default_rates.get(work.model)
+        return f"{rate:,.0f} tokens/s" + (f", {rate / default:.0%} of the default kernels'" if default else "")
+
+    for work in [*BESIDE_PYTORCH, *QWENS]:
+        stage.measure(str(work), partial(compare, work))
+
+
+def kernels(stage: Stage) -> None:
+    """Each kernel's bandwidth against a copy, and our GEMMs, fused kernels and attention against the default."""
+    default: dict[str, Result] = {}
+
+    def measure(label: str, pattern: str, *options: str) -> dict[str, Result]:
+        options += ("--benchmark_min_time=0.05", f"--benchmark_filter={pattern}/bf16")
+        results = run_benchmark(stage, label, "kernels_bench", options, 40)
+        return {result["name"].split("/bf16")[0]: result for result in results}
+
+    def rate_of(result: Result) -> tuple[float, str]:
+        counter = "GFLOP/s" if result["GFLOP/s"] != 0 else "GB/s"
+        return positive(result[counter], counter) / 1e3, "T" + counter[1:]
+
+    def describe_default(name: str) -> str:
+        rate, unit = rate_of(default[name])
+        if unit == "TFLOP/s" or name == "memcpy":
+            return f"{rate:.3g} {unit}"
+        return f"{rate:.3g} {unit}, {rate / rate_of(default['memcpy'])[0]:.0%} of a copy; the target is 85%"
+
+    def describe_ours(name: str, result: Result) -> str:
+        rate, unit = rate_of(result)
+        share = f", {rate / rate_of(default[name])[0]:.0%} of the default's" if name in default else ""
+        return f"{rate:.3g} {unit}{share}"
+
+    def on_default_kernels() -> None:
+        default.update(measure("default", "", "--linear", "cublas"))
+        for name in default:
+            stage.measure(name, partial(describe_default, name))
+
+    def on_our_kernels() -> None:
+        for name, result in measure(
+            "ours", "(gemm|fused|attention).*", "--linear", "custom", "--deterministic"
+        ).items():
+            stage.measure(f"our {name}", partial(describe_ours, name, result))
+
+    stage.check("the default kernels", on_default_kernels)
+    stage.check("our kernels", on_our_kernels)
+
+
+def speed(stage: Stage) -> None:
+    """Speed and memory of three Llamas beside PyTorch, eager and compiled."""
+
+    def compare(work: Work) -> str:
+        out = stage.file(work.model, "")
+        command = [sys.executable, ROOT / "bench/compare.py", "--device", "cuda", "--python", stage.session.python]
+        command += ["--bin", stage.bin, "--out", out, "--rows", f"^{work.model}-", "--rounds", "1"]
+        stage.run(work.model, [*command, "--timeout", 110 * stage.session.patience], 300)
+        (row,) = json.loads((out / "comparison.json").read_text())["results"]
+        for settings, error in row["torch_failures"].items():
+            detail = "it failed, so PyTorch's best may be understated"
+            stage.report(f"{work}, PyTorch with {settings}", FAILED, detail, "\n".join(error.splitlines()[-20:]))
+        rate, memory = positive(row["weft"], "tokens/s"), positive(row["weft_mib"], "the memory")
+        return (
+            f"{rate:,.0f} tokens/s: {rate / row['torch_trials']['defaults']:.2f}x eager PyTorch, and {row['ratio']:.2f}x "
+            f"its best ({row['torch_settings']}), in {memory / row['torch_mib']:.0%} of its eager memory; "
+            f"the target is {work.target}"
+        )
+
+    for work in BESIDE_PYTORCH:
+        stage.measure(str(work), partial(compare, work))
