@@ -29,7 +29,7 @@ Json rank_json(const Plan& plan, size_t index) {
               {"activations", memory.activations}}},
             {"flops", rank.flops()},
             {"collectives", Json::array()}};
-  for (const auto& [name, bytes] : rank.allowances) json["allowances"][name] = bytes;
+  for (const auto& [name, bytes] : rank.allowances.parts()) json["allowances"][name] = bytes;
   for (const auto& [axes, kind, count, bytes] : rank.collectives()) {
     json["collectives"].push_back({{"over", to_string(axes_in(plan.mesh, axes))},
                                    {"kind", kind},

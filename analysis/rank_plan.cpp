@@ -10,8 +10,6 @@
 namespace weft {
 namespace {
 
-constexpr size_t kMebibyte = size_t{1} << 20;
-
 PlannedProgram summarize(const Trainer::Segment& segment) {
   PlannedProgram program{segment.name, segment.repeats};
   program.instructions.reserve(segment.executable->program().size());
@@ -38,30 +36,7 @@ PlannedProgram summarize(const Trainer::Segment& segment) {
   return program;
 }
 
-std::vector<Named<size_t>> allowances(const RankPlan& plan, const MeshShape& mesh, DeviceKind device) {
-  // Attention's backward pass takes the most scratch memory, for f32 sums that are smaller than its operands.
-  size_t attention = 0;
-  for (const PlannedProgram& program : plan.programs) {
-    for (const PlannedInstruction& instruction : program.instructions) {
-      if (instruction.is_attention()) attention = std::max(attention, static_cast<size_t>(instruction.bytes));
-    }
-  }
-  if (device == DeviceKind::cpu) return {{"workspace", 8 * kMebibyte + attention}, {"process", 16 * kMebibyte}};
-
-  std::vector<Named<size_t>> parts{{"workspace", 64 * kMebibyte + attention}, {"CUDA context", 768 * kMebibyte}};
-  const size_t axes = std::ranges::count_if(mesh, [](const MeshAxis& axis) { return axis.size > 1; });
-  const size_t communicators = axes > 1 ? axes + 1 : axes;
-  if (communicators > 0) parts.push_back({"NCCL buffers", communicators * 512 * kMebibyte});
-  return parts;
-}
-
 }  // namespace
-
-size_t RankPlan::allowance_bytes() const {
-  size_t bytes = 0;
-  for (const auto& allowance : allowances) bytes += allowance.item;
-  return bytes;
-}
 
 double RankPlan::flops() const {
   double total = 0;
@@ -95,13 +70,13 @@ RankPlan plan_rank(const MeshShape& mesh, int rank, const Workload& workload, Pl
     trainer.step(batch);
     plan.memory = classify_memory(trainer, batch);
     for (const Trainer::Segment& segment : trainer.segments(batch)) plan.programs.push_back(summarize(segment));
+    plan.allowances = guess_allowances(dry, trainer.segments(batch));
     if (cuts == nullptr) return;
     for (const DTensor& input : {batch.tokens, batch.targets}) cuts->add(input.layout(), input.shape());
     for (const auto& [name, parameter] : trainer.model().named_parameters()) {
       cuts->add(parameter.state().master_layout(), parameter.shape());
     }
   });
-  plan.allowances = allowances(plan, mesh, platform.device);
   return plan;
 }
 

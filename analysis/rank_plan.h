@@ -7,6 +7,7 @@
 #include "weft/analysis/dry_mesh.h"
 #include "weft/analysis/memory.h"
 #include "weft/analysis/workload.h"
+#include "weft/train/allowances.h"
 
 namespace weft {
 
@@ -50,11 +51,10 @@ struct CollectiveTotal {
 struct RankPlan {
   int rank = 0;
   MemoryUse memory;
-  /// Memory that only a run can measure, with a guess for each part.
-  std::vector<Named<size_t>> allowances;
+  Allowances allowances;
   std::vector<PlannedProgram> programs;
 
-  size_t allowance_bytes() const;
+  size_t allowance_bytes() const { return allowances.total(); }
   size_t bytes_with_allowances() const { return memory.total() + allowance_bytes(); }
   /// Of matrix products.
   double flops() const;

@@ -65,9 +65,9 @@ void add_memory(Table& table, const Plan& plan) {
   table.add_bytes("  arena: unreduced gradients", &MemoryUse::unreduced_gradients);
   table.add_bytes("  arena: activations", &MemoryUse::activations);
   table.add_bytes("  peak (exact)", &MemoryUse::total);
-  for (size_t i = 0; i < plan.largest().allowances.size(); ++i) {
-    table.add("  allowance: " + plan.largest().allowances[i].name,
-              [&](const RankPlan& rank) { return format_bytes(rank.allowances[i].item); });
+  for (size_t i = 0; i < plan.largest().allowances.parts().size(); ++i) {
+    table.add("  allowance: " + plan.largest().allowances.parts()[i].name,
+              [&](const RankPlan& rank) { return format_bytes(rank.allowances.parts()[i].item); });
   }
   table.add("  with allowances", [](const RankPlan& rank) { return format_bytes(rank.bytes_with_allowances()); });
 }

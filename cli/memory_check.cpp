@@ -57,10 +57,10 @@ std::string advise(const RunSetup& setup, const MemoryShortfall& shortfall, cons
 
 void check_run_fits(const RunSetup& setup, const DeviceMesh& mesh) {
   const Workload workload = dry_workloads(setup)(choice_of(setup));
-  const MemoryUse memory = plan_rank(mesh.shape(), mesh.rank(), workload, Platform::of(mesh)).memory;
-  const std::optional<MemoryShortfall> shortfall = find_shortfall(mesh, memory.total());
+  const RankPlan plan = plan_rank(mesh.shape(), mesh.rank(), workload, Platform::of(mesh));
+  const std::optional<MemoryShortfall> shortfall = find_shortfall(mesh, plan.memory.total(), plan.allowances);
   if (!shortfall) return;
-  const std::string advice = mesh.rank() == shortfall->first_rank ? advise(setup, *shortfall, memory) : "";
+  const std::string advice = mesh.rank() == shortfall->first_rank ? advise(setup, *shortfall, plan.memory) : "";
   fail("{} {}", describe(*shortfall, "the run"),
        all_gather_text(mesh, advice, "what would fit")[shortfall->first_rank]);
 }

@@ -8,7 +8,7 @@ set_source_files_properties(sum.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
 if(WEFT_HAS_CUDA)
   target_sources(weft_mesh PRIVATE cuda/fake_devices.cpp cuda/nccl_calls.cpp cuda/nccl_communicator.cpp
-                                   cuda/nccl_session.cpp)
+                                   cuda/nccl_session.cpp cuda/nccl_setup.cpp)
   weft_cuda_kernels(mesh cuda/sum.cu)
   target_link_libraries(weft_mesh PRIVATE weft::cudart weft::nccl)
 else()

@@ -25,7 +25,11 @@ add_subdirectory(models)
 add_subdirectory(cli)
 add_subdirectory(analysis)
 add_subdirectory(fuzz)
+add_subdirectory(gpu_check)
 add_subdirectory(process)
+if(WEFT_HAS_CUDA AND WEFT_CUDA_HOST)
+  add_subdirectory(nccl)
+endif()
 
 if(WEFT_INSTALL AND NOT WEFT_SANITIZE AND NOT WEFT_CUDA_HOST)
   add_test(NAME installed_copy_trains

@@ -61,11 +61,17 @@ void check_state_fits(const Module& model, const DeviceMesh& mesh, const UpdateR
   }
 }
 
-void check_arena_fits(const DeviceMesh& mesh, size_t bytes) {
-  if (const auto shortfall = find_shortfall(mesh, bytes)) {
+void check_arena_fits(const DeviceMesh& mesh, size_t bytes, const Allowances& allowances) {
+  if (const auto shortfall = find_shortfall(mesh, bytes, allowances)) {
     fail("{} Lower the micro-batch, recompute the blocks, or use tensor parallel; plan_step tells what each needs.",
-         describe(*shortfall, "the arena for the step's activations"));
+         describe(*shortfall, "the arena for the step's activations, with the libraries' memory,"));
   }
+}
+
+std::optional<MemoryShortfall> find_shortfall(const DeviceMesh& mesh, size_t bytes, const Allowances& allowances) {
+  const std::optional<MemoryShortfall> shortfall = find_shortfall(mesh, bytes + allowances.workspace + allowances.nccl);
+  // Ranks that share a GPU are fake devices, which have no use for NCCL.
+  return shortfall && shortfall->ranks > 1 ? find_shortfall(mesh, bytes + allowances.workspace) : shortfall;
 }
 
 }  // namespace weft

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 
+#include "weft/train/allowances.h"
 #include "weft/train/optimizer.h"
 
 // Checks that there is enough memory, before it is allocated. Every rank of the mesh takes part, and all get the same
@@ -29,7 +30,10 @@ std::string describe(const MemoryShortfall& shortfall, std::string_view what);
 /// Throws unless there is room for the optimizer's state, and for the parameters that have no memory yet.
 void check_state_fits(const Module& model, const DeviceMesh& mesh, const UpdateRule& rule, DType dtype);
 
-/// Throws unless there is room for an arena of `bytes`.
-void check_arena_fits(const DeviceMesh& mesh, size_t bytes);
+/// Throws unless there is room for an arena of `bytes`, and for the allowances that the first step takes after it.
+void check_arena_fits(const DeviceMesh& mesh, size_t bytes, const Allowances& allowances);
+
+/// `find_shortfall` for `bytes` and those of the allowances that a rank has yet to take before its first step.
+std::optional<MemoryShortfall> find_shortfall(const DeviceMesh& mesh, size_t bytes, const Allowances& allowances);
 
 }  // namespace weft

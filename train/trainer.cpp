@@ -204,9 +204,11 @@ void Trainer::bind_arena() {
   };
   // The old arena goes first, so that the two never add up.
   bind_all(nullptr);
-  check_arena_fits(mesh_, arena_bytes_);
+  // After the first step, the libraries' memory is already missing from what is free.
+  check_arena_fits(mesh_, arena_bytes_,
+                   ever_bound_ ? Allowances{} : guess_allowances(mesh_, recordings_.front().segments));
   bind_all(mesh_.device().allocate(arena_bytes_));
-  bound_ = true;
+  bound_ = ever_bound_ = true;
 }
 
 StepResult Trainer::run(const Batch& given, bool training) {

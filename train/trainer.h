@@ -116,7 +116,8 @@ class Trainer {
   int64_t steps_taken_ = 0;
   size_t arena_bytes_ = 0;
   bool dropout_ = true;
-  bool bound_ = false;               ///< Whether every recording has its place in the arena.
+  bool bound_ = false;  ///< Whether every recording has its place in the arena.
+  bool ever_bound_ = false;
   std::list<Recording> recordings_;  ///< The last used comes first.
 };
 

@@ -13,8 +13,8 @@ static_assert(CopyEngine::kMaxSummands <= cuda::kMaxSummands);
 /// participant. So a participant's wait also covers the reading of its inputs.
 class StreamCopyEngine final : public CopyEngine {
  public:
-  explicit StreamCopyEngine(const CudaDevice& device)
-      : compute_(device.stream()), communication_(device.communication_stream()) {}
+  StreamCopyEngine(cudaStream_t compute, cudaStream_t communication)
+      : compute_(compute), communication_(communication) {}
 
   int64_t piece_size() const override { return std::numeric_limits<int64_t>::max(); }
 
@@ -49,7 +49,9 @@ class StreamCopyEngine final : public CopyEngine {
 CopyEngineFactory fake_device_copy_engines(Device& device) {
   CudaDevice& gpu = CudaDevice::from(device);
   gpu.graphs().disable();
-  return [&gpu] { return std::make_unique<StreamCopyEngine>(gpu); };
+  return [compute = gpu.stream(), communication = gpu.add_communication_stream()] {
+    return std::make_unique<StreamCopyEngine>(compute, communication);
+  };
 }
 
 }  // namespace weft

@@ -8,6 +8,7 @@
 #include "weft/mesh/cuda/backends.h"
 #include "weft/mesh/cuda/nccl_calls.h"
 #include "weft/mesh/cuda/nccl_session.h"
+#include "weft/mesh/cuda/nccl_setup.h"
 #include "weft/runtime/error.h"
 
 namespace weft {
@@ -26,9 +27,9 @@ struct CollectiveHeader : CollectiveSummary {
 /// waits for. A graph holds only the collectives themselves: it repeats a run that was checked.
 class NcclCommunicator final : public Communicator {
  public:
-  NcclCommunicator(std::shared_ptr<NcclSession> session, ncclComm_t handle, std::vector<int> members)
+  NcclCommunicator(std::shared_ptr<NcclSession> session, NcclComm comm, std::vector<int> members)
       : session_(std::move(session)),
-        handle_(handle),
+        comm_(comm),
         members_(std::move(members)),
         rank_(static_cast<int>(std::ranges::find(members_, session_->rank()) - members_.begin())) {}
 
@@ -51,9 +52,10 @@ class NcclCommunicator final : public Communicator {
       if (ticket == pending_.size()) pending_.emplace_back();
       pending_[ticket].collective = &collective;
       unissued_.push_back(&pending_[ticket]);
-      fence_.order(device_.stream(), stream_);
+      const NcclComm& comm = comm_for(collective);
+      fence_.order(device_.stream(), comm.stream);
       // A send holds the stream until its receive runs, so two ranks that send to each other need both in one group.
-      paired ? session_->postpone([this] { issue_paired(); }) : issue();
+      paired ? session_->postpone([this] { issue_paired(); }) : issue(comm);
     });
     return ticket;
   }
@@ -87,8 +89,9 @@ class NcclCommunicator final : public Communicator {
       std::ranges::sort(fellows, {}, [&](int rank) { return std::pair(all[rank].key, rank); });
       for (int& fellow : fellows) fellow = members_[fellow];
       session_->awaiting({peers(), describe(meeting), false}, [&] {
-        ncclComm_t child = session_->split(handle_, nccl_color, key);
-        result = child ? std::make_unique<NcclCommunicator>(session_, child, fellows) : make_solo_communicator(device_);
+        const NcclComm child = session_->split(comm_.handle, nccl_color, key);
+        result = child.handle ? std::make_unique<NcclCommunicator>(session_, child, fellows)
+                              : make_solo_communicator(device_);
       });
     });
     return result;
@@ -119,24 +122,38 @@ class NcclCommunicator final : public Communicator {
     return peers;
   }
 
+  /// NCCL starts a kernel only once all that were issued before it have started. So a gather that is queued behind a
+  /// running reduce-scatter, as FSDP's are in the backward pass, would hold up the collectives of every other axis.
+  /// Where there are other axes, reduce-scatters therefore get a second communicator, which the first of them makes.
+  const NcclComm& comm_for(const Collective& collective) {
+    if (collective.kind != Kind::reduce_scatter || size() == session_->size() || session_->has_one_stream())
+      return comm_;
+    if (!scatter_comm_.handle && !device_.graphs().capturing()) {
+      session_->awaiting({peers(), describe(collective)},
+                         [&] { scatter_comm_ = session_->split(comm_.handle, 0, rank_); });
+    }
+    return scatter_comm_.handle ? scatter_comm_ : comm_;
+  }
+
   /// Issues the collectives that have been started, as one group, calling `before` ahead of each.
-  void issue(const std::function<void(const Collective&)>& before = nullptr) {
-    session_->issue(handle_, [&] {
+  void issue(const NcclComm& comm, const std::function<void(const Collective&)>& before = nullptr) {
+    session_->issue(comm.handle, [&] {
       for (const PendingOp* op : unissued_) {
         if (before) before(*op->collective);
-        call_nccl(*op->collective, rank_, size(), handle_, stream_);
+        call_nccl(*op->collective, rank_, size(), comm.handle, comm.stream);
       }
     });
-    for (PendingOp* op : unissued_) op->done.record(stream_);
+    for (PendingOp* op : unissued_) op->done.record(comm.stream);
     unissued_.clear();
   }
 
-  /// Copies `headers` to the GPU, and finishes all earlier work: whatever time passes from here on is a peer's.
+  /// Copies `headers` to the GPU, and finishes all earlier work. Whatever time passes from here on is then a peer's,
+  /// and NCCL may connect ranks, split a communicator or follow a graph, none of which it should do beside a kernel.
   std::shared_ptr<CollectiveHeader> stage(const std::vector<CollectiveHeader>& headers) {
     const size_t bytes = headers.size() * sizeof(CollectiveHeader);
     auto slots = std::reinterpret_pointer_cast<CollectiveHeader>(device_.allocate(bytes));
     device_.upload(slots.get(), headers.data(), bytes);
-    fence_.order(stream_, device_.stream());
+    device_.join_communication();
     device_.synchronize();
     return slots;
   }
@@ -145,11 +162,11 @@ class NcclCommunicator final : public Communicator {
     std::vector<CollectiveHeader> all(size(), mine);
     const auto slots = stage(all);
     session_->awaiting({peers(), describe(collective)}, [&] {
-      session_->issue(handle_, [&] {
-        check_nccl(
-            ncclAllGather(slots.get() + rank_, slots.get(), sizeof(CollectiveHeader), ncclUint8, handle_, stream_));
+      session_->issue(comm_.handle, [&] {
+        check_nccl(ncclAllGather(slots.get() + rank_, slots.get(), sizeof(CollectiveHeader), ncclUint8, comm_.handle,
+                                 comm_.stream));
       });
-      fence_.order(stream_, device_.stream());
+      fence_.order(comm_.stream, device_.stream());
       device_.download(all.data(), slots.get(), all.size() * sizeof(CollectiveHeader));
     });
     for (int peer = 0; peer < size(); ++peer) check_agreement(session_->rank(), mine, members_[peer], all[peer]);
@@ -157,8 +174,9 @@ class NcclCommunicator final : public Communicator {
   }
 
   void pass_header(Kind kind, CollectiveHeader* slot, int peer) {
-    check_nccl(kind == Kind::send ? ncclSend(slot, sizeof(CollectiveHeader), ncclUint8, peer, handle_, stream_)
-                                  : ncclRecv(slot, sizeof(CollectiveHeader), ncclUint8, peer, handle_, stream_));
+    check_nccl(kind == Kind::send
+                   ? ncclSend(slot, sizeof(CollectiveHeader), ncclUint8, peer, comm_.handle, comm_.stream)
+                   : ncclRecv(slot, sizeof(CollectiveHeader), ncclUint8, peer, comm_.handle, comm_.stream));
   }
 
   /// NCCL connects each direction on its first use, and holds back a whole group until the peer does likewise. The two
@@ -166,21 +184,21 @@ class NcclCommunicator final : public Communicator {
   void connect_peers(const std::vector<int>& peers, const NcclSession::Awaited& awaited, const CollectiveHeader& any) {
     const auto slots = stage(std::vector(peers.size() + 1, any));
     session_->awaiting(awaited, [&] {
-      session_->issue(handle_, [&] {
+      session_->issue(comm_.handle, [&] {
         for (size_t i = 0; i < peers.size(); ++i) {
           pass_header(Kind::send, slots.get(), peers[i]);
           pass_header(Kind::receive, slots.get() + 1 + i, peers[i]);
         }
       });
     });
-    fence_.order(stream_, device_.stream());
+    fence_.order(comm_.stream, device_.stream());
   }
 
   /// A header travels just ahead of its message, in the same group. NCCL runs a group's n-th send to a peer beside
   /// its n-th receive, and only then the next pair, so no message leaves until the first headers have arrived.
   /// A mismatch can hang the group, so the host looks at the headers while it waits.
   void issue_paired() {
-    if (device_.graphs().capturing()) return issue();
+    if (device_.graphs().capturing()) return issue(comm_);
     NcclSession::Awaited awaited{.what = describe(*unissued_.front()->collective), .together = false};
     std::vector<CollectiveHeader> mine;
     std::vector<int> peers, unconnected;
@@ -198,7 +216,7 @@ class NcclCommunicator final : public Communicator {
     const Event& done = unissued_.back()->done;
     session_->awaiting(awaited, [&] {
       CollectiveHeader* slot = slots.get();
-      issue([&](const Collective& message) { pass_header(message.kind, slot++, message.peer); });
+      issue(comm_, [&](const Collective& message) { pass_header(message.kind, slot++, message.peer); });
       device_.wait_until([&] {
         look();
         return done.reached() ||
@@ -215,8 +233,8 @@ class NcclCommunicator final : public Communicator {
 
   std::shared_ptr<NcclSession> session_;
   CudaDevice& device_ = session_->device();
-  cudaStream_t stream_ = device_.communication_stream();
-  ncclComm_t handle_;
+  NcclComm comm_;
+  NcclComm scatter_comm_;
   std::vector<int> members_;  ///< Their ranks in the job.
   int rank_;
   std::deque<PendingOp> pending_;  ///< A ticket is an index.
@@ -228,6 +246,7 @@ class NcclCommunicator final : public Communicator {
 }  // namespace
 
 std::string nccl_unique_id() {
+  set_up_nccl();
   ncclUniqueId id;
   check_nccl(ncclGetUniqueId(&id));
   return {id.internal, sizeof id.internal};
@@ -237,6 +256,7 @@ std::unique_ptr<Communicator> make_nccl_communicator(Device& device, const std::
                                                      const std::shared_ptr<Job>& job,
                                                      std::chrono::duration<double> timeout) {
   if (job->size() == 1) return make_solo_communicator(device);
+  set_up_nccl();
   ncclUniqueId id;
   check(unique_id.size() == sizeof id.internal, "an NCCL id has {} bytes, not {}.", sizeof id.internal,
         unique_id.size());
@@ -247,7 +267,7 @@ std::unique_ptr<Communicator> make_nccl_communicator(Device& device, const std::
   NcclSession::Awaited awaited{members, "connecting over NCCL", false};
   std::erase(awaited.ranks, rank);
   const auto session = std::make_shared<NcclSession>(device, rank, job, timeout);
-  ncclComm_t world = nullptr;
+  NcclComm world;
   session->awaiting(awaited, [&] { world = session->connect(id); });
   return std::make_unique<NcclCommunicator>(session, world, std::move(members));
 }

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "weft/mesh/collective_checks.h"
+#include "weft/mesh/cuda/nccl_setup.h"
 #include "weft/runtime/error.h"
 #include "weft/runtime/scope_exit.h"
 
@@ -28,7 +29,8 @@ NcclSession::NcclSession(Device& device, int rank, std::shared_ptr<Job> job, std
     : device_(device.shared_from_this(), &CudaDevice::from(device)),
       rank_(rank),
       job_(std::move(job)),
-      timeout_(timeout) {
+      timeout_(timeout),
+      shared_stream_(nccl_orders_launches() ? nullptr : device_->add_communication_stream()) {
   device_->set_watchdog([this](auto waited) {
     if (!ended_) guarded([&] { watch(waited); });
   });
@@ -39,20 +41,23 @@ NcclSession::~NcclSession() {
   device_->set_watchdog(nullptr);
 }
 
-ncclComm_t NcclSession::connect(const ncclUniqueId& id) {
+NcclComm NcclSession::connect(const ncclUniqueId& id) {
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   ncclComm_t world = nullptr;
   check_nccl(ncclCommInitRankConfig(&world, job_->size(), id, rank_, &config));
-  settle(communicators_.emplace_back(world));
-  return world;
+  return adopt(world);
 }
 
-ncclComm_t NcclSession::split(ncclComm_t parent, int color, int key) {
+NcclComm NcclSession::split(ncclComm_t parent, int color, int key) {
   check_nccl(ncclCommSplit(parent, color, key, &child_, nullptr));
   settle(parent);
-  if (child_ != nullptr) settle(communicators_.emplace_back(child_));
-  return child_;
+  return child_ != nullptr ? adopt(child_) : NcclComm{};
+}
+
+NcclComm NcclSession::adopt(ncclComm_t handle) {
+  settle(communicators_.emplace_back(handle));
+  return {handle, has_one_stream() ? shared_stream_ : device_->add_communication_stream()};
 }
 
 void NcclSession::issue(ncclComm_t communicator, const std::function<void()>& calls) {
@@ -121,7 +126,7 @@ void NcclSession::abort() noexcept {
   ncclGroupStart();
   for (ncclComm_t communicator : communicators_) ncclCommAbort(communicator);
   ncclGroupEnd();
-  cudaStreamSynchronize(device_->communication_stream());
+  device_->drain_communication();
 }
 
 void NcclSession::close() {

@@ -20,16 +20,32 @@ class NvtxRanges final : public InstructionObserver {
 
 CudaDevice::CudaDevice(int index) : index_(index), nvtx_ranges_(std::make_shared<NvtxRanges>()) {
   observe(nvtx_ranges_);
+  // By default the pool unmaps what was freed at every synchronisation, and eager code would then map it afresh.
+  check_cuda(cudaDeviceGetMemPool(&pool_, index), "finding the memory pool");
+  uint64_t keep_everything = UINT64_MAX;
+  check_cuda(cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &keep_everything),
+             "setting up the memory pool");
 }
 
 CudaDevice::~CudaDevice() {
-  cudaStreamSynchronize(communication_);
+  drain_communication();
   cudaStreamSynchronize(compute_);
+  cudaMemPoolTrimTo(pool_, 0);
 }
 
 CudaDevice& CudaDevice::from(Device& device) {
   check(device.kind() == DeviceKind::cuda, "the CUDA back end was given a CPU device.");
   return static_cast<CudaDevice&>(device);
+}
+
+cudaStream_t CudaDevice::add_communication_stream() { return communication_.emplace_back(Stream::Priority::high); }
+
+void CudaDevice::join_communication() {
+  for (const Stream& stream : communication_) communicated_.order(stream, compute_);
+}
+
+void CudaDevice::drain_communication() noexcept {
+  for (const Stream& stream : communication_) cudaStreamSynchronize(stream);
 }
 
 void CudaDevice::wait_until(const std::function<bool()>& done) const {
@@ -49,6 +65,7 @@ void CudaDevice::wait_for(const Event& event) const {
 
 size_t CudaDevice::free_bytes() {
   synchronize();
+  check_cuda(cudaMemPoolTrimTo(pool_, 0), "handing freed memory back to the GPU");
   size_t free = 0, total = 0;
   check_cuda(cudaMemGetInfo(&free, &total), "asking for the free memory");
   return free;
@@ -82,7 +99,7 @@ void CudaDevice::fill(void* destination, std::byte value, size_t bytes) {
 void CudaDevice::synchronize() {
   idle_.record(compute_);
   wait_for(idle_);
-  // This returns at once, and lets the pool hand freed memory back to the GPU.
+  // This returns at once, and tells the pool that what was freed is no longer in use.
   check_cuda(cudaStreamSynchronize(compute_), "running the queued work");
 }
 

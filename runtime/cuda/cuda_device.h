@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <vector>
 
 #include "weft/runtime/cuda/graphs.h"
 #include "weft/runtime/cuda/handles.h"
@@ -24,8 +25,12 @@ class CudaDevice final : public Device {
 
   int index() const { return index_; }
   cudaStream_t stream() const { return compute_; }
-  /// Shared by all the rank's communicators, so that its collectives run in the one order in which it starts them.
-  cudaStream_t communication_stream() const { return communication_; }
+  /// A new stream of high priority for collectives. It lives as long as the device.
+  cudaStream_t add_communication_stream();
+  /// Holds back the work queued on the compute stream from now on until all communication so far has finished.
+  void join_communication();
+  /// Blocks until all communication has finished, with no deadline. NCCL's kernels must have been aborted.
+  void drain_communication() noexcept;
   Graphs& graphs() { return graphs_; }
 
   /// Every wait of the host goes through these, under the watchdog, as the GPU may be stuck behind a lost peer.
@@ -50,7 +55,9 @@ class CudaDevice final : public Device {
 
   int index_;
   Stream compute_;
-  Stream communication_{Stream::Priority::high};
+  std::vector<Stream> communication_;
+  cudaMemPool_t pool_ = nullptr;
+  Event communicated_;
   Event idle_;
   Uploader uploader_{*this};
   Graphs graphs_{*this};

@@ -50,8 +50,8 @@ void Graphs::launch(const Graph& graph) {
   // The host stays only a few launches ahead. Further on it would block inside the driver, where no deadline holds.
   Event& finished = finished_[launches_++ % finished_.size()];
   device_.wait_for(finished);
-  // The graph's collectives take their turn after those already issued.
-  communicated_.order(device_.communication_stream(), device_.stream());
+  // NCCL doesn't order a graph's collectives after those that were issued outside it.
+  device_.join_communication();
   check_cuda(cudaGraphLaunch(graph.get(), device_.stream()), "launching a graph");
   finished.record(device_.stream());
 }

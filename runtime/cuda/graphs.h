@@ -43,7 +43,6 @@ class Graphs {
 
   CudaDevice& device_;
   std::vector<std::weak_ptr<Graph>> graphs_;
-  Event communicated_;
   std::array<Event, 4> finished_;  ///< Of the latest launches.
   size_t launches_ = 0;
   int single_use_ = 0;

@@ -1,5 +1,6 @@
 // GPUs and their memory, which is the host's, in blocks of the exact size so that AddressSanitizer sees overruns.
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <string>
@@ -15,7 +16,7 @@ constexpr int kNanInEveryType = 0xff;
 thread_local int gpu_of_thread = 0;
 
 size_t free_bytes() {
-  size_t bytes = kBytesPerGpu;
+  size_t bytes = kBytesPerGpu - machine().gpus[current_gpu()].foreign_bytes;
   for (const auto& [base, block] : machine().blocks) {
     if (block.kind == Block::Kind::device && block.gpu == current_gpu()) bytes -= block.bytes;
   }
@@ -30,7 +31,11 @@ cudaError_t allocate_block(void** address, size_t bytes, Block::Kind kind, cudaS
   if ((large && bytes > free_bytes()) || posix_memalign(address, 256, bytes) != 0) return cudaErrorMemoryAllocation;
   machine().blocks[static_cast<std::byte*>(*address)] = {bytes, kind, current_gpu()};
   const Step spoil = at_once([data = *address, bytes] { std::memset(data, kNanInEveryType, bytes); });
-  if (stream) return submit(stream, spoil);
+  if (stream) {
+    size_t& pooled = machine().gpus[current_gpu()].pooled_bytes;
+    pooled -= std::min(pooled, bytes);
+    return submit(stream, spoil);
+  }
   spoil();
   return cudaSuccess;
 }
@@ -38,7 +43,10 @@ cudaError_t allocate_block(void** address, size_t bytes, Block::Kind kind, cudaS
 cudaError_t free_block(void* address, cudaStream_t stream = nullptr) {
   const auto lock = lock_machine();
   if (spoils_capture()) return cudaErrorStreamCaptureUnsupported;
-  insist(machine().blocks.erase(static_cast<std::byte*>(address)) == 1, "freeing what was not allocated.");
+  const auto block = machine().blocks.extract(static_cast<std::byte*>(address));
+  insist(!block.empty(), "freeing what was not allocated.");
+  Gpu& gpu = machine().gpus[block.mapped().gpu];
+  if (stream && gpu.pool_keeps_memory) gpu.pooled_bytes += block.mapped().bytes;
   if (stream) return submit(stream, at_once([address] { std::free(address); }));
   std::free(address);
   return cudaSuccess;
@@ -95,8 +103,28 @@ const char* cudaGetErrorString(cudaError_t error) {
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   const auto lock = lock_machine();
-  *free = free_bytes();
+  *free = free_bytes() - std::min(free_bytes(), machine().gpus[current_gpu()].pooled_bytes);
   *total = kBytesPerGpu;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetMemPool(cudaMemPool_t* memPool, int device) {
+  const auto lock = lock_machine();
+  *memPool = reinterpret_cast<cudaMemPool_t>(&machine().gpus[device]);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t memPool, cudaMemPoolAttr attr, void* value) {
+  const auto lock = lock_machine();
+  if (attr != cudaMemPoolAttrReleaseThreshold) return cudaErrorInvalidValue;
+  reinterpret_cast<Gpu*>(memPool)->pool_keeps_memory = *static_cast<uint64_t*>(value) > 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemPoolTrimTo(cudaMemPool_t memPool, size_t minBytesToKeep) {
+  const auto lock = lock_machine();
+  size_t& pooled = reinterpret_cast<Gpu*>(memPool)->pooled_bytes;
+  pooled = std::min(pooled, minBytesToKeep);
   return cudaSuccess;
 }
 

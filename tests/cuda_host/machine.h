@@ -37,6 +37,15 @@ struct Block {
   int gpu = 0;
 };
 
+/// What is kept for each GPU.
+struct Gpu {
+  Frontier last_graph;
+  Frontier last_ordered;     ///< The last step that `submit_in_order` queued outside a graph.
+  size_t foreign_bytes = 0;  ///< A test may set this, for memory that other programs have taken.
+  bool pool_keeps_memory = false;
+  size_t pooled_bytes = 0;  ///< Freed, but not handed back to the GPU.
+};
+
 class Machine {
  public:
   /// Adds a task behind `after`. Tasks of one lane are favoured, or starved, together.
@@ -53,6 +62,7 @@ class Machine {
   std::mutex mutex;
   std::map<const std::byte*, Block> blocks;
   std::set<cudaStream_t> streams;
+  std::map<int, Gpu> gpus;
 
  private:
   uint64_t random();
@@ -75,6 +85,9 @@ int current_gpu();
 
 /// Queues `step` on `stream`, or adds it to the graph that the stream is captured into.
 cudaError_t submit(cudaStream_t stream, Step step);
+
+/// The same, but also behind the GPU's last such step, on whichever stream. Each graph has an order of its own.
+cudaError_t submit_in_order(cudaStream_t stream, Step step);
 
 /// For the calls that a capture forbids on its thread: spoils that capture and returns true, if there is one.
 bool spoils_capture();

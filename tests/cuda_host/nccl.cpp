@@ -1,10 +1,12 @@
 // NCCL's entry points, for non-blocking communicators only: a call takes effect when its communicator is next polled.
 
 #include <algorithm>
+#include <cstdlib>
 #include <string>
 #include <utility>
 
 #include "tests/cuda_host/nccl_kernels.h"
+#include "tests/cuda_host/nccl_log.h"
 
 using namespace weft::cuda_host;
 
@@ -28,6 +30,13 @@ struct OpenGroup {
 };
 thread_local OpenGroup open_group;
 
+NcclLog* open_log = nullptr;
+
+int read_variable(const char* name, int otherwise) {
+  const char* text = std::getenv(name);
+  return text ? std::stoi(text) : otherwise;
+}
+
 /// A rank of the communicator with this name, whose initialisation is in progress until all have joined.
 ncclComm_t join(const std::string& name, int size, int rank) {
   static std::map<std::string, std::weak_ptr<Clique>> cliques;
@@ -36,7 +45,12 @@ ncclComm_t join(const std::string& name, int size, int rank) {
   for (const auto& member : clique->gpus) insist(member.second != current_gpu(), "two NCCL ranks share a GPU.");
   insist(clique->size == size && rank >= 0 && rank < size && clique->gpus.emplace(rank, current_gpu()).second,
          "ranks disagree about a communicator's size or their places in it.");
-  return new ncclComm{std::make_shared<Endpoint>(Endpoint{clique, rank, current_gpu()}),
+  const Endpoint endpoint{.clique = clique,
+                          .rank = rank,
+                          .gpu = current_gpu(),
+                          .orders_launches = read_variable("NCCL_LAUNCH_ORDER_IMPLICIT", 0) != 0,
+                          .mixes_graphs = read_variable("NCCL_GRAPH_MIXING_SUPPORT", 1) != 0};
+  return new ncclComm{std::make_shared<Endpoint>(endpoint),
                       [clique] { return std::ssize(clique->gpus) == clique->size; }};
 }
 
@@ -76,6 +90,8 @@ ncclResult_t add_call(const NcclCall& call, ncclComm_t communicator, cudaStream_
         "an NCCL call has a finalized communicator, another GPU's stream, or no such root.");
     insist(open_group.calls.empty() || (open_group.communicator == communicator && open_group.stream == stream),
            "only groups of one communicator and stream are modelled.");
+    insist(endpoint.mixes_graphs || stream->capture || reached(machine().gpus[endpoint.gpu].last_graph),
+           "an NCCL call was made beside a running graph, with NCCL_GRAPH_MIXING_SUPPORT=0.");
     check_buffers(endpoint, call);
     open_group.communicator = communicator;
     open_group.stream = stream;
@@ -85,6 +101,21 @@ ncclResult_t add_call(const NcclCall& call, ncclComm_t communicator, cudaStream_
 }
 
 }  // namespace
+
+NcclLog::NcclLog() {
+  const auto lock = lock_machine();
+  open_log = this;
+}
+
+NcclLog::~NcclLog() {
+  const auto lock = lock_machine();
+  open_log = nullptr;
+}
+
+ncclResult_t ncclGetVersion(int* version) {
+  *version = read_variable("WEFT_HOST_NCCL_VERSION", NCCL_VERSION(2, 28, 9));
+  return ncclSuccess;
+}
 
 const char* ncclGetErrorString(ncclResult_t /*result*/) { return "an error in the double of NCCL"; }
 const char* ncclGetLastError(ncclComm_t /*comm*/) { return ""; }
@@ -175,8 +206,9 @@ ncclResult_t ncclGroupEnd() {
   if (group.calls.empty()) return ncclSuccess;
   group.communicator->in_progress = [group] {
     if (!connect_peers(*group.communicator->endpoint, group.calls)) return false;
-    insist(submit(group.stream, make_nccl_kernel(group.communicator->endpoint, group.calls)) == cudaSuccess,
+    insist(submit_nccl_kernel(group.stream, group.communicator->endpoint, group.calls) == cudaSuccess,
            "an NCCL kernel went to a destroyed stream or a spoiled capture.");
+    if (open_log) open_log->groups.push_back({group.stream->gpu, group.stream->capture != nullptr, group.calls});
     group.communicator->last_kernel = group.stream->frontier;
     return true;
   };

@@ -1,7 +1,9 @@
 #include "tests/cuda_host/nccl_kernels.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
+#include <utility>
 
 #include "weft/runtime/dtype.h"
 
@@ -82,6 +84,7 @@ void arrive(const Endpoint& endpoint, const std::shared_ptr<NcclCall>& call) {
     if (clique.sends[pair].empty() || clique.receives[pair].empty()) return;
     const auto send = take_oldest(clique.sends[pair]), receive = take_oldest(clique.receives[pair]);
     if (send->count != receive->count || send->type != receive->type) return;  // Both hang.
+    meet(std::array{send->run, receive->run});
     std::memcpy(receive->output, send->input, bytes_of(*send));
     send->done = receive->done = true;
     return;
@@ -91,8 +94,40 @@ void arrive(const Endpoint& endpoint, const std::shared_ptr<NcclCall>& call) {
     if (clique.collectives[rank].empty()) return;
   }
   std::vector<std::shared_ptr<NcclCall>> calls(clique.size);
-  for (int rank = 0; rank < clique.size; ++rank) calls[rank] = take_oldest(clique.collectives[rank]);
+  std::vector<KernelRun*> runs(clique.size);
+  for (int rank = 0; rank < clique.size; ++rank) {
+    calls[rank] = take_oldest(clique.collectives[rank]);
+    runs[rank] = calls[rank]->run;
+  }
+  meet(runs);
   run_collective(calls);
+}
+
+/// Starts the calls of the running kernel whose turn has come, and returns whether all have finished. NCCL pairs the
+/// n-th send to the rank some places ahead with the n-th receive from the rank as many places behind, and starts a pair
+/// only when the pair before it has finished.
+bool advance(Endpoint& endpoint) {
+  const int size = endpoint.clique->size;
+  std::map<std::pair<CallKind, int>, int> counts;     // By kind and peer.
+  std::map<int, std::map<int, Clique::Queue>> pairs;  // By places, and then by n.
+  const auto start = [&](const std::shared_ptr<NcclCall>& call) {
+    if (std::exchange(call->run, endpoint.run) == nullptr) arrive(endpoint, call);
+  };
+  for (const auto& call : endpoint.calls) {
+    if (call->kind == CallKind::send || call->kind == CallKind::receive) {
+      const int places = (call->root - endpoint.rank) * (call->kind == CallKind::send ? 1 : -1);
+      pairs[(places + size) % size][counts[{call->kind, call->root}]++].push_back(call);
+    } else {
+      start(call);
+    }
+  }
+  for (const auto& [places, in_turn] : pairs) {
+    for (const auto& [n, pair] : in_turn) {
+      std::ranges::for_each(pair, start);
+      if (!std::ranges::all_of(pair, &NcclCall::done)) break;
+    }
+  }
+  return std::ranges::all_of(endpoint.calls, &NcclCall::done);
 }
 
 }  // namespace
@@ -126,18 +161,23 @@ void check_buffers(const Endpoint& endpoint, const NcclCall& call) {
          "NCCL buffers overlap, and not at the in-place offset.");
 }
 
-Step make_nccl_kernel(std::shared_ptr<Endpoint> endpoint, std::vector<NcclCall> calls) {
-  static std::set<int> busy_gpus;
-  return [endpoint = std::move(endpoint), calls = std::move(calls), running = Clique::Queue()]() mutable {
-    if (running.empty() && endpoint->aborted) return true;
-    if (running.empty()) {
-      insist(busy_gpus.insert(endpoint->gpu).second, "two NCCL kernels ran at once on one GPU, which can deadlock.");
-      for (const NcclCall& call : calls) arrive(*endpoint, running.emplace_back(std::make_shared<NcclCall>(call)));
-    }
-    if (!endpoint->aborted && !std::ranges::all_of(running, &NcclCall::done)) return false;
-    busy_gpus.erase(endpoint->gpu);
+cudaError_t submit_nccl_kernel(cudaStream_t stream, const std::shared_ptr<Endpoint>& endpoint,
+                               std::vector<NcclCall> calls) {
+  // The start is a step of its own, since NCCL's launch order holds a kernel back only until the last one has started.
+  const Step begin = at_once([endpoint, calls = std::move(calls)] {
+    if (endpoint->aborted) return;
+    insist(endpoint->run == nullptr, "two kernels of one NCCL communicator ran at once.");
+    endpoint->run = &begin_run(endpoint->gpu, endpoint->orders_launches);
+    for (const NcclCall& call : calls) endpoint->calls.push_back(std::make_shared<NcclCall>(call));
+  });
+  const cudaError_t status = endpoint->orders_launches ? submit_in_order(stream, begin) : submit(stream, begin);
+  if (status != cudaSuccess) return status;
+  return submit(stream, [endpoint] {
+    if (!endpoint->aborted && !advance(*endpoint)) return false;
+    endpoint->calls.clear();
+    if (endpoint->run != nullptr) finish_run(*std::exchange(endpoint->run, nullptr));
     return true;
-  };
+  });
 }
 
 }  // namespace weft::cuda_host

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "tests/cuda_host/machine.h"
+#include "tests/cuda_host/nccl_order.h"
 
 namespace weft::cuda_host {
 
@@ -21,7 +22,8 @@ struct NcclCall {
   void* output;
   size_t count;
   ncclDataType_t type;
-  int root;  ///< Or the peer.
+  int root;                  ///< Or the peer.
+  KernelRun* run = nullptr;  ///< Set once the call is under way.
   bool done = false;
 };
 
@@ -50,14 +52,21 @@ struct Endpoint {
   std::shared_ptr<Clique> clique;
   int rank = 0;
   int gpu = 0;
+  bool orders_launches = false;  ///< NCCL_LAUNCH_ORDER_IMPLICIT
+  bool mixes_graphs = true;      ///< NCCL_GRAPH_MIXING_SUPPORT
   bool aborted = false;
+
+  // Of the kernel that is running, if one is.
+  KernelRun* run = nullptr;
+  Clique::Queue calls;
 };
 
 /// Checks that the buffers are on the rank's GPU, and either apart or in place at the documented offset.
 void check_buffers(const Endpoint& endpoint, const NcclCall& call);
 
-/// A group's kernel. It holds its stream until the peers' kernels run too, or it is aborted.
-Step make_nccl_kernel(std::shared_ptr<Endpoint> endpoint, std::vector<NcclCall> calls);
+/// Queues a group's kernel. It holds its stream until the peers' kernels run too, or it is aborted.
+cudaError_t submit_nccl_kernel(cudaStream_t stream, const std::shared_ptr<Endpoint>& endpoint,
+                               std::vector<NcclCall> calls);
 
 /// Makes a rank's kernels quit. Its peers' go on waiting.
 void abort_kernels(Endpoint& endpoint);

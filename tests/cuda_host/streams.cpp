@@ -23,6 +23,7 @@ struct CUgraphExec_st : CUgraph_st {};
 struct weft::cuda_host::Capture {
   CUgraph_st graph;
   std::map<cudaStream_t, std::set<size_t>> frontiers;  ///< Of the streams that have joined, as nodes.
+  std::set<size_t> last_ordered;                       ///< The last node that `submit_in_order` added.
   cudaError_t status = cudaSuccess;
 
   cudaError_t spoil(cudaError_t cause) {
@@ -72,6 +73,18 @@ cudaError_t submit(cudaStream_t stream, Step step) {
   }
   stream->frontier = {machine().add(std::move(step), stream->lane, stream->frontier)};
   return cudaSuccess;
+}
+
+cudaError_t submit_in_order(cudaStream_t stream, Step step) {
+  if (!machine().streams.contains(stream)) return cudaErrorInvalidResourceHandle;
+  const auto chain = [&](auto& frontier, auto& last) {
+    frontier.insert(last.begin(), last.end());
+    const cudaError_t status = submit(stream, std::move(step));
+    last = frontier;
+    return status;
+  };
+  return stream->capture ? chain(stream->capture->frontiers[stream], stream->capture->last_ordered)
+                         : chain(stream->frontier, machine().gpus[stream->gpu].last_ordered);
 }
 
 cudaError_t enqueue(cudaStream_t stream, std::function<void()> work) {
@@ -218,7 +231,9 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream) {
     tasks.push_back(machine().add(step, lane, earlier));
   }
   stream->frontier.insert(tasks.begin(), tasks.end());
-  return submit(stream, at_once([] {}));
+  const cudaError_t status = submit(stream, at_once([] {}));
+  machine().gpus[stream->gpu].last_graph = stream->frontier;
+  return status;
 }
 
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
