@@ -4,7 +4,6 @@ project(weft VERSION 0.1.0 DESCRIPTION "Trains transformers sharded over a devic
 option(WEFT_CUDA "Build the CUDA back end where nvcc is found" ON)
 option(WEFT_CUDA_HOST "Run the CUDA back end on the host, against the doubles in tests/cuda_host" OFF)
 option(WEFT_ONEDNN "Run bf16 GEMMs on oneDNN where the CPU has AMX" ON)
-option(WEFT_GLOO "Connect CPU ranks in separate processes with Gloo" ON)
 option(WEFT_CLI "Build the weft command" ${PROJECT_IS_TOP_LEVEL})
 option(WEFT_INSTALL "Add the rules for cmake --install and CPack" ${PROJECT_IS_TOP_LEVEL})
 option(WEFT_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})

@@ -8,7 +8,7 @@ namespace weft {
 /// What a program depends on, besides the model and the mesh. None of it need be present.
 struct Platform {
   DeviceKind device = DeviceKind::cpu;
-  /// As Communicator::runs_beside_compute: true for NCCL and for Gloo, false for threads on the CPU.
+  /// As Communicator::runs_beside_compute: true for NCCL and for TCP, false for threads on the CPU.
   bool overlaps = device == DeviceKind::cuda;
 
   static Platform of(const DeviceMesh& mesh) {

@@ -3,21 +3,22 @@
 #include <cstdlib>
 
 #include "weft/mesh/cuda/backends.h"
-#include "weft/mesh/tcp/transport.h"
+#include "weft/mesh/tcp/connect_peers.h"
+#include "weft/mesh/tcp/tcp_communicator.h"
 
 namespace weft::process {
 namespace {
 
 std::unique_ptr<Communicator> connect_cpu(ProcessGroup& group, Device& device) {
-  const Exchange exchange = [&](const std::string& own) {
+  const ShareText share = [&](const std::string& own) {
     group.publish("addresses", own);
     std::vector<std::string> all(group.members().size());
     for (int rank = 0; rank < std::ssize(all); ++rank) all[rank] = group.await("addresses", rank);
     return all;
   };
   const Deadline deadline = deadline_after(group.timeout());
-  auto transport = connect_gloo(group.job(), group.rank(), group.address(), exchange, deadline);
-  return make_message_communicator(device, std::move(transport), group.job(), group.rank(), deadline);
+  return make_tcp_communicator(device, group.job(), group.rank(),
+                               connect_peers(*group.job(), group.rank(), group.address(), share, deadline));
 }
 
 std::unique_ptr<Communicator> connect_gpu(ProcessGroup& group, Device& device) {
@@ -28,7 +29,7 @@ std::unique_ptr<Communicator> connect_gpu(ProcessGroup& group, Device& device) {
 std::shared_ptr<Device> take_gpu(const ProcessGroup& group) {
   const auto is_neighbour = [&](const Member& member) { return member.shares_host_with(group.self()); };
   const auto first_on_host = std::ranges::find_if(group.members(), is_neighbour) - group.members().begin();
-  // With no GPU, making the device says why.
+  // If there is no GPU, make_cuda_device throws an error that says why.
   return make_cuda_device(group.assignment().gpu(std::max(1, gpu_count()), group.rank() - first_on_host));
 }
 
@@ -45,6 +46,8 @@ bool tp_crosses_hosts(const MeshShape& shape, const std::vector<Member>& members
 
 }  // namespace
 
+void keep_nccl_on_loopback() { setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0); }
+
 RankResources connect(ProcessGroup& group, const MeshShape& shape, DeviceKind device) {
   const int size = group.job()->size();
   check(rank_count(shape) == size, R"({} started {} process{}, but mesh "{}" needs {}, one for each rank.)",
@@ -52,7 +55,7 @@ RankResources connect(ProcessGroup& group, const MeshShape& shape, DeviceKind de
   if (group.rank() == 0) fmt::print(stderr, "{}", describe_layout(shape, group.members()));
 
   const bool cuda = device == DeviceKind::cuda;
-  if (cuda && group.assignment().one_host) setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);
+  if (cuda && group.assignment().one_host) keep_nccl_on_loopback();
   RankResources resources{.device = cuda ? take_gpu(group) : make_cpu_device()};
   resources.world = size == 1 ? make_solo_communicator(*resources.device)
                     : cuda    ? connect_gpu(group, *resources.device)

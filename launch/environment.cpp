@@ -97,6 +97,7 @@ std::optional<Assignment> read_assignment(const Variables& variables) {
   result.master_port = read.number("MASTER_PORT", 1, 65535).value_or(0);
   result.launcher_has_store = names == kLaunchers && read.text("TORCHELASTIC_USE_AGENT_STORE") == "True";
   result.rendezvous_folder = read.text("WEFT_RENDEZVOUS_DIR");
+  // PyTorch's name for it, so that a cluster's scripts work for both.
   result.interface = read.text("GLOO_SOCKET_IFNAME");
   std::string id = read.text(names->job);
 

@@ -21,11 +21,11 @@ struct Assignment {
   int attempt = 0;  ///< Restarts so far. Only `weft launch` keeps it the same on all hosts.
 
   std::string master_host;  ///< May be empty, given one host or a rendezvous folder.
-  int master_port = 0;      ///< 0 where the job's id is enough: on one host, if none was chosen.
+  int master_port = 0;      ///< 0 on one host if none was chosen. The store then has a name instead.
   bool launcher_has_store = false;
   bool store_spans_hosts = false;  ///< Rank 0 serves the store, to ranks that are known to be on other hosts too.
   std::string rendezvous_folder;
-  std::string interface;
+  std::string interface;  ///< The network interface for CPU ranks, if the user chose one.
 
   /// The GPU to use among those that this process can see: a launcher may show each rank only its own.
   int gpu(int visible_gpus, int rank_on_host) const { return local_rank.value_or(rank_on_host) % visible_gpus; }
@@ -39,14 +39,15 @@ using Variables = std::function<const char*(const char*)>;
 /// process.
 std::optional<Assignment> read_assignment(const Variables& variables = std::getenv);
 
-/// Tells apart jobs that share an id, and hosts that disagree about the size.
+/// The name by which a store knows its job. It includes the size, so that a host that was given another size is
+/// turned away.
 std::string job_name(const std::string& id, int world_size);
 
-/// `host` and `port` as given by the user. A job on one host stays on loopback, whatever `host` is.
+/// Resolves the `host` and `port` that the user gave. A job on one host stays on loopback, whatever `host` is.
 Address master_address(std::string_view host, int port, bool one_host);
 
-/// `host`, unless it is a name that this host alone takes for loopback, as Debian does its own. Then it is this host's
-/// only outward address, or an error if that leaves a choice.
+/// Returns an address for `host` that other hosts can reach, which is usually `host` itself. Debian resolves a host's
+/// own name to loopback, though. In that case it returns this host's outward address, or throws if there are several.
 std::string reachable_host(const std::string& host);
 
 /// PyTorch's default too.

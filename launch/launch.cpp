@@ -1,7 +1,6 @@
 #include "weft/launch/launch.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <thread>
 
 #include "weft/launch/connect.h"
@@ -32,8 +31,7 @@ Connector connect_threads(const std::shared_ptr<Job>& job, const LaunchOptions& 
   const int size = job->size(), gpus = options.device == DeviceKind::cpu ? 0 : gpu_count();
   const bool cuda = options.device ? options.device == DeviceKind::cuda : gpus > 0;
   if (size > 1 && size <= gpus) {
-    // Even within one process NCCL meets over sockets, and by itself it avoids loopback.
-    setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);
+    process::keep_nccl_on_loopback();
     return [job, id = nccl_unique_id(), timeout = options.timeout](int rank) {
       const auto device = make_cuda_device(rank);
       return RankResources{.device = device, .world = make_nccl_communicator(*device, id, rank, job, timeout)};
@@ -55,10 +53,11 @@ Connector connect_threads(const std::shared_ptr<Job>& job, const LaunchOptions& 
   };
 }
 
-/// One rank from beginning to end. Its error goes to `job`.
+/// Runs one rank from beginning to end. An error is recorded in `job`, not thrown.
 void run_rank(int rank, Job& job, const Connector& connect, const MeshShape& shape, const LaunchOptions& options,
               const Body& body) {
-  DeviceMesh mesh;  // Outlives the handler, so that peers hear of the error before this rank's communicators go.
+  // The mesh outlives the catch block, so that peers learn of an error before this rank's connections close.
+  DeviceMesh mesh;
   try {
     RankResources resources = connect(rank);
     if (options.communicator) {

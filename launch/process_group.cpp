@@ -9,7 +9,12 @@
 namespace weft::process {
 namespace {
 
-constexpr Seconds kWatchPeriod(0.1), kTimeToAnswer(1.5), kTimeToRead(0.2);
+/// How often the store is asked whether another rank has failed.
+constexpr Seconds kWatchPeriod(0.1);
+/// After a failure, a rank that has not reported within this time counts as dead.
+constexpr Seconds kTimeToAnswer(1.5);
+/// How long rank 0, which may be serving the store, then stays for the others to read which ranks those are.
+constexpr Seconds kTimeToRead(0.2);
 
 /// The address that routes to the master, unless the user chose an interface.
 std::string own_address(const Assignment& assignment) {
@@ -38,7 +43,7 @@ ProcessGroup::ProcessGroup(const Assignment& assignment, const std::string& sett
     store_ = make_file_store(assignment.rendezvous_folder, assignment.job);
   }
   roster_ = rendezvous(*store_, assignment, {host_name(), own_address(assignment), own_cores(), settings}, timeout);
-  watcher_ = std::jthread([this](const std::stop_token& stop) { keep_watch(stop); });
+  watcher_ = std::jthread([this](const std::stop_token& stop) { watch_for_failure(stop); });
 
   const std::string& first = members()[0].settings;
   const auto other = std::ranges::find_if(members(), [&](const Member& member) { return member.settings != first; });
@@ -78,36 +83,37 @@ std::string ProcessGroup::await(const std::string& name, int publisher) {
   return *std::move(bytes);
 }
 
-std::vector<int> ProcessGroup::await_sign_offs(Deadline deadline, const std::function<bool()>& enough) {
+std::vector<int> ProcessGroup::await_finished_ranks(Deadline deadline, const std::function<bool()>& stop_early) {
   std::vector<int> missing(members().size());
   std::iota(missing.begin(), missing.end(), 0);
   retry_until(deadline, [&] {
-    std::erase_if(missing, [&](int rank) { return store_->get(key("signed-off", rank)).has_value(); });
-    return missing.empty() || enough();
+    std::erase_if(missing, [&](int rank) { return store_->get(key("finished", rank)).has_value(); });
+    return missing.empty() || stop_early();
   });
   return missing;
 }
 
 void ProcessGroup::leave() {
-  if (!job_->failed()) finish_in_good_order();
+  if (!job_->failed()) leave_after_success();
   stop_watching();
   if (rank() == 0) store_->discard();
   try {
     job_->rethrow();
   } catch (const std::exception& error) {
-    if (absences_.empty()) throw;
-    fail("{} This rank saw: {}", absences_, error.what());
+    if (dead_ranks_message_.empty()) throw;
+    fail("{} This rank saw: {}", dead_ranks_message_, error.what());
   }
 }
 
-void ProcessGroup::finish_in_good_order() {
-  // Rank 0 stays until the end, since the store may be its own, and it may end as soon as the last rank signs off.
+void ProcessGroup::leave_after_success() {
+  // Rank 0 may be serving the store, so it stays until all the others have reported. They stop watching first, or
+  // they would take the end of the store for a failure.
   if (rank() != 0) stop_watching();
   try {
-    if (!roster_.seat.empty()) store_->erase(roster_.seat);
-    sign_off();
+    if (!roster_.rank_lock_key.empty()) store_->erase(roster_.rank_lock_key);
+    report_finished();
     if (rank() != 0) return;
-    const std::vector<int> late = await_sign_offs(deadline_after(timeout_), [&] { return job_->failed(); });
+    const std::vector<int> late = await_finished_ranks(deadline_after(timeout_), [&] { return job_->failed(); });
     if (late.empty()) return;
     job_->record_error(
         fmt::format("rank 0 has returned, and timed out waiting for {} to. If ranks are only slow, raise the timeout.",
@@ -122,50 +128,51 @@ void ProcessGroup::stop_watching() {
   if (watcher_.joinable()) watcher_.join();
 }
 
-void ProcessGroup::keep_watch(const std::stop_token& stop) {
+void ProcessGroup::watch_for_failure(const std::stop_token& stop) {
   const std::stop_callback wake_on_stop(stop, [&] { job_->wake(rank()); });
-  bool heard_alarm = false;
+  bool from_another_rank = false;
   for (uint64_t seen = job_->wakeups(rank()); !job_->failed(); seen = job_->wakeups(rank())) {
     const bool last_look = stop.stop_requested();
-    heard_alarm = listen_for_alarm();
+    from_another_rank = poll_for_failure();
     if (last_look && !job_->failed()) return;
     job_->sleep(rank(), seen, deadline_after(kWatchPeriod));
   }
-  hold_roll_call(heard_alarm);
+  find_dead_ranks(from_another_rank);
 }
 
-bool ProcessGroup::listen_for_alarm() {
-  std::optional<std::string> alarm;
+bool ProcessGroup::poll_for_failure() {
+  std::optional<std::string> failure;
   try {
-    alarm = store_->get(key("alarm"));
-    if (alarm) job_->record_error(*alarm);
+    failure = store_->get(key("failure"));
+    if (failure) job_->record_error(*failure);
   } catch (const StoreUnreachable& error) {
-    // Silence may pass. If it doesn't, a collective's deadline will.
+    // A store that only gives no answer may recover. If it doesn't, a collective will soon time out.
     if (error.refused) job_->record_error(fmt::format("rank {} can't go on.", rank()));
   } catch (const Error& error) {
     job_->record_error(error.what());
   }
-  return alarm.has_value();
+  return failure.has_value();
 }
 
-void ProcessGroup::hold_roll_call(bool heard_alarm) {
-  std::string alarm = job_->message();
-  if (!alarm.starts_with("rank")) alarm = fmt::format("rank {} failed: {}", rank(), alarm);
-  bool reached_store = heard_alarm;
+void ProcessGroup::find_dead_ranks(bool from_another_rank) {
+  std::string failure = job_->message();
+  if (!failure.starts_with("rank")) failure = fmt::format("rank {} failed: {}", rank(), failure);
+  bool reached_store = from_another_rank;
   try {
-    const bool first = !heard_alarm && store_->claim(key("alarm"), alarm) == alarm;
+    const bool first = !from_another_rank && store_->claim(key("failure"), failure) == failure;
     reached_store = true;
-    sign_off();
+    report_finished();
     if (first) {
-      const std::vector<int> absent = await_sign_offs(deadline_after(kTimeToAnswer), [] { return false; });
-      store_->set(key("absent"), absent.empty() ? "" : name_ranks(absent) + " died, stopped or became unreachable.");
+      const std::vector<int> silent = await_finished_ranks(deadline_after(kTimeToAnswer), [] { return false; });
+      store_->set(key("dead"), silent.empty() ? "" : name_ranks(silent) + " died, stopped or became unreachable.");
     }
-    absences_ = store_->await(key("absent"), deadline_after(2 * kTimeToAnswer)).value_or("");
+    dead_ranks_message_ = store_->await(key("dead"), deadline_after(2 * kTimeToAnswer)).value_or("");
     if (rank() == 0) std::this_thread::sleep_for(kTimeToRead);
   } catch (const Error& error) {
     if (reached_store) return;
-    absences_ = fmt::format("{} died, stopped or became unreachable: {}.",
-                            assignment_.launcher_has_store ? "the first host's launcher" : "rank 0", error.what());
+    dead_ranks_message_ =
+        fmt::format("{} died, stopped or became unreachable: {}.",
+                    assignment_.launcher_has_store ? "the first host's launcher" : "rank 0", error.what());
   }
 }
 

@@ -13,8 +13,11 @@
 
 namespace weft::process {
 
-/// This process among all those of its job. A thread of its own raises the alarm in the store when `job()` fails here,
-/// and fails `job()` when another rank raises it; ranks then answer a roll call, which shows who has gone.
+/// This process's membership of a job of processes, from the rendezvous until it leaves.
+///
+/// It also spreads failures. A background thread writes to the store when `job()` fails here, and fails `job()` when
+/// another rank has written there. Every rank that learns of the failure then reports back. Those that don't report
+/// have died or can't be reached, and the error names them.
 class ProcessGroup {
  public:
   /// Meets the other ranks, and throws unless they all give the same `settings`, a line of text.
@@ -28,14 +31,14 @@ class ProcessGroup {
   Seconds timeout() const { return timeout_; }
   /// How many ranks, this one included, may run on its cores. A launcher may have given each rank its own.
   int ranks_on_these_cores() const;
-  /// Where this rank should listen for the others.
+  /// The numeric address on which this rank should listen for the others.
   std::string address() const;
 
-  /// Each name is used once.
+  /// Stores `bytes` for the other ranks to `await`. A rank may use each name once.
   void publish(const std::string& name, const std::string& bytes);
   std::string await(const std::string& name, int publisher);
 
-  /// Every rank's last call. Throws the job's error, if it has one, with what the roll call found.
+  /// Every rank's last call. Throws the job's error, if it has one, along with the ranks that have died.
   void leave();
 
  private:
@@ -43,15 +46,16 @@ class ProcessGroup {
   std::string key(std::string_view name) const { return roster_.prefix + std::string(name); }
 
   /// Tells the others that this rank has returned, or knows that the job has failed.
-  void sign_off() { store_->set(key("signed-off", rank()), "yes"); }
-  /// The ranks that have not signed off by the deadline, or by the time that `enough` returns true.
-  std::vector<int> await_sign_offs(Deadline deadline, const std::function<bool()>& enough);
-  void finish_in_good_order();
+  void report_finished() { store_->set(key("finished", rank()), "yes"); }
+  /// Returns the ranks that have not reported by the deadline, or by the time that `stop_early` returns true.
+  std::vector<int> await_finished_ranks(Deadline deadline, const std::function<bool()>& stop_early);
+  void leave_after_success();
 
-  void keep_watch(const std::stop_token& stop);
-  /// Returns whether another rank had raised it.
-  bool listen_for_alarm();
-  void hold_roll_call(bool heard_alarm);
+  void watch_for_failure(const std::stop_token& stop);
+  /// Fails the job if the store holds another rank's failure, or has gone. Returns whether it held a failure.
+  bool poll_for_failure();
+  /// Tells the other ranks of the failure, unless it came from one of them, and learns which ranks don't answer.
+  void find_dead_ranks(bool from_another_rank);
   void stop_watching();
 
   const Assignment assignment_;
@@ -60,7 +64,7 @@ class ProcessGroup {
   std::unique_ptr<Store> store_;
   Roster roster_;
   const std::shared_ptr<Job> job_;
-  std::string absences_;  ///< Written by the watcher, and read once it has ended.
+  std::string dead_ranks_message_;  ///< Written by the watcher, and read once it has ended.
   std::jthread watcher_;
 };
 

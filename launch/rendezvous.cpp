@@ -6,14 +6,19 @@
 #include <numeric>
 #include <sstream>
 
-// A rank writes a new random name under "hello/<rank>". Rank 0 answers every name that it finds there, stale or not,
-// with this attempt's prefix. Only a living rank reads the answer to its own name, and then enrols under the prefix.
+// torchrun's store outlives a restart, so any key in it may be left over from processes that have died. The ranks
+// therefore agree on a new prefix for their keys before they trust anything:
+//
+// 1. Each rank writes a new random name under "hello/<rank>".
+// 2. Rank 0 draws a random prefix, and writes it under "answer/<name>" for every name that it finds, old or new.
+// 3. Each rank reads the answer to its own name, which can only be from this attempt, and registers under the prefix.
+// 4. Once all have registered, rank 0 writes the list of them all, the roster, and the others read it.
 
 namespace weft::process {
 namespace {
 
-/// Begins a roster that is rank 0's error instead.
-constexpr char kGaveUp = '!';
+/// If some ranks never arrive, rank 0 writes this character and an error message in place of the roster.
+constexpr char kErrorMark = '!';
 
 class Rendezvous {
  public:
@@ -21,20 +26,21 @@ class Rendezvous {
       : store_(store), assignment_(assignment), self_(self), timeout_(timeout), deadline_(deadline_after(timeout)) {}
 
   Roster run() {
-    const std::string roster = assignment_.rank == 0 ? gather() : join();
-    if (roster.starts_with(kGaveUp)) fail("{}", roster.substr(1));
-    return {.prefix = prefix_, .members = parse(roster), .rank = assignment_.rank, .seat = seat_};
+    const std::string roster = assignment_.rank == 0 ? lead() : join();
+    if (roster.starts_with(kErrorMark)) fail("{}", roster.substr(1));
+    return {.prefix = prefix_, .members = parse(roster), .rank = assignment_.rank, .rank_lock_key = rank_lock_key_};
   }
 
  private:
-  /// Calls `greet` once the store is up, and again if it goes away, as that of this program's last job soon will.
-  template <class Greet>
-  void reach_store(const Greet& greet) {
+  /// Calls `request` once the store is up, and starts again if the store goes away. That happens when a program
+  /// launches twice, and this rank reaches the first launch's store just before it closes.
+  template <class Request>
+  void reach_store(const Request& request) {
     std::string trouble;
     const bool reached = retry_until(deadline_, [&] {
       try {
-        take_seat();
-        greet();
+        lock_rank();
+        request();
         return true;
       } catch (const StoreUnreachable& error) {
         trouble = error.what();
@@ -45,40 +51,41 @@ class Rendezvous {
           timeout_.count(), assignment_.rank, trouble);
   }
 
-  void take_seat() {
-    store_.get("hello", deadline_);  // Shows whose store it is.
+  /// Makes it an error for two processes to claim the same rank. That needs a store with no keys of an earlier job.
+  void lock_rank() {
+    store_.get("hello", deadline_);  // Any request connects, and so finds out whether the store is fresh.
     if (!store_.fresh()) return;
     scope_ = fmt::format("{}/", assignment_.attempt);
-    seat_ = fmt::format("{}seat/{}", scope_, assignment_.rank);
+    rank_lock_key_ = fmt::format("{}rank-lock/{}", scope_, assignment_.rank);
     const std::string claimant = fmt::format("process {} on {} ({})", getpid(), self_.host, self_.address);
-    const std::string holder = store_.claim(seat_, claimant, deadline_);
+    const std::string holder = store_.claim(rank_lock_key_, claimant, deadline_);
     check(holder == claimant,
           "rank {} of this job is taken, by {}. Give each host its own node rank, and each job its own port or id.",
           assignment_.rank, holder);
   }
 
-  std::string gather() {
+  std::string lead() {
     reach_store([] {});
     prefix_ = unique_name() + "/";
-    enrol();
+    register_member();
     std::vector<int> missing = all_ranks();
-    std::map<int, std::string> enrolled, answered;
-    const auto has_enrolled = [&](int rank) {
-      if (const auto member = store_.get(member_key(rank), deadline_)) return enrolled.emplace(rank, *member).second;
+    std::map<int, std::string> registered, answered;
+    const auto has_registered = [&](int rank) {
+      if (const auto member = store_.get(member_key(rank), deadline_)) return registered.emplace(rank, *member).second;
       const auto name = store_.get(hello_key(rank), deadline_);
       if (name && std::exchange(answered[rank], *name) != *name) store_.set(answer_key(*name), prefix_, deadline_);
       return false;
     };
     const bool complete = retry_until(deadline_, [&] {
-      std::erase_if(missing, has_enrolled);
+      std::erase_if(missing, has_registered);
       return missing.empty();
     });
 
     std::string roster;
-    for (const auto& [rank, member] : enrolled) roster += member;
-    if (!complete) roster = never_arrived(missing);
+    for (const auto& [rank, member] : registered) roster += member;
+    if (!complete) roster = error_for_missing(missing);
     store_.set(prefix_ + "roster", roster, deadline_);
-    // The others need a moment to read why, and the store may end with this process.
+    // The store may end with this process, so the others are given a moment to read the error.
     if (!complete) std::this_thread::sleep_for(Seconds(0.2));
     return roster;
   }
@@ -89,15 +96,15 @@ class Rendezvous {
       store_.set(hello_key(assignment_.rank), name, deadline_);
       prefix_ = store_.await(answer_key(name), deadline_).value_or("");
     });
-    if (prefix_.empty()) return never_arrived({0});
-    enrol();
+    if (prefix_.empty()) return error_for_missing({0});
+    register_member();
     if (auto roster = store_.await(prefix_ + "roster", deadline_)) return *std::move(roster);
     std::vector<int> missing = all_ranks();
     std::erase_if(missing, [&](int rank) { return store_.get(member_key(rank)).has_value(); });
-    return never_arrived(missing.empty() ? std::vector{0} : missing);
+    return error_for_missing(missing.empty() ? std::vector{0} : missing);
   }
 
-  void enrol() {
+  void register_member() {
     store_.set(member_key(assignment_.rank),
                fmt::format("{}\n{}\n{}\n{}\n", self_.host, self_.address, self_.cores, self_.settings), deadline_);
   }
@@ -112,14 +119,15 @@ class Rendezvous {
     return members;
   }
 
-  std::string never_arrived(const std::vector<int>& ranks) const {
+  std::string error_for_missing(const std::vector<int>& ranks) const {
     const bool hidden = !assignment_.one_host && assignment_.rendezvous_folder.empty() &&
                         assignment_.store_address().is_on_this_host_only();
-    return fmt::format(
-        "{}{} of {} never arrived in {:g} s. {}", kGaveUp, name_ranks(ranks), assignment_.world_size, timeout_.count(),
-        hidden ? fmt::format("Here the master address \"{}\" is loopback, which other hosts can't reach.",
-                             assignment_.master_host)
-               : "Check that every process was started, or raise the timeout.");
+    return fmt::format("{}{} of {} never arrived in {:g} s. {}", kErrorMark, name_ranks(ranks), assignment_.world_size,
+                       timeout_.count(),
+                       hidden
+                           ? fmt::format("Here the master address \"{}\" is loopback, which other hosts can't reach.",
+                                         assignment_.master_host)
+                           : "Check that every process was started, or raise the timeout.");
   }
 
   std::vector<int> all_ranks() const {
@@ -137,10 +145,11 @@ class Rendezvous {
   const Member& self_;
   const Seconds timeout_;
   const Deadline deadline_;
-  std::string scope_, seat_, prefix_;
+  std::string scope_, rank_lock_key_, prefix_;
 };
 
-/// The mesh's last axis joins consecutive ranks, so those should share a host.
+/// Renumbers the ranks so that each host's are consecutive. The mesh's last axis, which has the most traffic, then
+/// stays within a host.
 void group_by_host(Roster& roster) {
   std::map<std::pair<std::string, std::string>, int> first_rank_on_host;
   std::vector<std::pair<int, int>> order;
@@ -149,10 +158,10 @@ void group_by_host(Roster& roster) {
     ++rank;
   }
   std::ranges::sort(order);
-  const Roster dealt = roster;
+  const Roster original = roster;
   for (int rank = 0; rank < std::ssize(order); ++rank) {
-    roster.members[rank] = dealt.members[order[rank].second];
-    if (order[rank].second == dealt.rank) roster.rank = rank;
+    roster.members[rank] = original.members[order[rank].second];
+    if (order[rank].second == original.rank) roster.rank = rank;
   }
 }
 

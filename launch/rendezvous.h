@@ -8,7 +8,7 @@
 
 namespace weft::process {
 
-/// Each field is one line of text.
+/// What one process tells the others about itself. Each field is one line of text.
 struct Member {
   std::string host;      ///< Its host's name.
   std::string address;   ///< Where other ranks can reach it.
@@ -25,11 +25,11 @@ struct Roster {
   /// By rank. Each host's ranks are consecutive, even where the launcher dealt them out in turn.
   std::vector<Member> members;
   int rank = 0;
-  /// A key that keeps other processes from taking this one's rank, until it is erased.
-  std::string seat;
+  /// Until this key is erased, no other process can claim this one's rank. Empty if the store has no such locks.
+  std::string rank_lock_key;
 };
 
-/// Waits for all ranks. It trusts nothing in the store, which may hold an earlier attempt's keys.
+/// Waits until all the ranks of the job have called it. Keys that an earlier attempt left in the store do no harm.
 /// Throws, naming the ranks that never arrived, when `timeout` has passed.
 Roster rendezvous(Store& store, const Assignment& assignment, const Member& self, Seconds timeout);
 

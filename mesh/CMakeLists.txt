@@ -1,7 +1,8 @@
 weft_library(mesh
   SOURCES agreement.cpp collective_checks.cpp collectives.cpp communicator.cpp device_mesh.cpp host_exchange.cpp job.cpp
           mesh_shape.cpp segments.cpp sum.cpp
-          tcp/socket.cpp tcp/tcp_collective.cpp tcp/tcp_communicator.cpp
+          tcp/connect_peers.cpp tcp/peer_connection.cpp tcp/server.cpp tcp/socket.cpp tcp/tcp_collective.cpp
+          tcp/tcp_communicator.cpp tcp/transport.cpp
           threads/pending_collective.cpp threads/thread_world.cpp
   PUBLIC weft_kernels)
 set_source_files_properties(sum.cpp PROPERTIES COMPILE_OPTIONS -O3)
@@ -15,11 +16,8 @@ else()
   target_sources(weft_mesh PRIVATE cuda/absent.cpp)
 endif()
 
-if(WEFT_GLOO)
-  find_package(Gloo REQUIRED)
-  target_sources(weft_mesh PRIVATE tcp/gloo.cpp)
-  target_link_libraries(weft_mesh PRIVATE gloo)
-else()
-  target_sources(weft_mesh PRIVATE tcp/no_gloo.cpp)
-endif()
-
+# Asio is all headers, and slow to compile. These two files alone include it, and no data of a collective passes through
+# them, so they need no optimisation.
+find_path(WEFT_ASIO_INCLUDE_DIR asio.hpp REQUIRED)
+target_include_directories(weft_mesh SYSTEM PRIVATE ${WEFT_ASIO_INCLUDE_DIR})
+set_source_files_properties(tcp/server.cpp tcp/socket.cpp PROPERTIES COMPILE_OPTIONS -O0 SKIP_UNITY_BUILD_INCLUSION ON)

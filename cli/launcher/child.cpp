@@ -87,7 +87,7 @@ void Child::signal(int number) const {
 }
 
 void Child::reap() {
-  // The group's id can't be reused before its leader is reaped, so this reaches no stranger.
+  // The group's id can't be reused before its leader is reaped, so this reaches no other process.
   signal(SIGKILL);
   waitpid(pid_, &status_.emplace(), 0);
 }
@@ -140,9 +140,9 @@ std::string Child::exit_message() const {
     return fmt::format("rank {} was ended by signal {} ({}).", rank_, WTERMSIG(*status_),
                        strsignal(WTERMSIG(*status_)));
   }
-  const std::string& last_words = streams_[1].last_line;
-  return fmt::format("rank {} exited with status {}{}{}", rank_, *exit_status(), last_words.empty() ? "." : ": ",
-                     last_words);
+  const std::string& last_line = streams_[1].last_line;
+  return fmt::format("rank {} exited with status {}{}{}", rank_, *exit_status(), last_line.empty() ? "." : ": ",
+                     last_line);
 }
 
 }  // namespace weft::process

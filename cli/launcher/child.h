@@ -14,7 +14,8 @@
 namespace weft::process {
 
 /// One rank's process, in a process group of its own, with each line of its output passed on under its rank.
-/// The whole group is killed when the process ends or this object does, and the process if the launcher dies.
+/// The whole group is killed when the process ends or this object is destroyed. If the launcher dies, the kernel kills
+/// the process.
 class Child {
  public:
   /// `variables` are added to this process's environment. Throws if the command can't be run.
@@ -27,9 +28,10 @@ class Child {
 
   /// Adds the descriptors that become readable when there is output.
   void watch(std::vector<pollfd>& watched) const;
-  /// Passes on output and notes whether the process has ended. Never waits for it. With `grace`, one that SIGTERM or
-  /// SIGHUP has ended lasts while its output is open: a shell script dies at once, and the program that it ran is still
-  /// saving.
+  /// Passes on output and notes whether the process has ended. Never waits for it.
+  ///
+  /// With `grace`, a process that SIGTERM or SIGHUP has ended still counts as running while its output is open. This is
+  /// for a shell script, which dies at once while the program that it ran is still saving a checkpoint.
   void update(bool grace);
 
   bool running() const { return !status_; }
@@ -38,7 +40,7 @@ class Child {
   bool stopped() const;
   /// Its exit status, if it ended by exiting.
   std::optional<int> exit_status() const;
-  /// How it failed, with its last words.
+  /// Says how it failed, and quotes its last line on standard error.
   std::string exit_message() const;
 
  private:

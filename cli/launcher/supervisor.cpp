@@ -13,11 +13,13 @@
 namespace weft::process {
 namespace {
 
-/// After a failure: for ranks to notice and say so, and then for them to obey SIGTERM.
+/// After a failure, the other ranks have this long to notice it and print their own errors. They then get SIGTERM, and
+/// have this long to obey it before SIGKILL.
 constexpr Seconds kTimeToNotice(3), kTimeToTerminate(2);
 constexpr Seconds kNodePollPeriod(0.2);
 
-/// Turns signals into input for as long as it lives. Those that the process was told to ignore stay ignored.
+/// While it lives, signals are read from a descriptor instead of being delivered. Those that the process was told to
+/// ignore stay ignored.
 class Signals {
  public:
   Signals() {
@@ -55,10 +57,10 @@ class Supervisor {
  public:
   explicit Supervisor(const SupervisorOptions& options)
       : options_(options),
-        job_id_(options.job_id.empty() && alone() ? unique_name() : options.job_id),
-        address_(master_address(alone() ? options.master_address : reachable_host(options.master_address),
-                                options.master_port != 0 || alone() ? options.master_port : kDefaultMasterPort,
-                                alone())) {
+        job_id_(options.job_id.empty() && single_node() ? unique_name() : options.job_id),
+        address_(master_address(single_node() ? options.master_address : reachable_host(options.master_address),
+                                options.master_port != 0 || single_node() ? options.master_port : kDefaultMasterPort,
+                                single_node())) {
     const std::string job = job_name(job_id_, options.nodes * options.processes);
     if (options.node_rank == 0) address_ = server_.emplace(address_, job).address();
     store_ = make_tcp_store(address_, job);
@@ -80,7 +82,7 @@ class Supervisor {
   }
 
  private:
-  bool alone() const { return options_.nodes == 1; }
+  bool single_node() const { return options_.nodes == 1; }
   std::string key(std::string_view name) const { return fmt::format("launcher/{}/{}", attempt_, name); }
 
   void run_ranks() {
@@ -94,7 +96,7 @@ class Supervisor {
       wait_for_events();
       for (Child& child : children_) child.update(/*grace=*/interrupted_ && now() < kill_at_);
       note_failed_rank();
-      hear_from_nodes();
+      poll_other_nodes();
       for (const Child& child : children_) {
         if (now() >= terminate_at_) child.signal(SIGTERM);
         if (now() >= kill_at_ || ((failure_ || interrupted_) && child.stopped())) child.signal(SIGKILL);
@@ -154,7 +156,7 @@ class Supervisor {
     kill_at_ = deadline_after(kTimeToNotice + kTimeToTerminate);
   }
 
-  void hear_from_nodes() {
+  void poll_other_nodes() {
     if (failure_ || now() < next_poll_) return;
     ask_store([&] {
       if (const auto cause = store_->get(key("failure"))) fail_attempt({*cause});
@@ -162,10 +164,11 @@ class Supervisor {
     next_poll_ = deadline_after(kNodePollPeriod);
   }
 
-  /// Whether `request` got through. Node 0 may not be up yet, or be slow; once it has been seen, it must not go away.
+  /// Returns whether `request` got through. It is no failure if node 0 is slow or not up yet, but it is one if its
+  /// store has answered before and is now gone.
   template <class Request>
   bool ask_store(const Request& request) {
-    if (alone()) return false;
+    if (single_node()) return false;
     try {
       request();
       return seen_store_ = true;
@@ -175,26 +178,27 @@ class Supervisor {
     }
   }
 
-  /// This node's ranks have succeeded, but the job has only once all nodes' have.
+  /// Called when this node's ranks have succeeded. Waits for the other nodes, since a failure there fails the job.
   void await_nodes() {
-    if (alone()) return;
+    if (single_node()) return;
     const Deadline deadline = deadline_after(Seconds(options_.timeout_seconds));
     int waiting_for = 0;
-    const auto all_have = [&](std::string_view news) {
-      store_->set(key(fmt::format("{}/{}", news, options_.node_rank)), "yes");
+    const auto all_reached = [&](std::string_view stage) {
+      store_->set(key(fmt::format("{}/{}", stage, options_.node_rank)), "yes");
       for (waiting_for = 0; waiting_for < options_.nodes; ++waiting_for) {
-        if (!store_->get(key(fmt::format("{}/{}", news, waiting_for)))) return false;
+        if (!store_->get(key(fmt::format("{}/{}", stage, waiting_for)))) return false;
       }
       return true;
     };
-    for (bool done = false; ask_store([&] { done = all_have("succeeded"); }), !done; wait_for_events()) {
-      hear_from_nodes();
+    for (bool done = false; ask_store([&] { done = all_reached("succeeded"); }), !done; wait_for_events()) {
+      poll_other_nodes();
       if (interrupted_ || now() >= deadline)
         fail_attempt({fmt::format("node {} did not finish in time.", waiting_for)});
       if (failure_) return;
     }
-    // The store must last until every node has read that.
-    ask_store([&] { retry_until(server_ ? deadline_after(kTimeToNotice) : now(), [&] { return all_have("left"); }); });
+    // Node 0 serves the store, so it stays until every node has seen that all succeeded.
+    ask_store(
+        [&] { retry_until(server_ ? deadline_after(kTimeToNotice) : now(), [&] { return all_reached("left"); }); });
     failure_.reset();
   }
 

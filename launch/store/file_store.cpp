@@ -26,13 +26,13 @@ class FileStore final : public Store {
   }
 
   void set(const std::string& key, const std::string& value, Deadline /*deadline*/) override {
-    if (::rename(write_draft(value).c_str(), path_of(key).c_str()) != 0) cannot_write();
+    if (::rename(write_temporary(value).c_str(), path_of(key).c_str()) != 0) cannot_write();
   }
 
   std::string claim(const std::string& key, const std::string& value, Deadline deadline) override {
-    const std::string draft = write_draft(value);
-    const ScopeExit remove([&] { ::unlink(draft.c_str()); });
-    if (::link(draft.c_str(), path_of(key).c_str()) != 0 && errno != EEXIST) cannot_write();
+    const std::string temporary = write_temporary(value);
+    const ScopeExit remove([&] { ::unlink(temporary.c_str()); });
+    if (::link(temporary.c_str(), path_of(key).c_str()) != 0 && errno != EEXIST) cannot_write();
     return get(key, deadline).value_or(value);
   }
 
@@ -49,7 +49,7 @@ class FileStore final : public Store {
     return folder_ / key;
   }
 
-  std::string write_draft(const std::string& value) const {
+  std::string write_temporary(const std::string& value) const {
     std::error_code error;
     std::filesystem::create_directories(folder_, error);
     if (error) cannot_write(error.value());

@@ -10,16 +10,19 @@
 
 namespace weft::process {
 
-/// A request that did not get through. A later one may.
+/// The error for a request that did not get through to the store. A later request may succeed.
 class StoreUnreachable : public Error {
  public:
   StoreUnreachable(const std::string& message, bool refused) : Error(message), refused(refused) {}
 
-  bool refused;  ///< Nothing listens there, as opposed to silence, which a pause or a cut link would cause.
+  /// True if nothing listens at the store's address. False if it only gave no answer, as when it is paused or a link
+  /// is cut.
+  bool refused;
 };
 
 /// The few keys and values through which the processes of one job find each other. Any thread may use it.
-/// No call waits for a key; each allows the store until its deadline to answer, and at least a second.
+/// Only `await` waits for a key to appear. The other calls give the store until their deadline to answer, and at least
+/// one second.
 class Store {
  public:
   virtual ~Store() = default;
@@ -30,7 +33,8 @@ class Store {
   virtual std::string claim(const std::string& key, const std::string& value, Deadline deadline = {}) = 0;
   virtual void erase(const std::string& key, Deadline deadline = {}) = 0;
 
-  /// Whether, as of the last request, the store was made for this job and so holds no keys of an earlier one.
+  /// Whether the store was started for this job, and so holds no keys of an earlier one. It is known only after the
+  /// first request.
   virtual bool fresh() const { return false; }
   /// Removes what would outlive the job. Called once, when no process needs the store any more.
   virtual void discard() {}
@@ -40,7 +44,7 @@ class Store {
   }
 };
 
-/// A client of a StoreServer or of PyTorch's TCPStore, which connects when it needs to.
+/// A client of a StoreServer or of PyTorch's TCPStore. It connects at its first request, and again after an error.
 std::unique_ptr<Store> make_tcp_store(const Address& address, const std::string& job);
 
 /// A file for each key, in a subfolder of `folder`, which all hosts must see.

@@ -1,11 +1,10 @@
 #pragma once
 
-#include <list>
 #include <map>
+#include <optional>
 #include <string>
-#include <thread>
 
-#include "weft/mesh/tcp/socket.h"
+#include "weft/mesh/tcp/server.h"
 
 namespace weft::process {
 
@@ -14,34 +13,23 @@ namespace weft::process {
 class StoreServer {
  public:
   StoreServer(const Address& address, const std::string& job);
-  ~StoreServer();
 
-  /// With the port that was taken.
-  Address address() const { return Address::of(listener_); }
+  /// Where it listens, with the port that was taken.
+  const Address& address() const { return server_->address(); }
 
  private:
-  struct Client {
-    Descriptor socket;
-    std::string inbox, outbox;
-    bool validated = false;
-    bool member = false;  ///< It has used one of the job's keys.
-  };
   class Request;
 
-  void serve();
-  void accept();
-  /// Moves bytes and answers whole requests. False if the connection should be closed.
-  bool attend(Client& client);
-  void answer(Client& client, Request& request);
+  /// Answers the request at the front of the inbox. `validated` is whether this connection has sent its first request.
+  Server::Outcome serve(Server::Connection& connection, bool& validated);
+  /// Carries out `request`, and returns the reply, which may be empty.
+  std::string answer(Request& request, bool& validated);
   void put(std::string_view key, std::string_view value);
 
   const std::string prefix_;
-  const Descriptor listener_;
-  const Descriptor stop_;
-  std::list<Client> clients_;  ///< Oldest first.
   std::map<std::string, std::string, std::less<>> values_;
   size_t written_bytes_ = 0;
-  std::thread thread_;
+  std::optional<Server> server_;  ///< Last, so that its thread ends before the rest is destroyed.
 };
 
 }  // namespace weft::process

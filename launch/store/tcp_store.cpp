@@ -1,9 +1,7 @@
-#include <poll.h>
-
 #include <atomic>
 #include <cerrno>
-#include <cstring>
 #include <mutex>
+#include <system_error>
 
 #include "weft/launch/store/store_protocol.h"
 
@@ -27,7 +25,7 @@ class TcpStore final : public Store {
   void set(const std::string& key, const std::string& value, Deadline deadline) override {
     const auto lock = begin_request(deadline);
     send(bytes_of(Opcode::set) + blob(prefix_ + key) + blob(value));
-    // A set has no reply. This one shows that other processes can now see the value.
+    // A set has no reply. Once a later request is answered, other processes can see the value.
     has_key(prefix_ + key);
   }
 
@@ -54,17 +52,15 @@ class TcpStore final : public Store {
   }
 
   void connect() {
-    socket_ = address_.connect();
-    if (!socket_) drop(errno);
+    with_socket([&] { socket_.emplace(address_, deadline_); });
     send(bytes_of(Opcode::validate) + bytes_of(protocol::kMagic));
     const auto owner = read_key(protocol::kJobKey);
     fresh_ = owner.has_value();
     if (!owner || owner == job_) return;
-    socket_ = Descriptor();
+    socket_.reset();
     fail(
         "the store at {} belongs to another job: it serves \"{}\", and this is \"{}\". Give all hosts of a job the "
-        "same "
-        "job id and sizes, and each job a port of its own.",
+        "same job id and sizes, and each job a port of its own.",
         address_.to_string(), *owner, job_);
   }
 
@@ -82,50 +78,43 @@ class TcpStore final : public Store {
   }
 
   void send(const std::string& bytes) {
-    transfer(POLLOUT, bytes.size(),
-             [&](size_t done) { return ::send(socket_.get(), &bytes[done], bytes.size() - done, MSG_NOSIGNAL); });
+    with_socket([&] { socket_->write(bytes, deadline_); });
   }
 
-  void receive(char* data, size_t size) {
-    transfer(POLLIN, size, [&](size_t done) { return ::recv(socket_.get(), data + done, size - done, 0); });
+  std::string receive_bytes(size_t size) {
+    return with_socket([&] { return socket_->read(size, deadline_); });
   }
 
   template <class Number>
   Number receive() {
     Number number;
-    receive(reinterpret_cast<char*>(&number), sizeof number);
+    receive_bytes(sizeof number).copy(reinterpret_cast<char*>(&number), sizeof number);
     return number;
   }
 
   std::string receive_blob() {
     const auto size = receive<uint64_t>();
     if (size > protocol::kMaxValueBytes) not_a_store();
-    std::string bytes(size, '\0');
-    receive(bytes.data(), size);
-    return bytes;
+    return receive_bytes(size);
   }
 
-  template <class Step>
-  void transfer(short event, size_t size, const Step& step) {
-    for (size_t done = 0; done < size;) {
-      pollfd watched{socket_.get(), event};
-      if (poll(&watched, 1, milliseconds_until(deadline_)) == 0) drop(ETIMEDOUT);
-      const ssize_t moved = step(done);
-      if (moved == 0) drop(ECONNRESET);
-      if (moved < 0 && errno != EAGAIN && errno != EINTR) drop(errno);
-      done += std::max<ssize_t>(moved, 0);
+  /// Turns the socket's errors into StoreUnreachable. A late reply would be taken for that of the next request, so the
+  /// connection is dropped.
+  template <class Call>
+  auto with_socket(const Call& call) -> decltype(call()) {
+    try {
+      return call();
+    } catch (const std::system_error& error) {
+      socket_.reset();
+      const int cause = error.code().value();
+      throw StoreUnreachable(
+          fmt::format("can't reach the store at {} ({})", address_.to_string(), error.code().message()),
+          cause == ECONNREFUSED || cause == ECONNRESET || cause == EPIPE);
     }
   }
 
-  /// A late reply would be taken for the next request's, so the connection is not used again.
-  [[noreturn]] void drop(int cause) {
-    socket_ = Descriptor();
-    throw StoreUnreachable(fmt::format("can't reach the store at {} ({})", address_.to_string(), std::strerror(cause)),
-                           cause == ECONNREFUSED || cause == ECONNRESET || cause == EPIPE);
-  }
-
   [[noreturn]] void not_a_store() {
-    socket_ = Descriptor();
+    socket_.reset();
     fail("what listens at {} is not a job's store; check the master address and port.", address_.to_string());
   }
 
@@ -134,7 +123,7 @@ class TcpStore final : public Store {
   const std::string prefix_;
   std::atomic<bool> fresh_ = false;
   std::mutex mutex_;
-  Descriptor socket_;
+  std::optional<Socket> socket_;
   Deadline deadline_;
 };
 

@@ -21,6 +21,8 @@ class Descriptor {
   }
 
   int get() const { return number_; }
+  /// Gives up the descriptor without closing it.
+  int release() { return std::exchange(number_, -1); }
   explicit operator bool() const { return number_ >= 0; }
 
  private:

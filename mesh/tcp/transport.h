@@ -1,47 +1,69 @@
 #pragma once
 
-#include <functional>
+#include <condition_variable>
 #include <memory>
-#include <string>
+#include <mutex>
+#include <span>
+#include <thread>
 #include <vector>
 
-#include "weft/mesh/communicator.h"
 #include "weft/mesh/job.h"
+#include "weft/mesh/tcp/peer_connection.h"
 
 namespace weft::process {
 
-/// Moves tagged messages between the host memories of a job's ranks, in the background and with no copy of its own.
-/// Between two ranks, sends and receives with the same tag match in order; a send must fit in its receive.
-class Transport {
+/// Work for a Transport: one or more rounds, each of which is an exchange with some of the peers.
+class Operation {
  public:
-  enum class Outcome { done, timed_out, disconnected };
+  virtual ~Operation() = default;
 
-  class Message {
-   public:
-    virtual ~Message() = default;
-    /// Throws if the job fails, or the transport is shut down, before the message is through.
-    virtual Outcome wait(Deadline deadline) = 0;
-  };
+  /// The exchanges of the current round. There is at least one.
+  virtual std::span<PeerExchange> exchanges() = 0;
+  /// Called on the transport's thread once they have all finished. Returns whether it has set up another round.
+  virtual bool finish_round() = 0;
 
-  virtual ~Transport() = default;
+ private:
+  friend class Transport;
 
-  virtual std::unique_ptr<Message> send(int rank, uint64_t tag, const void* data, size_t bytes) = 0;
-  virtual std::unique_ptr<Message> receive(int rank, uint64_t tag, void* data, size_t bytes) = 0;
-  /// Sets off the messages made so far.
-  virtual void flush() = 0;
-  /// Once this returns, no message's memory is touched again.
-  virtual void shut_down() noexcept = 0;
+  size_t unfinished_ = 0;  ///< Used only by the transport's thread.
+  bool done_ = false;      ///< Guarded by the transport's mutex.
 };
 
-/// Every rank gives some bytes, and gets everyone's.
-using Exchange = std::function<std::vector<std::string>(const std::string&)>;
+/// One rank's connections to all the others, and the thread that moves data over them while the rank computes.
+///
+/// That thread alone touches the sockets, and an operation belongs to it from `post` until it is done. It calls epoll
+/// itself, because Asio allocates for the operations that it queues, and a training step must not allocate.
+class Transport {
+ public:
+  /// `sockets` are by rank, with none for this rank.
+  Transport(std::shared_ptr<Job> job, std::vector<Descriptor> sockets);
+  ~Transport() { shut_down(); }
 
-/// Gloo's TCP connections to all the other ranks of `job`, from this host's `address`. Throws in a build without Gloo.
-std::shared_ptr<Transport> connect_gloo(const std::shared_ptr<Job>& job, int rank, const std::string& address,
-                                        const Exchange& exchange, Deadline deadline);
+  void post(Operation& operation);
+  /// Returns whether `operation` is done, after waiting at most `timeout` for it.
+  bool wait_for(const Operation& operation, std::chrono::milliseconds timeout);
+  bool lost_connection_to(int rank) const { return connections_[rank]->lost(); }
 
-/// The communicator of all the ranks of `job`, on the CPU. Sums have the same bits as between threads.
-std::unique_ptr<Communicator> make_message_communicator(Device& device, std::shared_ptr<Transport> transport,
-                                                        std::shared_ptr<Job> job, int rank, Deadline deadline);
+  /// Stops the thread and closes the connections. Once this returns, no operation's memory is touched again.
+  void shut_down() noexcept;
+  bool is_shut_down() const { return stopping_; }
+
+ private:
+  void run();
+  void start_posted_operations();
+  void advance(PeerConnection& connection);
+
+  const std::shared_ptr<Job> job_;
+  std::vector<std::unique_ptr<PeerConnection>> connections_;  ///< By rank.
+  const Descriptor epoll_;
+  const Descriptor wakeup_;  ///< An eventfd, which tells the thread to look at `posted_` and `stopping_`.
+  std::atomic<bool> stopping_ = false;
+
+  std::mutex mutex_;
+  std::condition_variable operation_done_;
+  std::vector<Operation*> posted_;    ///< Guarded by the mutex.
+  std::vector<Operation*> starting_;  ///< The thread swaps this with `posted_`, and works through it.
+  std::thread thread_;
+};
 
 }  // namespace weft::process

@@ -12,7 +12,7 @@ using Seconds = std::chrono::duration<double>;
 
 inline Deadline now() { return std::chrono::steady_clock::now(); }
 
-/// What is left until `deadline`, for poll(2): never negative, and at most a day.
+/// What is left until `deadline`, as a timeout for poll(2): never negative, and at most a day.
 inline int milliseconds_until(Deadline deadline) {
   const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - now());
   return static_cast<int>(std::clamp<int64_t>(left.count(), 0, 86'400'000));

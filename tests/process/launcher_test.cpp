@@ -13,6 +13,11 @@ TEST_F(Launcher, TwoJobsAtOnceGiveTheLossesOfThreads) {
   EXPECT_EQ(other.count("ranks 0-3 on"), 1) << other;
 }
 
+TEST_F(Launcher, ATrainingStepAllocatesNothing) {
+  const Ending ending = run("weft launch --nproc-per-node 4 -- worker dp=2,tp=2 60 allocations");
+  EXPECT_EQ(ending.count("the steps made 0 allocations"), 4) << ending;
+}
+
 constexpr const char* kTrain =
     "weft train --model tests/fixtures/llama --data tests/fixtures/tokens.bin --device cpu --batch 4 --seq 16 --steps "
     "6";

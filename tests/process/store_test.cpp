@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 #include <poll.h>
+#include <sys/socket.h>
 
 #include <filesystem>
 
@@ -75,11 +76,10 @@ TEST(Store, TellsSilenceFromRefusal) {
 }
 
 Descriptor connect_and_send(const Address& address, const std::string& bytes) {
-  Descriptor socket = address.connect();
-  pollfd writable{socket.get(), POLLOUT};
-  poll(&writable, 1, 10'000);
-  EXPECT_EQ(send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL), std::ssize(bytes));
-  return socket;
+  const Deadline deadline = deadline_after(Seconds(10));
+  Socket socket(address, deadline);
+  socket.write(bytes, deadline);
+  return socket.release();
 }
 
 bool gets_closed(const Descriptor& socket) {
@@ -101,6 +101,20 @@ TEST(Store, ClosesConnectionsThatBreakItsRules) {
                                   greeting + set + blob(protocol::kJobKey) + blob("x")};
   for (const std::string& request : requests) EXPECT_TRUE(gets_closed(connect_and_send(server.address(), request)));
   EXPECT_FALSE(make_tcp_store(server.address(), "job")->get("key"));
+}
+
+TEST(Store, AnswersRequestsHoweverTheyAreCutUp) {
+  const StoreServer server(Address::loopback(), "job");
+  const std::string key = blob(protocol::key_prefix("job") + "key"), get = bytes_of(Opcode::get) + key;
+  const std::string requests =
+      bytes_of(Opcode::validate) + bytes_of(protocol::kMagic) + bytes_of(Opcode::set) + key + blob("value") + get + get;
+  const std::string replies = blob("value") + blob("value");
+  const Deadline deadline = deadline_after(Seconds(30));
+  for (const size_t piece : {size_t{1}, requests.size()}) {
+    Socket socket(server.address(), deadline);
+    for (size_t at = 0; at < requests.size(); at += piece) socket.write(requests.substr(at, piece), deadline);
+    EXPECT_EQ(socket.read(replies.size(), deadline), replies);
+  }
 }
 
 TEST(Store, IdleConnectionsMakeWayForMembers) {

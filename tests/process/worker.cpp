@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <map>
 
+#include "tests/support/allocations.h"
 #include "weft/weft.h"
 
 namespace {
@@ -73,6 +74,18 @@ void train_other_units(const DeviceMesh& mesh, const Script& script) {
   train_model(model, mesh);
 }
 
+void count_allocations(const DeviceMesh& mesh, const Script& /*script*/) {
+  Llama model(small_llama());
+  parallelize_llama(model, mesh);
+  Trainer trainer(model, mesh, AdamW{}, [&](const Batch& batch) { return model.loss(batch.tokens, batch.targets); });
+  const std::vector<int32_t> ids(16, 1);
+  const Batch batch = local_batch(data_mesh(mesh), 2, 8, ids, ids);
+  for (int step = 0; step < 2; ++step) trainer.step(batch);
+  const int64_t before = testing::allocations_so_far();
+  for (int step = 0; step < 3; ++step) trainer.step(batch);
+  fmt::print("the steps made {} allocations\n", testing::allocations_so_far() - before);
+}
+
 void print_sum(const DeviceMesh& mesh, int64_t count, DType dtype) {
   const Tensor x = Tensor::from_values(mesh.device(), {count}, std::vector<float>(count, mesh.rank() + 1), dtype);
   emit_collective(mesh, Collective::Kind::all_reduce, std::array{TensorTransfer{x, x, {count}}});
@@ -100,6 +113,7 @@ int main(int argc, char** argv) try {
       {"train", train},
       {"another-model", train_another_model},
       {"other-units", train_other_units},
+      {"allocations", count_allocations},
       {"sum", sum},
       {"sum-thrice", sum},
       {"sum-fewer", sum_fewer},
