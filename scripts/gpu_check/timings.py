@@ -64,7 +64,8 @@ def fusion(stage: Stage) -> None:
     """The same steps with --linear custom."""
 
     def compare(work: Work) -> str:
-        rate, default = time_step(stage, work, "custom")["tokens/s"], stage.session.default_rates.get(work.model)
+        rate = time_step(stage, work, "custom")["tokens/s"]
+        default = stage.session.default_rates.get(work.model)
         return f"{rate:,.0f} tokens/s" + (f", {rate / default:.0%} of the default kernels'" if default else "")
 
     for work in [*BESIDE_PYTORCH, *QWENS]:
