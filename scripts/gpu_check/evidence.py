@@ -67,8 +67,8 @@ class Evidence:
     def add(self, row: Row) -> None:
         with self.lock:
             self.rows.append(row)
-            self.save(with_logs=row.result == FAILED)
             show(f"{row.markdown()}\n{row.indented_tail()}")
+            self.save(with_logs=row.result == FAILED)
 
     def finish(self) -> None:
         summary = f"{len(self.failures)} of {len(self.rows)} failed, in {time.monotonic() - self.start:.0f} s."

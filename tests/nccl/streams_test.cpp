@@ -72,6 +72,21 @@ TEST(NcclStreams, WithoutImplicitLaunchOrderCollectivesTakeTurns) {
   EXPECT_FALSE(tp_overtakes({Kind::reduce_scatter, Kind::all_gather}, 200ms));
 }
 
+TEST(NcclStreams, OutsideAGraphACollectiveStartsOnceAllEarlierOnesHaveFinished) {
+  over_nccl({{"dp", 2}, {"tp", 2}}, [](const DeviceMesh& mesh) {
+    const DeviceMesh dp = mesh["dp"], tp = mesh["tp"];
+    const Tensor first = tensor_of(mesh, {0}), second = tensor_of(mesh, {0});
+    const Collective over_dp = in_place(Kind::all_reduce, first);
+    for (int step = 0; step < 20; ++step) {
+      first.set_values(pattern(mesh.rank(), 1, step));
+      const auto ticket = dp.communicator().start(over_dp);
+      all_reduce(tp, second);
+      EXPECT_EQ(first.values(), pattern_sum(dp.ranks(), 1, step));
+      dp.communicator().wait(ticket, mesh.deadline());
+    }
+  });
+}
+
 TEST(NcclStreams, AGraphRunsBehindTheCollectivesThatAreInFlight) {
   over_nccl({{"dp", 2}, {"tp", 2}}, [](const DeviceMesh& mesh) {
     for (const char* axis : {"dp", "tp"}) {
