@@ -74,7 +74,8 @@ int run_suite(int argc, char** argv, const Suite& suite) try {
   app.add_option("--device", device, "By default CUDA where there is a GPU")->check(CLI::IsMember(devices));
   app.add_option("--threads", options.kernels.threads, "CPU threads for each rank; 0 shares out the cores");
   app.add_option("--linear", linear, "On CUDA, whose GEMM runs")->check(CLI::IsMember(linears));
-  app.add_flag("--deterministic", options.kernels.deterministic, "On CUDA, our attention rather than cuDNN's");
+  app.add_flag("--deterministic", options.kernels.deterministic, "On CUDA, the same bits from every run");
+  app.add_flag("!--no-cudnn", options.kernels.cudnn, "On CUDA, our own attention rather than cuDNN's");
   app.add_option("--timeout", timeout, "Seconds that a rank waits for the others");
   for (const Option& option : suite.options) add_option(app, option);
   app.footer("Google Benchmark's options apply too: --benchmark_filter=REGEX, --benchmark_out=FILE for JSON, ...");

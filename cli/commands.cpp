@@ -118,6 +118,8 @@ void add_parallelism(CLI::App& command, TrainOptions& options) {
       {{"auto", LinearKernels::automatic}, {"custom", LinearKernels::custom}, {"cublas", LinearKernels::cublas}},
       "On CUDA, whose kernels run the linear layers (auto)");
   command.add_flag("--deterministic", options.kernels.deterministic, "On CUDA, the same bits from every run");
+  command.add_flag("!--no-cudnn", options.kernels.cudnn, "On CUDA, our own attention rather than cuDNN's");
+  command.add_flag("!--no-self-check", options.kernels.self_check, "On CUDA, use kernels without checking them first");
   add_real(command, "--timeout", options.timeout, 0.001, 1e7, "Seconds that a rank waits for the others (600)");
 }
 

@@ -1,6 +1,6 @@
 #include "weft/kernels/kernels.h"
 
-#include <array>
+#include <algorithm>
 
 #include "weft/kernels/cpu/cpu_kernels.h"
 #include "weft/kernels/cpu/simd.h"
@@ -9,23 +9,47 @@
 
 namespace weft {
 
+Formula FusedGemm::formula() const {
+  switch (epilogue) {
+    case Epilogue::none: break;
+    case Epilogue::add: return formulas::Add{};
+    case Epilogue::swiglu: return formulas::SwiGlu{};
+    case Epilogue::swiglu_backward: return formulas::SwiGluBackward{};
+  }
+  fail("a GEMM without an epilogue has no formula.");
+}
+
+std::span<const View> FusedGemm::map_operands() const {
+  return {operands.begin(), std::ranges::find_if_not(operands, &View::operator bool)};
+}
+
+void Kernels::fused_gemm(const FusedGemm& call) {
+  gemm(call.args, call.options);
+  if (call.args.out.size() > 0) map(call.formula(), call.map_operands());
+}
+
 void Kernels::linear_add(const LinearAddOperands<>& args) {
-  gemm({.a = args.x, .b = args.weight, .bias = args.bias, .out = args.out}, {.transpose_b = true});
-  map(formulas::Add{}, std::array{args.out, args.residual, args.out});
+  fused_gemm({.args = {.a = args.x, .b = args.weight, .bias = args.bias, .out = args.out},
+              .options = {.transpose_b = true},
+              .epilogue = FusedGemm::Epilogue::add,
+              .operands = {args.out, args.residual, args.out}});
 }
 
 void Kernels::linear_swiglu(const LinearSwiGluOperands<>& args) {
-  gemm({.a = args.x, .b = args.weights, .bias = args.biases, .out = args.gate_up}, {.transpose_b = true});
   View gate = args.gate_up;
   gate.cols = args.out.cols;
   View up = gate;
   up.data = static_cast<std::byte*>(gate.data) + gate.cols * size_of(gate.dtype);
-  map(formulas::SwiGlu{}, std::array{gate, up, args.out});
+  fused_gemm({.args = {.a = args.x, .b = args.weights, .bias = args.biases, .out = args.gate_up},
+              .options = {.transpose_b = true},
+              .epilogue = FusedGemm::Epilogue::swiglu,
+              .operands = {gate, up, args.out}});
 }
 
 void Kernels::linear_swiglu_backward(const LinearSwiGluBackwardOperands<>& args) {
-  gemm({.a = args.grad_out, .b = args.weight, .out = args.grad_gate}, {});
-  map(formulas::SwiGluBackward{}, std::array{args.grad_gate, args.gate, args.up, args.grad_gate, args.grad_up});
+  fused_gemm({.args = {.a = args.grad_out, .b = args.weight, .out = args.grad_gate},
+              .epilogue = FusedGemm::Epilogue::swiglu_backward,
+              .operands = {args.grad_gate, args.gate, args.up, args.grad_gate, args.grad_up}});
 }
 
 std::unique_ptr<Kernels> make_kernels(Device& device, const KernelOptions& options) {

@@ -1,7 +1,11 @@
 #pragma once
 
+#include <array>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <span>
+#include <string>
 #include <variant>
 
 #include "weft/kernels/activations.h"
@@ -96,6 +100,21 @@ struct DropoutOptions {
   Strides whole;            ///< Where this shard lies in it. Its columns are neighbours there too.
 };
 
+/// A GEMM, and the call of `map` that follows on its result.
+struct FusedGemm {
+  enum class Epilogue { none, add, swiglu, swiglu_backward };
+
+  GemmOperands<> args;
+  GemmOptions options;
+  Epilogue epilogue = Epilogue::none;
+  std::array<View, 5> operands;  ///< Of the map. The first is the product, or for SwiGLU its left half.
+
+  /// For any epilogue but `none`.
+  Formula formula() const;
+  /// Those of `operands` that are present.
+  std::span<const View> map_operands() const;
+};
+
 /// Arithmetic on one rank's memory, queued on its compute stream.
 ///
 /// Every kernel takes any row stride and any size, empty included, computes in fp32, and gives the same bits for the
@@ -166,15 +185,28 @@ class Kernels {
   /// its sample's number in `samples` (f32 [1, samples]) and its place in that sample alone.
   virtual void dropout(const DropoutOperands<>& args, DropoutOptions options) = 0;
 
-  // Pairs of the kernels above, which a back end may run as one. By default they are the two calls, and either way
-  // what passes between the two is rounded to the compute type. No output accumulates or overlaps an input.
+  // Pairs of the kernels above, which a back end may run as one. What passes between the two is rounded to the compute
+  // type, unless a kernel says otherwise. No output accumulates or overlaps an input.
 
-  /// out = (x weightᵀ + bias) + residual
-  virtual void linear_add(const LinearAddOperands<>& args);
+  /// out = (x weightᵀ + bias) + residual. cuBLASLt doesn't round before it adds the residual.
+  void linear_add(const LinearAddOperands<>& args);
   /// gate_up = x weightsᵀ + biases, whose left half is the gate and right half is up; out = SwiGlu(gate, up).
-  virtual void linear_swiglu(const LinearSwiGluOperands<>& args);
+  void linear_swiglu(const LinearSwiGluOperands<>& args);
   /// grad_gate, grad_up = SwiGluBackward(grad_out weight, gate, up), where `weight` is that of the layer after SwiGlu.
-  virtual void linear_swiglu_backward(const LinearSwiGluBackwardOperands<>& args);
+  void linear_swiglu_backward(const LinearSwiGluBackwardOperands<>& args);
+
+  // A back end that has several kernels for a call checks them, and chooses one, when it first meets the call's shapes.
+  // With these two functions, ranks do so ahead of time and agree on the outcome.
+
+  /// Has the kernel calls that `calls` makes choose their kernels, without running or touching their operands' memory.
+  /// Returns this rank's findings, or nothing if the back end has no choices to make.
+  virtual std::optional<std::string> rehearse(const std::function<void()>& /*calls*/) { return std::nullopt; }
+  /// Takes on the findings of all ranks, in rank order. Returns, on all alike, whether they must rehearse again.
+  virtual bool adopt(std::span<const std::string> /*findings*/) { return false; }
+
+ protected:
+  /// By default it makes the two calls.
+  virtual void fused_gemm(const FusedGemm& call);
 };
 
 enum class LinearKernels { automatic, custom, cublas };
@@ -182,8 +214,12 @@ enum class LinearKernels { automatic, custom, cublas };
 struct KernelOptions {
   int threads = 0;                                  ///< CPU threads for each rank; 0 shares out the cores.
   LinearKernels linear = LinearKernels::automatic;  ///< On CUDA, whose GEMM runs.
-  bool deterministic = false;                       ///< On CUDA, rules out library kernels whose bits vary.
+  /// On CUDA, gives the same bits from every run: no kernel is chosen by timing, and none sums in a varying order.
+  bool deterministic = false;
   bool spin = false;  ///< Idle CPU threads may poll; `launch` sets it if each thread has a core.
+  bool cudnn = true;  ///< On CUDA, whether attention in bf16 runs on cuDNN rather than on our own kernels.
+  /// On CUDA, whether each new shape of matrix product or attention is first checked against an independent path.
+  bool self_check = true;
 };
 
 /// The kernels of `device`'s kind. `options.threads` must be at least 1.

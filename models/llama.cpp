@@ -22,7 +22,11 @@ DTensor LlamaAttention::forward(const DTensor& x, int64_t seq) const {
   const std::vector<DTensor> qkv = project(x, {q_proj, k_proj, v_proj});
   const DTensor q = q_norm ? (*q_norm)(qkv[0]) : qkv[0];
   const DTensor k = k_norm ? (*k_norm)(qkv[1]) : qkv[1];
-  return o_proj(attention(q, k, qkv[2], {.seq = seq, .head_dim = rope_.head_dim(), .rope = &rope_, .window = window_}));
+  // A hook on a module that made q or k may have kept it, or have put a tensor of its own in its place.
+  const bool hooked = q_norm ? q_norm->has_hooks() || k_norm->has_hooks() : q_proj.has_hooks() || k_proj.has_hooks();
+  return o_proj(
+      attention(q, k, qkv[2],
+                {.seq = seq, .head_dim = rope_.head_dim(), .rope = &rope_, .window = window_, .in_place = !hooked}));
 }
 
 LlamaMlp::LlamaMlp(const LlamaConfig& config)

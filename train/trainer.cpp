@@ -11,6 +11,7 @@
 #include "weft/runtime/error.h"
 #include "weft/runtime/scope_exit.h"
 #include "weft/tp/fuse.h"
+#include "weft/train/kernel_choice.h"
 #include "weft/train/memory_check.h"
 
 namespace weft {
@@ -207,6 +208,12 @@ void Trainer::bind_arena() {
   // After the first step, the libraries' memory is already missing from what is free.
   check_arena_fits(mesh_, arena_bytes_,
                    ever_bound_ ? Allowances{} : guess_allowances(mesh_, recordings_.front().segments));
+  // The self-check of the kernels borrows the memory that the arena is about to take.
+  std::vector<const Program*> programs;
+  for (const Recording& recording : recordings_) {
+    for (const Segment& segment : recording.segments) programs.push_back(&segment.executable->program());
+  }
+  choose_kernels(mesh_, programs);
   bind_all(mesh_.device().allocate(arena_bytes_));
   bound_ = ever_bound_ = true;
 }

@@ -25,6 +25,34 @@ double product_flops(const Tensor& q, const AttentionSettings& settings) {
   return 2 * static_cast<double>(q.size()) * mean_keys;
 }
 
+/// True for tensors in different buffers, and for different columns of one matrix.
+bool lie_apart(const Tensor& a, const Tensor& b) {
+  if (a.buffer() != b.buffer()) return true;
+  if (a.byte_offset() > b.byte_offset()) return lie_apart(b, a);
+  const int64_t distance = static_cast<int64_t>(b.byte_offset() - a.byte_offset()) / size_of(a.dtype());
+  return a.stride() == b.stride() && a.cols() <= distance && distance + b.cols() <= a.stride();
+}
+
+/// Whether the op may overwrite its parts of q and k, if the caller has given them up.
+bool can_rotate_in_place(const OpCall& op, const DTensor& q, const DTensor& k) {
+  // The CPU's kernels rotate for free, as they pack their operands.
+  if (op.mesh().device().kind() == DeviceKind::cpu) return false;
+  // A gathered copy is dropped after the forward pass, and would come back unrotated.
+  if (op.input(0).buffer() != q.to_local().buffer() || op.input(1).buffer() != k.to_local().buffer()) return false;
+  return lie_apart(op.input(0), op.input(1)) && lie_apart(op.input(0), op.input(2)) &&
+         lie_apart(op.input(1), op.input(2));
+}
+
+/// With one instruction, if the two are neighbours in a joint projection.
+void rotate_in_place(const DeviceMesh& mesh, const Tensor& q, const Tensor& k, const Tensor& table, bool inverse) {
+  std::vector parts{q, k};
+  if (const Tensor both = Tensor::join_columns(parts)) parts = {both};
+  for (const Tensor& part : parts) {
+    emit_kernel(mesh, inverse ? "rotate.backward" : "rotate", &Kernels::rope,
+                {.x = part, .table = table, .out = write_to(part)}, {.inverse = inverse});
+  }
+}
+
 }  // namespace
 
 Rope::Rope(int64_t head_dim, double theta) {
@@ -94,15 +122,33 @@ DTensor attention(const DTensor& q, const DTensor& k, const DTensor& v, const At
   const Tensor out = op.output(0, op.common_type({0, 1, 2}));
   const Tensor log_sum_exp = Tensor::empty(op.mesh().device(), {out.rows(), out.cols() / head_dim}, DType::f32);
   const double flops = product_flops(in[0], settings);
+  const bool in_place = table && settings.in_place && can_rotate_in_place(op, q, k);
+  if (in_place) rotate_in_place(op.mesh(), in[0], in[1], table, false);
+  const Tensor kernel_table = in_place ? Tensor{} : table;
   emit_kernel(op.mesh(), {"attention", 2 * flops}, &Kernels::attention,
-              {in[0], in[1], in[2], table, write_to(out), write_to(log_sum_exp)}, options);
+              {.q = in[0],
+               .k = in[1],
+               .v = in[2],
+               .rope_table = kernel_table,
+               .out = write_to(out),
+               .log_sum_exp = write_to(log_sum_exp)},
+              options);
 
   return op.finish([=](OpBackward& back) {
     const std::array grads{back.scratch(0, out.dtype()), back.scratch(1, out.dtype()), back.scratch(2, out.dtype())};
     emit_kernel(back.mesh(), {"attention.backward", 4 * flops}, &Kernels::attention_backward,
-                {back.grad(), in[0], in[1], in[2], table, out, log_sum_exp, write_to(grads[0]), write_to(grads[1]),
-                 write_to(grads[2])},
+                {.grad_out = back.grad(),
+                 .q = in[0],
+                 .k = in[1],
+                 .v = in[2],
+                 .rope_table = kernel_table,
+                 .out = out,
+                 .log_sum_exp = log_sum_exp,
+                 .grad_q = write_to(grads[0]),
+                 .grad_k = write_to(grads[1]),
+                 .grad_v = write_to(grads[2])},
                 options);
+    if (in_place) rotate_in_place(back.mesh(), grads[0], grads[1], table, true);
     for (size_t i = 0; i < grads.size(); ++i) back.pass(i, grads[i]);
   })[0];
 }

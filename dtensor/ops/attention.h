@@ -35,6 +35,9 @@ struct AttentionSettings {
   const Rope* rope = nullptr;  ///< Applied to q and k inside the kernel, which saves storing them twice.
   bool causal = true;
   int64_t window = 0;  ///< If positive, a causal query sees only this many keys, its own included.
+  /// The caller gives up q and k: nothing reads their values afterwards, not even the backward pass of the op that made
+  /// them. Where it saves time, they are then rotated once, in their own memory.
+  bool in_place = false;
 };
 
 /// Scaled dot-product attention within each sequence. q is [tokens, heads * head_dim]; k and v have a number of heads

@@ -34,6 +34,15 @@ uint32_t alignment_of(const View& view) {
   return bits & -bits;
 }
 
+cudaDataType cublas_type(DType dtype) {
+  switch (dtype) {
+    case DType::f32: return CUDA_R_32F;
+    case DType::bf16: return CUDA_R_16BF;
+    case DType::i32: return CUDA_R_32I;
+  }
+  __builtin_unreachable();
+}
+
 cublasOperation_t operation_for(bool transpose) { return transpose ? CUBLAS_OP_T : CUBLAS_OP_N; }
 
 }  // namespace
@@ -46,13 +55,20 @@ CublasGemm::CublasGemm() {
 
 CublasGemm::Layout CublasGemm::layout_of(const View& view) {
   cublasLtMatrixLayout_t layout = nullptr;
-  check_cublas(cublasLtMatrixLayoutCreate(&layout, view.dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F, view.cols,
-                                          view.rows, view.stride),
+  check_cublas(cublasLtMatrixLayoutCreate(&layout, cublas_type(view.dtype), view.cols, view.rows, view.stride),
                "describing a matrix");
   return Layout(layout);
 }
 
-CublasGemm::Plan CublasGemm::make_plan(View a, View b, View bias, View out, GemmOptions options) const {
+CublasGemm::Plan CublasGemm::make_plan(const GemmOperands<>& args, const View& addend, GemmOptions options) const {
+  const View &a = args.a, &b = args.b, &bias = args.bias, &out = args.out;
+  if (bias && bias.dtype != out.dtype) return {.refusal = "its bias must have the type of the result"};
+  for (const View& view : {a, b, addend, out}) {
+    if (view.stride < view.cols || std::max(view.rows, view.stride) > INT32_MAX) {
+      return {.refusal = "its rows must not overlap, and their number and stride must fit in 31 bits"};
+    }
+  }
+
   cublasLtMatmulDesc_t operation = nullptr;
   // CUBLAS_COMPUTE_32F keeps f32 operands away from TF32.
   check_cublas(cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a product");
@@ -60,6 +76,7 @@ CublasGemm::Plan CublasGemm::make_plan(View a, View b, View bias, View out, Gemm
   plan.operation.reset(operation);
   plan.a = layout_of(a);
   plan.b = layout_of(b);
+  plan.addend = layout_of(addend);
   plan.out = layout_of(out);
   set(operation, CUBLASLT_MATMUL_DESC_TRANSA, operation_for(options.transpose_b));
   set(operation, CUBLASLT_MATMUL_DESC_TRANSB, operation_for(options.transpose_a));
@@ -75,47 +92,54 @@ CublasGemm::Plan CublasGemm::make_plan(View a, View b, View bias, View out, Gemm
   set(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMostCublasWorkspace);
   set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(b));
   set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(a));
-  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, out_alignment);
+  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, std::min(alignment_of(addend), out_alignment));
   set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, out_alignment);
-  // The other ways to split a sum keep its parts in the type of the result, which may be bf16.
-  set(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  if (out.dtype != DType::f32) {
+    // The other ways to split a sum keep its parts in the type of the result.
+    set(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  }
 
   int found = 0;
   const cublasStatus_t status =
-      cublasLtMatmulAlgoGetHeuristic(handle_.get(), operation, plan.b.get(), plan.a.get(), plan.out.get(),
+      cublasLtMatmulAlgoGetHeuristic(handle_.get(), operation, plan.b.get(), plan.a.get(), plan.addend.get(),
                                      plan.out.get(), preference, 1, &plan.choice, &found);
-  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return plan;
-  check_cublas(status, "choosing an algorithm");
-  plan.found = found > 0;
+  if (status != CUBLAS_STATUS_SUCCESS) {
+    plan.refusal = fmt::format("it offers no algorithm ({})", cublasLtGetStatusString(status));
+  } else if (found == 0) {
+    plan.refusal = "it offers no algorithm";
+  }
   return plan;
 }
 
-bool CublasGemm::gemm(Queue queue, View a, View b, View bias, View out, GemmOptions options) {
-  // Its bias has the type of the result.
-  if (bias && bias.dtype != out.dtype) return false;
-  bias.stride = 0;
-  for (View* view : {&a, &b, &out}) {
+const CublasGemm::Plan& CublasGemm::plan_for(GemmOperands<> args, View addend, GemmOptions options) {
+  args.bias.stride = 0;
+  for (View* view : {&args.a, &args.b, &addend, &args.out}) {
     if (view->rows == 1) view->stride = view->cols;
-    if (view->size() == 0 || view->stride < view->cols || std::max(view->rows, view->stride) > INT32_MAX) return false;
   }
-  const auto describe = [](const View& view) {
-    return Key::value_type{view.rows, view.cols, view.stride, size_of(view.dtype), alignment_of(view)};
+  const auto part = [](const View& view) {
+    return Key::value_type{view.rows, view.cols, view.stride, static_cast<int64_t>(view.dtype), alignment_of(view)};
   };
-  const Key key{describe(a), describe(b), describe(bias), describe(out), {options.transpose_a, options.transpose_b}};
-  auto known = plans_.find(key);
-  if (known == plans_.end()) known = plans_.emplace(key, make_plan(a, b, bias, out, options)).first;
-  const Plan& plan = known->second;
-  if (!plan.found) return false;
+  const Key key{part(args.a), part(args.b),   part(args.bias),
+                part(addend), part(args.out), {options.transpose_a, options.transpose_b}};
+  const auto known = plans_.find(key);
+  return (known != plans_.end() ? known : plans_.emplace(key, make_plan(args, addend, options)).first)->second;
+}
 
-  if (bias) set(plan.operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.data);
+std::string CublasGemm::refusal(const GemmOperands<>& args, const View& residual, GemmOptions options) {
+  return plan_for(args, residual ? residual : args.out, options).refusal;
+}
+
+void CublasGemm::run(Queue queue, const GemmOperands<>& args, const View& residual, GemmOptions options) {
+  const View& addend = residual ? residual : args.out;
+  const Plan& plan = plan_for(args, addend, options);
+  if (args.bias) set(plan.operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, args.bias.data);
   const float alpha = 1;
-  const float beta = out.accumulate ? 1 : 0;
+  const float beta = residual || args.out.accumulate ? 1 : 0;
   const size_t workspace_bytes = plan.choice.workspaceSize;
-  check_cublas(cublasLtMatmul(handle_.get(), plan.operation.get(), &alpha, b.data, plan.b.get(), a.data, plan.a.get(),
-                              &beta, out.data, plan.out.get(), out.data, plan.out.get(), &plan.choice.algo,
-                              queue.scratch(workspace_bytes), workspace_bytes, queue),
+  check_cublas(cublasLtMatmul(handle_.get(), plan.operation.get(), &alpha, args.b.data, plan.b.get(), args.a.data,
+                              plan.a.get(), &beta, addend.data, plan.addend.get(), args.out.data, plan.out.get(),
+                              &plan.choice.algo, queue.scratch(workspace_bytes), workspace_bytes, queue),
                "multiplying");
-  return true;
 }
 
 }  // namespace weft::cuda

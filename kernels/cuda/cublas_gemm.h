@@ -4,6 +4,7 @@
 
 #include <array>
 #include <map>
+#include <string>
 
 #include "weft/kernels/cuda/queue.h"
 #include "weft/kernels/kernels.h"
@@ -17,22 +18,26 @@ class CublasGemm {
  public:
   CublasGemm();
 
-  /// Returns false, having queued nothing, for a problem that cuBLASLt has no kernel for.
-  bool gemm(Queue queue, View a, View b, View bias, View out, GemmOptions options);
+  /// Why cuBLASLt can't run this product, which is not empty; or an empty string if it can.
+  std::string refusal(const GemmOperands<>& args, const View& residual, GemmOptions options);
+  /// For a product that is not refused. The optional `residual`, which is like `out`, is added before rounding.
+  void run(Queue queue, const GemmOperands<>& args, const View& residual, GemmOptions options);
 
  private:
   using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
-  using Key = std::array<std::array<int64_t, 5>, 5>;
+  using Key = std::array<std::array<int64_t, 5>, 6>;
 
   struct Plan {
     Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation;
-    Layout a, b, out;
+    Layout a, b, addend, out;
     cublasLtMatmulHeuristicResult_t choice{};
-    bool found = false;
+    std::string refusal;
   };
 
   static Layout layout_of(const View& view);
-  Plan make_plan(View a, View b, View bias, View out, GemmOptions options) const;
+  /// `addend` is what cuBLASLt calls C: the residual, or else the result's old contents.
+  const Plan& plan_for(GemmOperands<> args, View addend, GemmOptions options);
+  Plan make_plan(const GemmOperands<>& args, const View& addend, GemmOptions options) const;
 
   Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
   std::map<Key, Plan> plans_;

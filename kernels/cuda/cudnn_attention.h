@@ -1,22 +1,30 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "weft/kernels/cuda/launchers.h"
 
 namespace weft::cuda {
 
-/// cuDNN's fused attention, for bf16, on one stream. Its statistics are the same as ours, so either direction may be
-/// ours while the other is cuDNN's. Going backward its sums come in no fixed order, so their last bits vary.
+/// cuDNN's fused attention, on one stream. Its statistics are the same as ours, so either direction may be ours while
+/// the other is cuDNN's. A call goes backward if it has gradients, each of which must have its tensor's stride.
 class CudnnAttention {
  public:
   virtual ~CudnnAttention() = default;
 
-  /// Goes backward if there are gradients. Returns false, having queued nothing, if cuDNN has no kernel for the job.
-  virtual bool run(Queue queue, const Attention& operands) = 0;
+  /// False for the calls that are left to our own kernels by design, such as those in f32.
+  virtual bool is_meant_for(Queue /*queue*/, const Attention& operands) {
+    return operands.q.dtype == DType::bf16 && operands.q.size() > 0 && operands.options.seq > 1;
+  }
+  /// Why cuDNN can't run such a call, or an empty string if it can.
+  virtual std::string refusal(Queue queue, const Attention& operands) = 0;
+  /// For a call that is not refused.
+  virtual void run(Queue queue, const Attention& operands) = 0;
 };
 
-/// Null in a build without cuDNN, and with one older than 9.16.
-std::unique_ptr<CudnnAttention> make_cudnn_attention();
+/// Unless it is `deterministic`, the backward pass sums in no fixed order, so its last bits vary. In a build without
+/// cuDNN, the result refuses every call.
+std::unique_ptr<CudnnAttention> make_cudnn_attention(bool deterministic);
 
 }  // namespace weft::cuda

@@ -7,19 +7,22 @@ namespace weft::cuda {
 
 Workspace::Workspace(Device& device) : device_(device.shared_from_this(), &CudaDevice::from(device)) {}
 
+Device& Workspace::device() const { return *device_; }
+
 cudaStream_t Workspace::stream() const { return device_->stream(); }
+
+bool Workspace::capturing() const { return device_->graphs().capturing(); }
 
 std::byte* Workspace::block(size_t index, size_t bytes) {
   if (index >= blocks_.size()) blocks_.resize(index + 1);
   Block& block = blocks_[index];
-  const bool capturing = device_->graphs().capturing();
   if (!block.memory || block.bytes < bytes) {
-    check(!capturing, "a kernel needs {} more bytes of scratch memory while it is being captured; run it once first.",
+    check(!capturing(), "a kernel needs {} more bytes of scratch memory while it is being captured; run it once first.",
           bytes - block.bytes);
     block.memory.reset();
     block = {device_->allocate(bytes), bytes};
   }
-  if (capturing) captured_.insert(block.memory);
+  if (capturing()) captured_.insert(block.memory);
   return block.memory.get();
 }
 

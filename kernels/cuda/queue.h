@@ -20,7 +20,10 @@ class Workspace {
  public:
   explicit Workspace(Device& device);
 
+  Device& device() const;
   cudaStream_t stream() const;
+  /// Whether what is queued now goes into a CUDA graph.
+  bool capturing() const;
 
   /// Block number `index`, with room for `bytes`. It can't grow while the stream is being captured.
   std::byte* block(size_t index, size_t bytes);

@@ -67,13 +67,17 @@ class Process:
     def ended(self) -> bool:
         return self.child.poll() is not None
 
-    def expect_status(self, expected: int) -> None:
-        """Also fails if weft fell back from a library, since a figure would then be credited to the wrong kernel."""
+    def expect_status(self, expected: int, odd_shapes: bool = False) -> None:
+        """Also fails if weft fell back from a library, since a figure would then be credited to the wrong kernel.
+
+        With `odd_shapes`, libraries may turn calls down, and only a failed self-check counts.
+        """
         if (status := self.child.returncode) != expected:
             raise Failed(f"exit status {status}" if status >= 0 else f"ended by: {signal.strsignal(-status)}", self.log)
         with self.log.open(errors="replace") as lines:
             # A launcher's tag, or half a line of standard output, may come before the message.
-            if line := next((line for line in lines if FALLBACK in line), None):
+            fallbacks = (line for line in lines if FALLBACK in line and (not odd_shapes or "self-check" in line))
+            if line := next(fallbacks, None):
                 raise Failed(line[line.index(FALLBACK) :].strip(), self.log)
 
 

@@ -22,7 +22,7 @@ def run_tests(stage: Stage, label: str, command: Command, pattern: str, seconds:
     tests = {f"{test['classname']}.{test['name']}": test for suite in suites for test in suite["testsuite"]}
     if failures := [name for name, test in tests.items() if "failures" in test]:
         raise Failed(f"{len(failures)} of {len(tests)} tests failed: {', '.join(failures[:3])}", process.log)
-    process.expect_status(0)
+    process.expect_status(0, odd_shapes=True)
     skipped = {name for name, test in tests.items() if test["result"] == "SKIPPED"}
     # Without a GPU the kernels' tests skip, and must not pass for having done so.
     on_gpu = {name for name in tests if "/cuda_" in name}
@@ -51,11 +51,9 @@ def sanitizer(stage: Stage) -> None:
     program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
     if program is None:
         raise Failed("compute-sanitizer was not found. It comes with the CUDA toolkit; put it on PATH")
-    # The tests that call cuBLASLt or cuDNN would have it check NVIDIA's kernels too.
-    pattern = f"{ON_OUR_KERNELS}-*Librar*"
 
     def check(tool: str) -> str | None:
         command = [program, "--tool", tool, "--error-exitcode", 1, stage.bin / "kernels_test"]
-        return run_tests(stage, tool, command, pattern, 120)
+        return run_tests(stage, tool, command, ON_OUR_KERNELS, 120)
 
     stage.check_together({tool: partial(check, tool) for tool in ("memcheck", "racecheck", "synccheck")})

@@ -102,9 +102,7 @@ def kernels(stage: Stage) -> None:
             stage.measure(name, partial(describe_default, name))
 
     def on_our_kernels() -> None:
-        for name, result in measure(
-            "ours", "(gemm|fused|attention).*", "--linear", "custom", "--deterministic"
-        ).items():
+        for name, result in measure("ours", "(gemm|fused|attention).*", "--linear", "custom", "--no-cudnn").items():
             stage.measure(f"our {name}", partial(describe_ours, name, result))
 
     stage.check("the default kernels", on_default_kernels)

@@ -79,7 +79,7 @@ def first_run(stage: Stage) -> str:
 
 def training(stage: Stage) -> None:
     """Training on one GPU against the CPU and against fake devices, and then the same on our own kernels."""
-    ours = ["--linear", "custom", "--deterministic"]
+    ours = ["--linear", "custom", "--no-cudnn"]
     for runs in (
         {"the CPU": ["--device", "cpu"], "fake dp=2,tp=2": FAKE_DEVICES},
         {"our kernels": [*ON_GPU, *ours], "our kernels on fake dp=2,tp=2": [*FAKE_DEVICES, *ours, "--async-tp", "on"]},

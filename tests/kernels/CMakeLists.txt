@@ -5,8 +5,11 @@ weft_test(kernels
           rig.cpp row_test.cpp thread_pool_test.cpp
   LIBRARIES weft_launch Eigen3::Eigen)
 if(WEFT_HAS_CUDA)
-  target_sources(kernels_test PRIVATE cuda_test.cpp)
+  target_sources(kernels_test PRIVATE cuda_test.cpp self_check_test.cpp)
   target_link_libraries(kernels_test PRIVATE weft::cudart)
+  if(WEFT_CUDA_HOST)
+    target_compile_definitions(kernels_test PRIVATE WEFT_CUDA_HOST)
+  endif()
   if(WEFT_HAS_CUTLASS)
     target_sources(kernels_test PRIVATE hopper_test.cpp)
   endif()

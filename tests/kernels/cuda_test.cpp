@@ -2,8 +2,7 @@
 
 #include "tests/kernels/rig.h"
 #include "tests/support/errors.h"
-#include "weft/kernels/cuda/cublas_gemm.h"
-#include "weft/kernels/cuda/cudnn_attention.h"
+#include "tests/support/fallbacks.h"
 
 namespace weft::testing {
 namespace {
@@ -23,70 +22,58 @@ View columns_of(View view, int64_t first, int64_t count) {
   return {view.row<BFloat16>(0) + first, view.rows, count, view.stride, view.dtype};
 }
 
-// Our own kernels take what a library turns down, so no wrong result would show that one is never used.
-TEST_P(CudaKernel, LibrariesTakeTheShapesOfALlama) {
-  with_bf16(launch_options(), [](Rig& rig) {
-    cuda::Workspace workspace(rig.device());
-    const cuda::Queue queue(workspace);
-    cuda::CublasGemm cublas;
-    const Array x = rig.input(128, 64), w = rig.input(256, 64), bias = rig.input(1, 256), y = rig.output(128, 256);
-    const Array grad_w = rig.array(Matrix(256, 64), DType::f32);
-    EXPECT_TRUE(cublas.gemm(queue, x, w, bias, y, {.transpose_b = true}));
-    EXPECT_TRUE(cublas.gemm(queue, y, x, {}, grad_w.accumulating(), {.transpose_a = true}));
-    EXPECT_TRUE(cublas.gemm(queue, y, w, {}, x, {}));
-    rig.device().synchronize();
+/// q, k and v are columns of one matrix, and so are their gradients.
+void expect_attention_in_a_joint_projection(Rig& rig, const AttentionOptions& options, int64_t heads, int64_t kv_heads,
+                                            bool rope) {
+  const int64_t tokens = 2 * options.seq, wide = heads * options.head_dim, narrow = kv_heads * options.head_dim;
+  const Array qkv = rig.input(tokens, wide + 2 * narrow), grads = rig.output(tokens, wide + 2 * narrow);
+  const Array out = rig.output(tokens, wide), grad_out = rig.input(tokens, wide);
+  const Array statistics = rig.output(tokens, heads, DType::f32);
+  const Array table = rope ? rig.array(reference::rope_table(options.seq, options.head_dim), DType::f32) : Array();
+  const View q = columns_of(qkv, 0, wide), k = columns_of(qkv, wide, narrow),
+             v = columns_of(qkv, wide + narrow, narrow);
+  rig->attention({.q = q, .k = k, .v = v, .rope_table = table, .out = out, .log_sum_exp = statistics}, options);
+  rig->attention_backward({.grad_out = grad_out,
+                           .q = q,
+                           .k = k,
+                           .v = v,
+                           .rope_table = table,
+                           .out = out,
+                           .log_sum_exp = statistics,
+                           .grad_q = columns_of(grads, 0, wide),
+                           .grad_k = columns_of(grads, wide, narrow),
+                           .grad_v = columns_of(grads, wide + narrow, narrow)},
+                          options);
 
-    const auto cudnn = cuda::make_cudnn_attention();
-    if (!cudnn) GTEST_SKIP() << "no cuDNN";
-    const Array qkv = rig.input(128, 256), out = rig.output(128, 128), statistics = rig.output(128, 2, DType::f32);
-    cuda::Attention operands{columns_of(qkv, 0, 128),         columns_of(qkv, 128, 64),
-                             columns_of(qkv, 192, 64),        out,
-                             statistics.view().row<float>(0), {.seq = 128, .head_dim = 64, .group = 2}};
-    EXPECT_TRUE(cudnn->run(queue, operands));
-    const Array grad_out = rig.input(128, 128);
-    operands.grad_out = grad_out;
-    operands.grad_q = columns_of(y, 0, 128);
-    operands.grad_k = columns_of(y, 128, 64);
-    operands.grad_v = columns_of(y, 192, 64);
-    EXPECT_TRUE(cudnn->run(queue, operands));
-    rig.device().synchronize();
+  const auto part = [&](int64_t first, int64_t count) {
+    return reference::block(qkv.initial(), 0, first, tokens, count);
+  };
+  const auto expected = reference::attention(part(0, wide), part(wide, narrow), part(wide + narrow, narrow),
+                                             table.initial(), grad_out.initial(), options);
+  Matrix joint(tokens, 0);
+  for (int64_t row = 0; row < tokens; ++row) {
+    for (const Matrix* grad : {&expected.grad_q, &expected.grad_k, &expected.grad_v}) {
+      const auto first = grad->values.begin() + row * grad->cols;
+      joint.values.insert(joint.values.end(), first, first + grad->cols);
+    }
+  }
+  joint.cols = wide + 2 * narrow;
+  EXPECT_TRUE(is_near(out, expected.out, 0x1p-8));
+  EXPECT_TRUE(is_near(grads, joint, 0x1p-8));
+  EXPECT_EQ(qkv.read().values, qkv.initial().values);
+}
+
+TEST_P(CudaKernel, AttendsInsideAJointProjectionToSomeOfItsHeads) {
+  with_bf16(launch_options(), [](Rig& rig) {
+    expect_attention_in_a_joint_projection(rig, {.seq = 72, .head_dim = 32, .group = 4, .first_head = 6}, 2, 3, false);
   });
 }
 
-TEST_P(CudaKernel, AttendsInsideAFusedProjectionToSomeOfItsHeads) {
-  with_bf16(launch_options(), [](Rig& rig) {
-    const AttentionOptions options{.seq = 72, .head_dim = 32, .group = 4, .first_head = 6};
-    const Array qkv = rig.input(144, 256), grads = rig.output(144, 256), grad_out = rig.input(144, 64);
-    const Array out = rig.output(144, 64), statistics = rig.output(144, 2, DType::f32);
-    const View q = columns_of(qkv, 0, 64), k = columns_of(qkv, 64, 96), v = columns_of(qkv, 160, 96);
-    rig->attention({.q = q, .k = k, .v = v, .out = out, .log_sum_exp = statistics}, options);
-    rig->attention_backward({.grad_out = grad_out,
-                             .q = q,
-                             .k = k,
-                             .v = v,
-                             .out = out,
-                             .log_sum_exp = statistics,
-                             .grad_q = columns_of(grads, 0, 64),
-                             .grad_k = columns_of(grads, 64, 96),
-                             .grad_v = columns_of(grads, 160, 96)},
-                            options);
-
-    const auto part = [&](int64_t first, int64_t count) {
-      return reference::block(qkv.initial(), 0, first, 144, count);
-    };
-    const auto expected =
-        reference::attention(part(0, 64), part(64, 96), part(160, 96), {}, grad_out.initial(), options);
-    Matrix fused(144, 0);
-    for (int64_t row = 0; row < fused.rows; ++row) {
-      for (const Matrix* grad : {&expected.grad_q, &expected.grad_k, &expected.grad_v}) {
-        const auto first = grad->values.begin() + row * grad->cols;
-        fused.values.insert(fused.values.end(), first, first + grad->cols);
-      }
-    }
-    fused.cols = 256;
-    EXPECT_TRUE(is_near(out, expected.out, 0x1p-8));
-    EXPECT_TRUE(is_near(grads, fused, 0x1p-8));
-  });
+TEST_P(CudaKernel, RotatesGroupsOfHeadsInsideAJointProjectionWithoutChangingIt) {
+  const auto attend = [](Rig& rig) {
+    expect_attention_in_a_joint_projection(rig, {.seq = 40, .head_dim = 16, .group = 3}, 6, 2, true);
+  };
+  EXPECT_THAT(fallbacks_of([&] { with_bf16(launch_options(), attend); }), ::testing::IsEmpty());
 }
 
 TEST_P(CudaKernel, AGraphKeepsTheScratchMemoryThatLaterCallsOutgrow) {

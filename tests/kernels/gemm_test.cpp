@@ -82,7 +82,7 @@ TEST_P(GemmKernel, CoversTallAndWideOutputs) {
 // Hopper's kernel takes these. The first goes round its ring of stages, and in the last a block takes several tiles.
 TEST_P(GemmKernel, CoversAlignedProductsOfManyTiles) {
   launch({{"x", 1}}, launch_options(), [](const DeviceMesh& mesh) {
-    Rig rig(mesh.device(), {.threads = 1, .linear = GetParam().linear}, DType::bf16, false);
+    Rig rig(mesh.device(), {.threads = 1, .linear = GetParam().linear, .self_check = false}, DType::bf16, false);
     expect_gemm(rig, {131, 264, 584}, kForward, DType::bf16, true);
     expect_gemm(rig, {131, 264, 72}, kInputGradient, DType::bf16);
     expect_gemm(rig, {136, 264, 133}, kWeightGradient, DType::f32);

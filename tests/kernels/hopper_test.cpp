@@ -14,22 +14,20 @@ TEST_P(HopperKernel, TakesAlignedBf16LayersOnHopperAndNothingElse) {
     int gpu = 0, major = 0;
     ASSERT_EQ(cudaGetDevice(&gpu), cudaSuccess);
     ASSERT_EQ(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, gpu), cudaSuccess);
-    const Array x = rig.input(64, 64), weight = rig.input(64, 64), weights = rig.input(128, 64);
-    const Array y = rig.output(64, 64), z = rig.output(64, 64), gate_up = rig.output(64, 128);
-    const Array grad_weight = rig.output(64, 64, DType::f32), short_x = rig.input(8, 64), short_y = rig.output(8, 64);
+    const Array x = rig.input(64, 64), y = rig.output(64, 64), wide = rig.output(64, 128), low = rig.input(8, 64);
+    const Array grad_weight = rig.output(64, 64, DType::f32), weights = rig.input(128, 64);
     const bool takes = major == 9 && rig.dtype == DType::bf16 && x.view().stride % 8 == 0;
 
-    namespace hopper = cuda::hopper;
-    cuda::Workspace workspace(rig.device());
-    const cuda::Queue queue(workspace);
-    EXPECT_EQ(hopper::gemm(queue, x, weight, {}, y, {.transpose_b = true}), takes);
-    EXPECT_EQ(hopper::gemm(queue, x, weight, {}, y, {}), takes);
-    EXPECT_EQ(hopper::gemm(queue, y, x, {}, grad_weight, {.transpose_a = true}), takes);
-    EXPECT_EQ(hopper::linear_add(queue, x, weight, {}, x, y), takes);
-    EXPECT_EQ(hopper::linear_swiglu(queue, x, weights, {}, gate_up, y), takes);
-    EXPECT_EQ(hopper::linear_swiglu_backward(queue, x, weight, x, x, y, z), takes);
-    EXPECT_FALSE(hopper::gemm(queue, short_x, weight, {}, short_y, {}));
-    rig.device().synchronize();
+    using cuda::hopper::suits;
+    using enum FusedGemm::Epilogue;
+    constexpr GemmOptions kForward{.transpose_b = true};
+    EXPECT_EQ(suits({{.a = x, .b = x, .out = y}, kForward}), takes);
+    EXPECT_EQ(suits({{.a = x, .b = x, .out = y}}), takes);
+    EXPECT_EQ(suits({{.a = x, .b = x, .out = grad_weight}, {.transpose_a = true}}), takes);
+    EXPECT_EQ(suits({{.a = x, .b = x, .out = y}, kForward, add, {y, x, y}}), takes);
+    EXPECT_EQ(suits({{.a = x, .b = weights, .out = wide}, kForward, swiglu, {y, y, y}}), takes);
+    EXPECT_EQ(suits({{.a = x, .b = x, .out = y}, {}, swiglu_backward, {y, x, x, y, y}}), takes);
+    EXPECT_FALSE(suits({{.a = low, .b = x, .out = low}}));
   });
 }
 

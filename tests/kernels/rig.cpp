@@ -118,7 +118,7 @@ void for_each_rig(const LaunchOptions& options, const std::function<void(Rig&)>&
       for (const bool ragged : {false, true}) {
         KernelOptions kernels = options.kernels;
         kernels.threads = !ragged ? 1 : dtype == DType::f32 ? 2 : 3;
-        kernels.deterministic |= ragged;
+        kernels.cudnn &= !ragged;
         SCOPED_TRACE(fmt::format("{}, {}, {} threads", name_of(dtype), ragged ? "ragged" : "aligned", kernels.threads));
         Rig rig(mesh.device(), kernels, dtype, ragged);
         body(rig);

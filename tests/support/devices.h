@@ -31,9 +31,10 @@ class DeviceTest : public ::testing::TestWithParam<Backend> {
   }
 
   static LaunchOptions launch_options() {
-    // cuda_custom runs no library's kernels, so that ours are tested on the shapes that cuDNN would take.
-    const KernelOptions kernels{.linear = GetParam().linear,
-                                .deterministic = GetParam().linear == LinearKernels::custom};
+    // cuda_custom runs no library's kernels, so that ours are tested on the shapes that cuDNN would take. The
+    // self-check has tests of its own, and would only slow the others down.
+    const KernelOptions kernels{
+        .linear = GetParam().linear, .cudnn = GetParam().linear != LinearKernels::custom, .self_check = false};
     return {.device = GetParam().device, .kernels = kernels, .timeout = std::chrono::minutes(2)};
   }
 

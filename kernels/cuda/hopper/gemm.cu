@@ -3,6 +3,7 @@
 // the next one's operands arrive during the epilogue.
 
 #include <algorithm>
+#include <string>
 
 #include "weft/kernels/cuda/bands.cuh"
 #include "weft/kernels/cuda/hopper/epilogues.cuh"
@@ -35,6 +36,28 @@ struct Ring {
   Stage stages[kStages];
   sm90::Barrier filled[kStages];
   sm90::Barrier drained[kStages];
+};
+
+/// Waits on barriers. In a self-check, which gives it a flag to set, it stops waiting once its block has run for some
+/// seconds, so that a fault in the pipeline is a failed check rather than a hang.
+class Waiter {
+ public:
+  __device__ explicit Waiter(int* stalled) : stalled_(stalled), start_(stalled ? sm90::milliseconds() : 0) {}
+
+  __device__ void wait(sm90::Barrier& barrier, unsigned parity) const {
+    constexpr unsigned kPatience = 10'000;  // Milliseconds.
+    if (stalled_ == nullptr) return barrier.wait(parity);
+    while (!barrier.try_wait(parity)) {
+      if (sm90::milliseconds() - start_ < kPatience) continue;
+      *stalled_ = 1;
+      break;
+    }
+    __syncwarp();
+  }
+
+ private:
+  int* stalled_;
+  unsigned start_;
 };
 
 /// The n-th use of the ring.
@@ -75,13 +98,14 @@ __device__ void start_box(sm90::Box& box, const sm90::TensorMap& map, int outer,
 }
 
 template <bool TransposedA, bool TransposedB, int Parts>
-__device__ void load_tiles(Ring& ring, const sm90::TensorMap& a, const sm90::TensorMap& b, Tiling<Parts> tiling) {
+__device__ void load_tiles(Ring& ring, const sm90::TensorMap& a, const sm90::TensorMap& b, Tiling<Parts> tiling,
+                           Waiter waiter) {
   Turn turn;
   tiling.for_my_tiles([&](int top, int left) {
 #pragma unroll 1
     for (int depth = 0; depth < tiling.depth; depth += kBox, ++turn.n) {
       // For the stage's previous use, so the first time round it doesn't wait.
-      ring.drained[turn.stage()].wait(turn.parity() ^ 1);
+      waiter.wait(ring.drained[turn.stage()], turn.parity() ^ 1);
       if (sm90::elect_one_sync()) {
         Stage& stage = ring.stages[turn.stage()];
         sm90::Barrier& filled = ring.filled[turn.stage()];
@@ -100,14 +124,15 @@ __device__ void load_tiles(Ring& ring, const sm90::TensorMap& a, const sm90::Ten
 
 /// Each product is started before the last is waited for, so the tensor cores never rest.
 template <bool TransposedA, bool TransposedB>
-__device__ void multiply_tile(Ring& ring, Turn& turn, int multiplier, int total_depth, sm90::Sums& sums) {
+__device__ void multiply_tile(Ring& ring, Turn& turn, int multiplier, int total_depth, sm90::Sums& sums,
+                              Waiter waiter) {
   const auto release_previous = [&] {
     if (threadIdx.x % kWarp == 0) ring.drained[Turn{turn.n - 1}.stage()].arrive();
     __syncwarp();
   };
 #pragma unroll 1
   for (int depth = 0; depth < total_depth; depth += kBox, ++turn.n) {
-    ring.filled[turn.stage()].wait(turn.parity());
+    waiter.wait(ring.filled[turn.stage()], turn.parity());
     const Stage& stage = ring.stages[turn.stage()];
     sm90::start_product<TransposedA, TransposedB>(sums, stage.a[multiplier], stage.b);
     sm90::wait_for_products<1>(sums);
@@ -169,7 +194,7 @@ __device__ void finish_tile(const Epilogue& epilogue, const View& bias, Tiling<P
 template <bool TransposedA, bool TransposedB, class Epilogue>
 __global__ void __launch_bounds__(kThreads, 1)
     hopper_gemm_kernel(const __grid_constant__ sm90::TensorMap a, const __grid_constant__ sm90::TensorMap b, View bias,
-                       Tiling<Epilogue::kParts> tiling, Epilogue epilogue) {
+                       Tiling<Epilogue::kParts> tiling, Epilogue epilogue, int* stalled) {
   char* const memory = &shared<char>();
   Ring& ring = *reinterpret_cast<Ring*>(memory + -reinterpret_cast<uintptr_t>(memory) % sm90::kBoxAlignment);
   if (threadIdx.x == 0) {
@@ -181,17 +206,18 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   __syncthreads();
 
+  const Waiter waiter(stalled);
   const int warpgroup = sm90::warpgroup_index();
   if (warpgroup == 0) {
     sm90::warpgroup_reg_dealloc<kLoaderRegisters>();
-    if (threadIdx.x < kWarp) load_tiles<TransposedA, TransposedB>(ring, a, b, tiling);
+    if (threadIdx.x < kWarp) load_tiles<TransposedA, TransposedB>(ring, a, b, tiling, waiter);
   } else {
     sm90::warpgroup_reg_alloc<kMultiplierRegisters>();
     const int multiplier = warpgroup - 1;
     Turn turn;
     tiling.for_my_tiles([&](int top, int left) {
       sm90::Sums sums = {};
-      multiply_tile<TransposedA, TransposedB>(ring, turn, multiplier, tiling.depth, sums);
+      multiply_tile<TransposedA, TransposedB>(ring, turn, multiplier, tiling.depth, sums, waiter);
       finish_tile(epilogue, bias, tiling, top + multiplier * kBox, left, sums);
     });
   }
@@ -204,47 +230,75 @@ bool suits_copy_engine(const View& view) {
          most(view.rows, view.stride) <= kLargestExtent;
 }
 
-/// `others` are the bf16 operands of the epilogue.
-template <bool TransposedA, bool TransposedB, class Epilogue>
-bool try_launch(const Queue& queue, View a, View b, View bias, const Epilogue& epilogue,
-                std::initializer_list<View> others = {}) {
-  const int64_t cols = (TransposedB ? b.cols : b.rows) / Epilogue::kParts;
-  const bool fits = suits_copy_engine(a) && suits_copy_engine(b) && cols % kPack == 0 &&
-                    (!bias || is_aligned_bf16(bias)) && std::all_of(others.begin(), others.end(), is_aligned_bf16);
-  if (!fits || attribute_of_gpu(cudaDevAttrComputeCapabilityMajor) != 9) return false;
-
-  const Tiling<Epilogue::kParts> tiling{static_cast<int>(TransposedA ? a.cols : a.rows), static_cast<int>(cols),
+template <bool TransposedA, bool TransposedB, class Epilogue, class Body>
+auto with_instance(const FusedGemm& call, const Epilogue& epilogue, const Body& body) {
+  const View &a = call.args.a, &b = call.args.b;
+  const Tiling<Epilogue::kParts> tiling{static_cast<int>(TransposedA ? a.cols : a.rows),
+                                        static_cast<int>((TransposedB ? b.cols : b.rows) / Epilogue::kParts),
                                         static_cast<int>(TransposedA ? a.rows : a.cols)};
-  const int64_t tiles = grid_size(int64_t{tiling.down()} * tiling.across());
-  const int64_t wave = attribute_of_gpu(cudaDevAttrMultiProcessorCount);
-  const int64_t blocks = least(tiles, round_up(ceil_div<int64_t>(tiles, kMostTilesPerBlock), wave));
-  launch(queue, hopper_gemm_kernel<TransposedA, TransposedB, Epilogue>,
-         {blocks, kThreads, sizeof(Ring) + sm90::kBoxAlignment}, sm90::make_tensor_map(a), sm90::make_tensor_map(b),
-         bias, tiling, epilogue);
-  return true;
+  return body(hopper_gemm_kernel<TransposedA, TransposedB, Epilogue>, tiling, epilogue);
+}
+
+/// Returns body(kernel, tiling, epilogue) for the instance that runs `call`. The kernel computes a bᵀ, so a plain b is
+/// the one that lies [depth, outer].
+template <class Body>
+auto with_kernel(const FusedGemm& call, const Body& body) {
+  const auto& v = call.operands;
+  switch (call.epilogue) {
+    case FusedGemm::Epilogue::none: break;
+    case FusedGemm::Epilogue::add:
+      return with_instance<false, false>(call, AddResidual{.residual = v[1], .out = v[2]}, body);
+    case FusedGemm::Epilogue::swiglu:
+      return with_instance<false, false>(call, SwiGlu{.gate_up = call.args.out, .out = v[2]}, body);
+    case FusedGemm::Epilogue::swiglu_backward:
+      return with_instance<false, true>(
+          call, SwiGluBackward{.gate = v[1], .up = v[2], .grad_gate = v[3], .grad_up = v[4]}, body);
+  }
+  const Store store{call.args.out};
+  if (call.options.transpose_a) return with_instance<true, true>(call, store, body);
+  return call.options.transpose_b ? with_instance<false, false>(call, store, body)
+                                  : with_instance<false, true>(call, store, body);
+}
+
+int64_t tiles_of(const FusedGemm& call) {
+  return with_kernel(
+      call, [](auto /*kernel*/, auto tiling, auto /*epilogue*/) { return int64_t{tiling.down()} * tiling.across(); });
 }
 
 }  // namespace
 
-bool gemm(Queue queue, View a, View b, View bias, View out, GemmOptions options) {
-  if (!is_aligned(out)) return false;
-  // The kernel computes a bᵀ, so a plain b is the one that lies [depth, outer]. No linear layer transposes both.
-  if (options.transpose_a) return !options.transpose_b && try_launch<true, true>(queue, a, b, bias, Store{out});
-  return options.transpose_b ? try_launch<false, false>(queue, a, b, bias, Store{out})
-                             : try_launch<false, true>(queue, a, b, bias, Store{out});
+bool suits(const FusedGemm& call) {
+  const GemmOperands<>& args = call.args;
+  const auto has_whole_packs = [](const View& view) { return is_aligned(view) && view.cols % kPack == 0; };
+  const auto others = call.map_operands();
+  // No linear layer transposes both.
+  return !(call.options.transpose_a && call.options.transpose_b) && suits_copy_engine(args.a) &&
+         suits_copy_engine(args.b) && (!args.bias || is_aligned_bf16(args.bias)) && has_whole_packs(args.out) &&
+         std::all_of(others.begin(), others.end(),
+                     [&](const View& view) { return view.dtype == DType::bf16 && has_whole_packs(view); }) &&
+         attribute_of_gpu(cudaDevAttrComputeCapabilityMajor) == 9;
 }
 
-bool linear_add(Queue queue, View x, View weight, View bias, View residual, View out) {
-  return try_launch<false, false>(queue, x, weight, bias, AddResidual{residual, out}, {residual, out});
+bool fills_gpu(const FusedGemm& call) { return tiles_of(call) >= attribute_of_gpu(cudaDevAttrMultiProcessorCount); }
+
+std::string refusal(const FusedGemm& call) {
+  // The warpgroups share out the registers that the block started with. With too few, one would wait for ever.
+  constexpr int kRegisters = (kLoaderRegisters + kMultipliers * kMultiplierRegisters) / (1 + kMultipliers);
+  const int registers =
+      with_kernel(call, [](auto kernel, auto /*tiling*/, auto /*epilogue*/) { return sm90::registers_of(kernel); });
+  if (registers == kRegisters) return {};
+  return "the compiler gave each of its threads " + std::to_string(registers) + " registers, and it needs " +
+         std::to_string(kRegisters);
 }
 
-bool linear_swiglu(Queue queue, View x, View weights, View biases, View gate_up, View out) {
-  return try_launch<false, false>(queue, x, weights, biases, SwiGlu{gate_up, out}, {gate_up, out});
-}
-
-bool linear_swiglu_backward(Queue queue, View grad_out, View weight, View gate, View up, View grad_gate, View grad_up) {
-  return try_launch<false, true>(queue, grad_out, weight, {}, SwiGluBackward{gate, up, grad_gate, grad_up},
-                                 {gate, up, grad_gate, grad_up});
+void run(Queue queue, const FusedGemm& call, int* stalled) {
+  const int64_t tiles = grid_size(tiles_of(call));
+  const int64_t wave = attribute_of_gpu(cudaDevAttrMultiProcessorCount);
+  const int64_t blocks = least(tiles, round_up(ceil_div<int64_t>(tiles, kMostTilesPerBlock), wave));
+  with_kernel(call, [&](auto kernel, auto tiling, auto epilogue) {
+    launch(queue, kernel, {blocks, kThreads, sizeof(Ring) + sm90::kBoxAlignment}, sm90::make_tensor_map(call.args.a),
+           sm90::make_tensor_map(call.args.b), call.args.bias, tiling, epilogue, stalled);
+  });
 }
 
 }  // namespace weft::cuda::hopper

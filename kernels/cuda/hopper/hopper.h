@@ -1,17 +1,26 @@
 #pragma once
 
+#include <string>
+
 #include "weft/kernels/cuda/queue.h"
 #include "weft/kernels/kernels.h"
 
-// Our kernels for Hopper GPUs, each with the contract of its namesake in Kernels. They take bf16 matrices of at least
-// 64 x 64 whose rows are aligned to 16 bytes, and results whose width is a multiple of 8. For anything else, and on any
-// other GPU, they queue nothing and return false.
+// Our GEMM for Hopper GPUs, which applies a call's epilogue while the product is still in registers.
 
 namespace weft::cuda::hopper {
 
-bool gemm(Queue queue, View a, View b, View bias, View out, GemmOptions options);
-bool linear_add(Queue queue, View x, View weight, View bias, View residual, View out);
-bool linear_swiglu(Queue queue, View x, View weights, View biases, View gate_up, View out);
-bool linear_swiglu_backward(Queue queue, View grad_out, View weight, View gate, View up, View grad_gate, View grad_up);
+/// It takes bf16 matrices of at least 64 x 64 whose rows are aligned to 16 bytes, and results whose width is a multiple
+/// of 8. On any other GPU, and in a build without CUTLASS, nothing suits it. The rest is for calls that do.
+bool suits(const FusedGemm& call);
+
+/// Whether the product has a tile for every multiprocessor.
+bool fills_gpu(const FusedGemm& call);
+
+/// Why the kernel, as it was compiled, must not be launched; or an empty string.
+std::string refusal(const FusedGemm& call);
+
+/// If `stalled` is not null, no wait on a barrier lasts more than a few seconds, and one that is given up sets that
+/// flag in device memory.
+void run(Queue queue, const FusedGemm& call, int* stalled);
 
 }  // namespace weft::cuda::hopper

@@ -2,9 +2,9 @@
 
 namespace weft::cuda::hopper {
 
-bool gemm(Queue, View, View, View, View, GemmOptions) { return false; }
-bool linear_add(Queue, View, View, View, View, View) { return false; }
-bool linear_swiglu(Queue, View, View, View, View, View) { return false; }
-bool linear_swiglu_backward(Queue, View, View, View, View, View, View) { return false; }
+bool suits(const FusedGemm&) { return false; }
+bool fills_gpu(const FusedGemm&) { return false; }
+std::string refusal(const FusedGemm&) { return "this build of weft has no CUTLASS"; }
+void run(Queue, const FusedGemm&, int*) {}
 
 }  // namespace weft::cuda::hopper

@@ -16,7 +16,7 @@ namespace weft::cuda::sm90 {
 using TensorMap = CUtensorMap;
 
 /// A phase ends when it has had its arrivals, and the bytes that they announced. wait(parity) returns once the current
-/// phase's number has the other parity.
+/// phase's number has the other parity. try_wait(parity) waits only briefly, and says whether it has.
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
 using cute::elect_one_sync;
@@ -26,6 +26,21 @@ using cutlass::arch::warpgroup_reg_dealloc;
 
 /// In a way that lets the compiler see that a whole warp agrees on it.
 __device__ inline int warpgroup_index() { return cutlass::canonical_warp_group_idx(); }
+
+/// Roughly, since some time in the past, on a clock that all multiprocessors share. It wraps around.
+__device__ inline unsigned milliseconds() {
+  uint64_t nanoseconds;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+  return static_cast<unsigned>(nanoseconds >> 20);
+}
+
+/// That each thread starts with.
+template <class... Parameters>
+int registers_of(void (*kernel)(Parameters...)) {
+  cudaFuncAttributes attributes{};
+  check_launch(cudaFuncGetAttributes(&attributes, kernel));
+  return attributes.numRegs;
+}
 
 /// Describes a bf16 matrix, whose rows are aligned to 16 bytes, to the copy engine.
 inline TensorMap make_tensor_map(const View& view) {

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <vector>
 
+#include "tests/cuda_host/kernels/faults.h"
 #include "tests/cuda_host/streams.h"
 #include "weft/runtime/dtype.h"
 
@@ -85,6 +86,8 @@ cublasStatus_t assign(Field& field, const void* value, size_t bytes) {
 struct Matmul {
   MatmulDescription description;
   MatrixLayout a, b, c, d;
+  /// A planted fault: products with a transposed B, as weight gradients have, leave out the last term of each sum.
+  bool drops_a_term = weft::cuda_host::has_fault("cublas") && transposes_b();
 
   Matmul(cublasLtMatmulDesc_t operation, cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c,
          cublasLtMatrixLayout_t d)
@@ -117,7 +120,7 @@ struct Matmul {
     const std::vector<float> right = b.gather(b_data, transposes_b());
     for (int64_t col = 0; col < d.cols; ++col) {
       std::vector<float> sums(d.rows);
-      multiply(left.data(), &right[col * depth()], sums.data(), d.rows, depth());
+      multiply(left.data(), &right[col * depth()], sums.data(), d.rows, depth() - (drops_a_term ? 1 : 0));
       for (int64_t row = 0; row < d.rows; ++row) {
         const float old = beta == 0 ? 0 : beta * c.read(c_data, row, col);
         d.write(d_data, row, col, alpha * sums[row] + old + (has_bias() ? d.read(description.bias, row, 0) : 0));
@@ -207,6 +210,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/, cubla
   if (wanted < 1) return CUBLAS_STATUS_INVALID_VALUE;
   if (const cublasStatus_t status = Matmul(operation, a, b, c, d).validate()) return status;
   MatmulPreference algorithm = object_of<MatmulPreference>(handle);
+  if (weft::cuda_host::has_fault("cublas_refuses")) return CUBLAS_STATUS_NOT_SUPPORTED;
   algorithm.workspace_bytes = std::min(algorithm.workspace_bytes, kWantedWorkspace);
   results[0] = {.workspaceSize = algorithm.workspace_bytes, .state = CUBLAS_STATUS_SUCCESS};
   static_assert(sizeof algorithm <= sizeof results->algo);

@@ -1,11 +1,14 @@
-// Plain attention over [B, H, S, D] tensors with any strides, within the limits that cuDNN has on Ampere.
+// Plain attention over [B, H, S, D] tensors within the limits that cuDNN has on Ampere. As some of its releases have
+// done, it takes each gradient to have the strides of its tensor, whatever it is told.
 
 #include <cudnn_frontend.h>
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
+#include "tests/cuda_host/kernels/faults.h"
 #include "tests/cuda_host/streams.h"
 #include "weft/runtime/dtype.h"
 
@@ -13,7 +16,7 @@ struct cudnnContext {
   cudaStream_t stream = nullptr;
 };
 
-size_t cudnnGetVersion() { return 91900; }
+size_t cudnnGetVersion() { return weft::cuda_host::has_fault("cudnn_old") ? 91000 : 91900; }
 const char* cudnnGetErrorString(cudnnStatus_t /*status*/) { return "success"; }
 
 cudnnStatus_t cudnnCreate(cudnnHandle_t* handle) {
@@ -96,8 +99,8 @@ void attend(std::map<std::string, Dense>& tensors, const SDPA_attributes& option
   }
   const float* grad_out = tensors.at("dO").row(b, h, i);
   float* grad_q = tensors.at("dQ").row(b, h, i);
-  Dense& grad_k = tensors.at("dK");
-  Dense& grad_v = tensors.at("dV");
+  Dense& grad_k = tensors.at("head's dK");
+  Dense& grad_v = tensors.at("head's dV");
   const float delta = dot(grad_out, out);
   for (int64_t j = begin; j < end; ++j) {
     const float p = std::exp(scores[j] - statistic);
@@ -105,6 +108,13 @@ void attend(std::map<std::string, Dense>& tensors, const SDPA_attributes& option
     add(grad_q, grad_score, k.row(b, kv, j));
     add(grad_k.row(b, kv, j), grad_score, q);
     add(grad_v.row(b, kv, j), p, grad_out);
+  }
+  if (i + 1 < dim[2]) return;
+  // Each query head's share is rounded before those of a group are summed.
+  for (const std::string role : {"dK", "dV"}) {
+    float* const share = tensors.at("head's " + role).row(b, kv, 0);
+    float* const total = tensors.at(role).row(b, kv, 0);
+    for (int64_t j = 0; j < dim[2] * dim[3]; ++j) total[j] += to_float(weft::to_bfloat16(std::exchange(share[j], 0)));
   }
 }
 
@@ -146,7 +156,8 @@ error_t Graph::build(cudnnHandle_t /*handle*/, const std::vector<HeurMode_t>& /*
 }
 
 error_t Graph::get_workspace_size(int64_t& bytes) const {
-  bytes = kGraphWorkspace;
+  const auto& dim = roles_.at("Q")->dim;
+  bytes = kGraphWorkspace + (attributes_.deterministic_algorithm ? 2 * dim[0] * dim[1] * dim[2] * dim[2] : 0);
   return {};
 }
 
@@ -157,12 +168,25 @@ error_t Graph::execute(cudnnHandle_t handle, Addresses& addresses, void* workspa
     if (memory == nullptr || reinterpret_cast<uintptr_t>(memory) % 16 != 0) return {role + " is absent or unaligned"};
     bound[role] = {*tensor, memory};
   }
-  const cudaError_t status = weft::cuda_host::enqueue(handle->stream, [bound, options = attributes_, workspace] {
-    std::fill_n(static_cast<std::byte*>(workspace), kGraphWorkspace, std::byte{0xff});
+  const bool backward = bound.contains("dO");
+  if (backward) {
+    for (const std::string role : {"Q", "K", "V", "O"})
+      bound.at("d" + role).tensor.stride = bound.at(role).tensor.stride;
+  }
+  // A planted fault: the scores are scaled a quarter too much.
+  SDPA_attributes options = attributes_;
+  if (weft::cuda_host::has_fault(backward ? "cudnn_backward" : "cudnn_forward")) *options.attn_scale *= 1.25F;
+  int64_t bytes = 0;
+  get_workspace_size(bytes);
+  const cudaError_t status = weft::cuda_host::enqueue(handle->stream, [bound, backward, options, workspace, bytes] {
+    std::fill_n(static_cast<std::byte*>(workspace), bytes, std::byte{0xff});
     auto tensors = bound;
     for (auto& [role, dense] : tensors) {
       dense.values.resize(std::reduce(dense.tensor.dim.begin(), dense.tensor.dim.end(), int64_t{1}, std::multiplies()));
       if (!dense.tensor.output) dense.transfer();
+    }
+    if (backward) {
+      for (const std::string role : {"dK", "dV"}) (tensors["head's " + role] = tensors.at(role)).tensor.output = false;
     }
     const std::vector<int64_t> dim = tensors.at("Q").tensor.dim;
     for (int64_t r = 0; r < dim[0] * dim[1] * dim[2]; ++r) {

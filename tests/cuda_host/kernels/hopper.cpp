@@ -3,9 +3,11 @@
 #include <cstring>
 #include <deque>
 #include <map>
+#include <set>
 #include <utility>
 #include <vector>
 
+#include "tests/cuda_host/kernels/faults.h"
 #include "tests/cuda_host/kernels/threads.h"
 #include "tests/cuda_host/kernels/warp.h"
 
@@ -65,6 +67,8 @@ struct WarpProduct {
 // Of the one block that is running.
 std::map<const Barrier*, std::vector<BoxLoad>> loads_by_barrier;
 std::map<unsigned, std::deque<WarpProduct>> products_by_warp;
+std::set<const Barrier*> stalled_barriers;
+unsigned now = 0;
 
 }  // namespace
 
@@ -73,7 +77,7 @@ TensorMap make_tensor_map(const View& view) {
               "a tensor map describes a matrix with elements");
   kernel_rule(reinterpret_cast<uintptr_t>(view.data) % 16 == 0 && view.stride % 8 == 0,
               "the rows of a tensor map are aligned to 16 bytes");
-  return {view};
+  return {view, has_fault("hopper_stall")};
 }
 
 void Barrier::init(int arrivals) {
@@ -81,6 +85,7 @@ void Barrier::init(int arrivals) {
   arrivals_ = missing_arrivals_ = arrivals;
   missing_bytes_ = 0;
   phase_ = 0;
+  stalled_barriers.erase(this);
 }
 
 void Barrier::arrive() { arrive_and_expect_tx(0); }
@@ -92,12 +97,19 @@ void Barrier::arrive_and_expect_tx(int bytes) {
   end_phase_if_complete();
 }
 
-void Barrier::wait(unsigned parity) {
+void Barrier::wait(unsigned parity) { kernel_rule(try_wait(parity), "a wait without a limit ends"); }
+
+bool Barrier::try_wait(unsigned parity) {
   await_in_warp([&] {
     if (phase_ % 2 == parity) deliver_loads();
     return phase_ % 2 != parity;
   });
+  if (!stalled_barriers.contains(this)) return true;
+  now += 1'000'000;  // So long that all the lanes give up together.
+  return false;
 }
+
+unsigned milliseconds() { return now; }
 
 void Barrier::deliver_loads() {
   for (const BoxLoad& load : std::exchange(loads_by_barrier[this], {})) {
@@ -116,6 +128,7 @@ void Barrier::end_phase_if_complete() {
 void start_load(sm90::Box& box, const TensorMap& map, int row, int col, Barrier& arrived) {
   kernel_rule(reinterpret_cast<uintptr_t>(&box) % sm90::kBoxAlignment == 0, "a swizzled box is aligned to its period");
   std::memset(&box, 0xff, sizeof box);
+  if (map.stalls) stalled_barriers.insert(&arrived);
   loads_by_barrier[&arrived].push_back({&box, map.matrix, row, col});
 }
 

@@ -13,6 +13,7 @@ constexpr int kMostSharedBytesOnHopper = 227 << 10;
 
 struct TensorMap {
   View matrix;
+  bool stalls;  ///< A planted fault: its loads deliver, but whoever waits for them is never told.
 };
 
 /// Holds `view` to the rules of cuTensorMapEncodeTiled.
@@ -26,6 +27,7 @@ class Barrier {
   void arrive_and_expect_tx(int bytes);
   /// For the whole warp.
   void wait(unsigned parity);
+  bool try_wait(unsigned parity);
 
  private:
   void deliver_loads();
@@ -34,6 +36,9 @@ class Barrier {
   int arrivals_, missing_arrivals_, missing_bytes_;
   unsigned phase_;
 };
+
+/// Time passes only while a warp waits in vain.
+unsigned milliseconds();
 
 void start_load(cuda::sm90::Box& box, const TensorMap& map, int row, int col, Barrier& arrived);
 

@@ -27,7 +27,7 @@ namespace cudnn_frontend {
 
 enum class DataType_t { NOT_SET, FLOAT, BFLOAT16 };
 enum class DiagonalAlignment_t { TOP_LEFT };
-enum class HeurMode_t { A };
+enum class HeurMode_t { A, FALLBACK };
 
 struct error_t {
   std::string message;
@@ -59,6 +59,7 @@ struct SDPA_attributes {
   WEFT_SETTING(std::string, name)
   WEFT_SETTING(std::optional<float>, attn_scale)
   WEFT_SETTING(bool, generate_stats)
+  WEFT_SETTING(bool, deterministic_algorithm)
   WEFT_SETTING(DiagonalAlignment_t, diagonal_alignment)
   WEFT_SETTING(std::optional<int>, diagonal_band_left_bound)
   WEFT_SETTING(std::optional<int>, diagonal_band_right_bound)

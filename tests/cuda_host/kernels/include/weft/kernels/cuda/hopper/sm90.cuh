@@ -2,6 +2,7 @@
 
 // Found ahead of kernels/cuda/hopper/sm90.cuh when .cu files are compiled as C++, and stands in for it.
 
+#include "tests/cuda_host/kernels/faults.h"
 #include "tests/cuda_host/kernels/hopper.h"
 #include "weft/kernels/cuda/ptx.cuh"
 
@@ -9,12 +10,18 @@ namespace weft::cuda::sm90 {
 
 using cuda_host::Barrier;
 using cuda_host::make_tensor_map;
+using cuda_host::milliseconds;
 using cuda_host::start_load;
 using cuda_host::TensorMap;
 
 inline int warpgroup_index() { return static_cast<int>(threadIdx.x) / kWarpgroup; }
 inline bool elect_one_sync() { return cuda_host::lane_id() == 0; }
 inline void fence_barrier_init() {}
+
+template <class Kernel>
+int registers_of(Kernel /*kernel*/) {
+  return cuda_host::has_fault("hopper_registers") ? 160 : 168;
+}
 
 template <int Registers>
 void warpgroup_reg_alloc() {}
