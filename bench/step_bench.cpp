@@ -54,12 +54,6 @@ double total_over(const DeviceMesh& mesh, double value) {
   return std::reduce(values.begin(), values.end(), 0.0);
 }
 
-/// Of the matrix products, forward and backward, with causal attention counted as half.
-double flops_per_token(const LlamaConfig& c, int64_t seq) {
-  const int64_t layer = c.hidden_size * (2 * (c.heads + c.kv_heads) * c.head_dim + 3 * c.intermediate_size);
-  return 6.0 * (c.layers * (layer + seq * c.heads * c.head_dim) + c.hidden_size * c.vocab_size);
-}
-
 Measurement measure_step(const DeviceMesh& mesh, const Settings& settings, int64_t sequences, int64_t steps) {
   Llama model(settings.config);
   parallelize_llama(model, mesh, {.reshard_after_forward = !settings.keep_gathered});
@@ -201,7 +195,7 @@ std::map<std::string, std::string> read_model(Settings& settings) {
   check(settings.dtype == "f32" || settings.dtype == "bf16", "--dtype is f32 or bf16, not \"{}\".", settings.dtype);
   const LlamaConfig& c = settings.config = open_llama(settings.model).config;
   return {{"work", fmt::format("{}, {} x {} tokens, {}", settings.model, settings.batch, settings.seq, settings.dtype)},
-          {"flops_per_token", fmt::format("{}", flops_per_token(c, settings.seq))},
+          {"flops_per_token", fmt::format("{}", c.flops_per_token(settings.seq))},
           {"shape", fmt::format("vocabulary={} width={} mlp={} layers={} heads={} kv_heads={}", c.vocab_size,
                                 c.hidden_size, c.intermediate_size, c.layers, c.heads, c.kv_heads)}};
 }

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <stdexcept>
-
-#include "weft/cli/train_options.h"
+#include <string>
+#include <vector>
 
 namespace CLI {
 class App;
@@ -11,6 +11,9 @@ class App;
 // Each function adds a subcommand, whose callback does the work and throws to fail.
 
 namespace weft::cli {
+
+/// Exit statuses. The last is EX_TEMPFAIL: the work isn't done, and the same command will go on with it.
+inline constexpr int kFailure = 1, kBadUsage = 2, kStopped = 75;
 
 /// Ends the program with `status`, after printing the message unless it is empty.
 struct Exit : std::runtime_error {
@@ -25,7 +28,7 @@ void add_plan_command(CLI::App& app);
 void add_verify_command(CLI::App& app);
 void add_export_command(CLI::App& app);
 
-/// For every command that takes the options of `train`. `options` must outlive the parsing.
-void add_train_options(CLI::App& command, TrainOptions& options);
+/// The text with a full stop at its end, unless it has one.
+std::string as_sentence(std::string text);
 
 }  // namespace weft::cli

@@ -1,17 +1,51 @@
-#include <fmt/core.h>
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <csignal>
+#include <optional>
 
 #include "weft/cli/commands.h"
+#include "weft/cli/options/suggest.h"
 
 namespace {
 
-constexpr int kFailure = 1, kBadUsage = 2;
+using weft::cli::kBadUsage;
+using weft::cli::kFailure;
+
+/// A standard stream that is closed would give its number to the first file that is opened, and that file would get
+/// what is printed. Writing to the stand-in fails, as it would have.
+void plug_closed_streams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDONLY);
+  }
+}
+
+/// If the command line has a word that means nothing, what to say about it.
+std::optional<std::string> describe_stray_word(const CLI::App& app) {
+  const CLI::App& command = app.get_subcommands().empty() ? app : *app.get_subcommands()[0];
+  const std::vector<std::string> stray = command.remaining();
+  if (stray.empty()) return std::nullopt;
+  const auto option = std::ranges::find_if(stray, [](const std::string& word) { return word.starts_with('-'); });
+  std::vector<std::string> known;
+  if (option != stray.end()) {
+    for (const CLI::Option* other : command.get_options()) known.push_back(other->get_name());
+    return fmt::format("there is no option {}{}", *option, weft::cli::suggestion(*option, known));
+  }
+  if (&command != &app) return std::nullopt;
+  for (const CLI::App* other : app.get_subcommands({})) known.push_back(other->get_name());
+  return fmt::format("there is no command {}{}", stray[0], weft::cli::suggestion(stray[0], known));
+}
 
 int complain(int status, const char* message) {
   if (*message != '\0') std::fprintf(stderr, "weft: %s\n", message);
   return status;
+}
+
+int check_printed() {
+  if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return 0;
+  return complain(kFailure, "cannot write to standard output; check that it is open, and that its disk has room.");
 }
 
 int run(int argc, char** argv) {
@@ -28,19 +62,25 @@ int run(int argc, char** argv) {
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
-    return app.exit(request);
+    app.exit(request);
+    return check_printed();
   } catch (const CLI::ParseError& error) {
     const std::string command = app.get_subcommands().empty() ? "" : app.get_subcommands()[0]->get_name() + " ";
-    return complain(kBadUsage, fmt::format("{}. See `weft {}--help`.", error.what(), command).c_str());
+    const std::string cause = describe_stray_word(app).value_or(weft::cli::as_sentence(error.what()));
+    return complain(kBadUsage, fmt::format("{} See `weft {}--help`.", cause, command).c_str());
   }
-  if (!app.get_subcommands().empty()) return 0;
-  std::fputs(app.help().c_str(), stderr);
-  return kBadUsage;
+  if (app.get_subcommands().empty()) {
+    std::fputs(app.help().c_str(), stderr);
+    return kBadUsage;
+  }
+  // The results of a run are its files, and those of the other commands are what they print.
+  return app.got_subcommand("train") || app.got_subcommand("launch") ? 0 : check_printed();
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
+  plug_closed_streams();
   // A write past the limit on file sizes then fails like any other, with a message.
   std::signal(SIGXFSZ, SIG_IGN);
   try {

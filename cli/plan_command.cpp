@@ -83,7 +83,7 @@ std::string train_command(const RunSetup& setup, const PlanCommandOptions& optio
     command += " " + words[0];
     for (size_t i = 1; i < words.size(); ++i) command += " " + shell_word(words[i]);
   }
-  if (!setup.data) command += " --data FILE";
+  if (setup.data.empty()) command += " --data FILE";
   return fmt::format("{} --device {} {}", command, setup.launch.device == DeviceKind::cuda ? "cuda" : "cpu",
                      options_for(choice));
 }
@@ -131,7 +131,7 @@ Choice choice_of(const RunSetup& setup) {
 
 std::function<Workload(const Choice&)> dry_workloads(RunSetup setup) {
   setup.source = {.config = setup.source.config};
-  setup.data = setup.validation = std::nullopt;
+  setup.data = setup.validation = {};
   return [bare = std::move(setup)](const Choice& choice) -> Workload {
     RunSetup chosen = bare;
     chosen.mesh = choice.mesh;

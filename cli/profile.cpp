@@ -1,8 +1,8 @@
 #include "weft/cli/profile.h"
 
 #include <algorithm>
-#include <filesystem>
 
+#include "weft/cli/run/outputs.h"
 #include "weft/runtime/error.h"
 #include "weft/train/io/file.h"
 
@@ -12,22 +12,13 @@ namespace {
 /// The first step records the programs, and on a GPU the second captures them.
 constexpr int64_t kUntracedSteps = 2;
 
-void prepare_trace_file(const std::string& path) {
-  std::error_code absent;
-  if (std::filesystem::exists(path, absent)) {
-    check(is_file(path) && Timeline::kJsonStart.starts_with(MappedFile(path).head(Timeline::kJsonStart.size())),
-          "--trace would overwrite {}, which holds something else; name another file.", path);
-  }
-  make_folder(std::filesystem::absolute(path).parent_path());
-}
-
 }  // namespace
 
-Profile::Profile(const TrainOptions& options, const DeviceMesh& mesh, Range steps) : mesh_(mesh), path_(options.trace) {
-  if (path_.empty() && !options.profile) return;
+Profile::Profile(const TrainOptions& options, const DeviceMesh& mesh, Range steps, Console& console)
+    : mesh_(mesh), options_(options), console_(console) {
+  if (options.trace.empty() && !options.profile) return;
   traced_.begin = std::min(steps.begin + kUntracedSteps, steps.end - 1);
   traced_.end = std::min(traced_.begin + options.trace_steps, steps.end);
-  if (mesh.rank() == 0 && !path_.empty()) prepare_trace_file(path_);
 }
 
 void Profile::before(int64_t step) {
@@ -39,12 +30,18 @@ void Profile::after(int64_t step, bool run_ends) {
   const Timeline timeline = trace_->finish();
   trace_.reset();
   if (mesh_.rank() != 0) return;
-  summary_ = time_table(timeline, step + 1 - traced_.begin);
+  summary_ = time_table(timeline, std::max<int64_t>(1, step + 1 - traced_.begin));
   summary_.pop_back();
-  if (path_.empty()) return;
-  write_file(path_, timeline.json);
-  summary_ +=
-      fmt::format("\nThe timeline of steps {} to {} is in {}; open it at ui.perfetto.dev.", traced_.begin, step, path_);
+  if (options_.trace.empty()) return;
+  try {
+    const std::string path = resolved_path(options_.trace);
+    if (is_file(path) && MappedFile(path).size() > 0 && !options_.overwrite) console_.say(keep_a_copy(options_.trace));
+    write_file(path, timeline.json);
+    summary_ += fmt::format("\nThe timeline of steps {} to {} is in {}; open it at ui.perfetto.dev.", traced_.begin,
+                            step, options_.trace);
+  } catch (const Error& error) {
+    console_.warn(error.what());
+  }
 }
 
 }  // namespace weft::cli

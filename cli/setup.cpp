@@ -4,6 +4,7 @@
 #include <cstring>
 #include <filesystem>
 
+#include "weft/cli/model_source.h"
 #include "weft/models/config_json.h"
 #include "weft/models/llama_plan.h"
 #include "weft/nn/materialize.h"
@@ -16,20 +17,7 @@ namespace {
 constexpr int64_t kMostTokensInAStep = 1 << 27;
 /// A rate that suits fresh weights would wreck trained ones.
 constexpr double kFreshLearningRate = 6e-4, kFineTuningLearningRate = 2e-5;
-
-/// Whatever order they were typed in, the axes that communicate most are innermost, so they join the closest ranks.
-MeshShape resolve_mesh(const std::string& text) {
-  MeshShape shape{{"pp"}, {"replicate"}, {"dp"}, {"tp"}};
-  for (const MeshAxis& axis : text.empty() ? MeshShape{} : parse_mesh_shape(text)) {
-    const auto known = std::ranges::find(shape, axis.name, &MeshAxis::name);
-    check(known != shape.end(),
-          "--mesh has the axis \"{}\", but weft train knows pp (pipeline), replicate (DDP), dp (FSDP) and tp.",
-          axis.name);
-    known->size = axis.size;
-  }
-  std::erase_if(shape, [](const MeshAxis& axis) { return axis.size == 1 && axis.name != "dp"; });
-  return shape;
-}
+constexpr int64_t kDefaultWarmup = 20;
 
 LaunchOptions resolve_launch(const TrainOptions& options) {
   const DeviceKind device = options.device ? *options.device : gpu_count() > 0 ? DeviceKind::cuda : DeviceKind::cpu;
@@ -47,14 +35,39 @@ LaunchOptions resolve_launch(const TrainOptions& options) {
        has_tokenizer ? "reads the tokens of its own tokenizer" : "was not trained on bytes", option, out, command);
 }
 
-std::optional<TokenStream> open_data(const RunSetup& setup, const char* option, const std::vector<std::string>& files) {
-  if (files.empty()) return std::nullopt;
+/// The one place where the files of --data and --validation become tokens.
+TokenStream open_tokens(const RunSetup& setup, const char* option, const std::vector<std::string>& files) {
   TokenStreamOptions options{.vocab_size = setup.source.config.vocab_size};
   if (setup.options.token_bits) options.headerless = TokenType{*setup.options.token_bits / 8};
   TokenStream stream(files, options);
   if (stream.is_text() && !setup.source.reads_bytes()) refuse_text(setup, option, files);
-  count_samples(stream, setup.options.seq);
   return stream;
+}
+
+std::vector<DataSet> open_sets(const RunSetup& setup, const char* option, const std::vector<FileSet>& named) {
+  double total_weight = 0;
+  for (const FileSet& set : named) total_weight += set.weight;
+  std::vector<DataSet> sets;
+  for (const FileSet& set : named) {
+    const TokenStream tokens = open_tokens(setup, option, set.files);
+    count_samples(tokens, setup.options.seq);
+    sets.push_back({set, tokens, tokens.fingerprint(), set.weight / total_weight});
+  }
+  return sets;
+}
+
+void open_model(RunSetup& setup) {
+  const TrainOptions& options = setup.options;
+  if (!options.model_checkpoint.empty()) {
+    const Checkpoint checkpoint(options.model_checkpoint);
+    setup.source = model_in(checkpoint);
+    setup.weights_fingerprint = checkpoint.attribute("weights");
+    return;
+  }
+  const std::optional<Checkpoint> checkpoint = checkpoint_named_by(options.model);
+  setup.source = checkpoint ? model_in(*checkpoint) : open_llama(options.model);
+  const std::optional<TensorStore>& weights = setup.source.weights;
+  setup.weights_fingerprint = weights ? weights->fingerprint(weights->names()) : "fresh";
 }
 
 Llama& spread(Llama& model, const RunSetup& setup, const DeviceMesh& mesh, bool initialize) {
@@ -80,40 +93,104 @@ std::string shell_word(std::string path) {
 
 RunSetup::RunSetup(TrainOptions given)
     : options(std::move(given)),
-      mesh(resolve_mesh(options.mesh)),
+      mesh(options.mesh),
       launch(resolve_launch(options)),
-      dtype(options.dtype.value_or(launch.device == DeviceKind::cuda ? DType::bf16 : DType::f32)),
-      source(open_llama(options.model)),
-      data(open_data(*this, "--data", options.data)),
-      validation(open_data(*this, "--validation", options.validation)) {
+      dtype(options.dtype.value_or(launch.device == DeviceKind::cuda ? DType::bf16 : DType::f32)) {
+  open_model(*this);
+  lr = options.lr.value_or(source.weights ? kFineTuningLearningRate : kFreshLearningRate);
+  check(options.min_lr.value_or(0) <= lr, "--min-lr {} is above the peak, --lr {}.", options.min_lr.value_or(0), lr);
   check(options.batch * options.seq <= kMostTokensInAStep,
         "--batch {} of --seq {} is more than the {} tokens that a step may have.", options.batch, options.seq,
         kMostTokensInAStep);
-  if (validation) validation_fingerprint = validation->fingerprint();
-  if (data) {
-    check(!validation || validation->is_text() == data->is_text(),
-          "one of --data and --validation is text and the other holds tokens; give files of one kind.");
-    data_fingerprint = data->fingerprint();
-    source.files[kConfigFile] = with_config_flag(source.files[kConfigFile], kReadsBytesKey, data->is_text());
-    // Fresh weights learn the tokens of the tokenizer beside their config.json, unless they learn bytes.
-    if (const auto model = std::filesystem::absolute(options.model);
-        model.filename() == kConfigFile && !data->is_text())
-      source.add_files_from(model.parent_path());
-    steps = ceil_div(count_samples(*data, options.seq), options.batch);
+  data = open_sets(*this, "--data", training_sets(options.data));
+  validation = open_sets(*this, "--validation", validation_sets(options.validation));
+  if (data.empty()) return;
+
+  const bool is_text = data[0].tokens.is_text();
+  for (const auto* sets : {&data, &validation}) {
+    for (const DataSet& set : *sets) {
+      check(set.tokens.is_text() == is_text,
+            "one of {} and {} is text and the other holds tokens; give files of one kind.", data[0].tokens.name(),
+            set.tokens.name());
+    }
   }
-  steps = options.steps.value_or(steps);
-  schedule = {.kind = options.schedule,
-              .peak = options.lr.value_or(source.weights ? kFineTuningLearningRate : kFreshLearningRate),
-              .warmup = options.warmup,
-              .steps = options.decay_steps.value_or(steps)};
+  for (const DataSet& set : data) samples += count_samples(set.tokens, options.seq);
+  source.files[kConfigFile] = with_config_flag(source.files[kConfigFile], kReadsBytesKey, is_text);
+  // Fresh weights learn the tokens of the tokenizer beside their config.json, unless they learn bytes.
+  if (const auto model = std::filesystem::absolute(options.model);
+      !source.weights && model.filename() == kConfigFile && !is_text)
+    source.add_files_from(model.parent_path());
+}
+
+std::vector<WeightedStream> RunSetup::mix() const {
+  std::vector<WeightedStream> streams;
+  streams.reserve(data.size());
+  for (const DataSet& set : data) streams.push_back({set.tokens, set.weight});
+  return streams;
+}
+
+int64_t RunSetup::position_after(int64_t position, int64_t batches) const {
+  const int64_t left_in_epoch = samples - position % samples, batches_left = ceil_div(left_in_epoch, options.batch);
+  if (!options.epochs || batches < batches_left) return position + batches * options.batch;
+  const int64_t beyond = batches - batches_left, per_epoch = ceil_div(samples, options.batch);
+  return position + left_in_epoch + beyond / per_epoch * samples + beyond % per_epoch * options.batch;
+}
+
+Course RunSetup::course_from(int64_t step, int64_t position) const {
+  int64_t steps = options.steps.value_or(0);
+  if (!data.empty() && (options.epochs || !options.steps)) {
+    // The data sets the end, so it stays where it is when a resume changes the batch.
+    const int64_t later_epochs = options.epochs.value_or(1) - 1 - position / samples;
+    const int64_t left = later_epochs < 0 ? 0
+                                          : ceil_div(samples - position % samples, options.batch) +
+                                                later_epochs * ceil_div(samples, options.batch);
+    steps = std::min(step + left, options.steps.value_or(INT64_MAX));
+  }
+  const int64_t end = options.decay_steps.value_or(steps);
+  const double default_fraction = options.schedule == LearningRateSchedule::Kind::cosine ? 0.1 : 0;
+  return {steps,
+          {.kind = options.schedule,
+           .peak = lr,
+           .warmup = options.warmup.value_or(std::clamp<int64_t>(end / 2, 1, kDefaultWarmup)),
+           .steps = end,
+           .final_fraction = options.min_lr && lr > 0 ? *options.min_lr / lr : default_fraction,
+           .cooldown = options.cooldown.value_or(end / 5)}};
+}
+
+OptionValues RunSetup::resolved_options(const Course& course) const {
+  OptionValues values = options.values;
+  const auto resolve = [&](const char* name, const auto&... words) { values[name] = {fmt::format("{}", words)...}; };
+  resolve("batch", options.batch);
+  resolve("seq", options.seq);
+  resolve("seed", options.seed);
+  resolve("dtype", name_of(dtype));
+  resolve("lr", lr);
+  resolve("schedule", name_of(options.schedule));
+  resolve("betas", options.betas[0], options.betas[1]);
+  resolve("eps", options.eps);
+  resolve("weight-decay", options.weight_decay);
+  resolve("clip", options.clip);
+  resolve("save-every", to_string(options.save_every));
+  resolve("keep", options.keep);
+  if (options.trains()) {
+    resolve("warmup", course.schedule.warmup);
+  } else {
+    values.erase("steps");
+  }
+  return values;
 }
 
 RankTrainer::RankTrainer(const RunSetup& setup, const DeviceMesh& mesh, const std::optional<TensorStore>& checkpoint)
     : model(setup.source.config),
       trainer(spread(model, setup, mesh, /*initialize=*/!checkpoint && !setup.source.weights), mesh,
-              AdamW{.lr = setup.schedule.peak, .weight_decay = setup.options.weight_decay},
+              AdamW{.lr = setup.lr,
+                    .beta1 = setup.options.betas[0],
+                    .beta2 = setup.options.betas[1],
+                    .epsilon = setup.options.eps,
+                    .weight_decay = setup.options.weight_decay},
               [this](const Batch& batch) { return model.loss(batch.tokens, batch.targets); },
               {.dtype = setup.dtype,
+               .seed = setup.options.seed,
                .optimizer = {.clip = setup.options.clip > 0 ? setup.options.clip : INFINITY},
                .micro_batch = setup.options.micro_batch,
                .reduce_every_micro_batch = !setup.options.reduce_once,

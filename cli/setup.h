@@ -1,5 +1,6 @@
 #pragma once
 
+#include "weft/cli/options/data_names.h"
 #include "weft/cli/train_options.h"
 #include "weft/models/hugging_face.h"
 #include "weft/models/llama.h"
@@ -11,24 +12,43 @@ namespace weft::cli {
 /// A path as one word of a shell command, never taken for an option.
 std::string shell_word(std::string path);
 
+/// One set of --data or --validation, opened.
+struct DataSet : FileSet {
+  TokenStream tokens;
+  std::string fingerprint;
+  double share = 1;  ///< Of the samples, from 0 to 1.
+};
+
+/// What follows from where a run starts: the step that it ends at, and its rates on the way.
+struct Course {
+  int64_t steps = 0;
+  LearningRateSchedule schedule;
+};
+
 /// A run as its options describe it, with its files opened and checked and its defaults filled in. It is made before
 /// any rank starts, and shared by the ranks of a process.
 struct RunSetup {
   explicit RunSetup(TrainOptions given);
 
+  std::vector<WeightedStream> mix() const;
   TokenLoaderOptions loader_options() const { return {options.batch, options.seq, !options.no_shuffle, options.seed}; }
+  /// Where the loader is, so many batches after `position`.
+  int64_t position_after(int64_t position, int64_t batches) const;
+  /// For a run that has taken `step` steps, with its loader at `position`.
+  Course course_from(int64_t step, int64_t position) const;
+  /// The options that are set, and the defaults that shape the result, so that a resume never depends on a default.
+  OptionValues resolved_options(const Course& course) const;
 
   TrainOptions options;
   MeshShape mesh;
   LaunchOptions launch;
   DType dtype;
   LlamaSource source;
-  std::optional<TokenStream> data;
-  std::optional<TokenStream> validation;
-  std::string data_fingerprint;
-  std::string validation_fingerprint;
-  int64_t steps = 0;
-  LearningRateSchedule schedule;
+  std::string weights_fingerprint;  ///< Of the weights that the run began with, or "fresh".
+  double lr = 0;
+  std::vector<DataSet> data;
+  std::vector<DataSet> validation;
+  int64_t samples = 0;  ///< In one pass over the data.
 };
 
 /// One rank's part of the model, and its trainer.

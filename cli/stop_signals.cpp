@@ -30,13 +30,13 @@ void catch_stop_signals() {
   struct sigaction action{};
   action.sa_handler = on_stop_signal;
   action.sa_flags = SA_RESTART;
-  for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
+  for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) sigaction(signal, &action, nullptr);
   struct sigaction hangup{};
   sigaction(SIGHUP, nullptr, &hangup);
   if (hangup.sa_handler != SIG_IGN) sigaction(SIGHUP, &action, nullptr);
-  // Ctrl-C also ends the `tee` that reads the output, and the next line mustn't end the run before it has saved.
-  std::signal(SIGPIPE, SIG_IGN);
 }
+
+void survive_closed_pipes() { std::signal(SIGPIPE, SIG_IGN); }
 
 bool stop_requested() { return first_signal_time != 0; }
 

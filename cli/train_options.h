@@ -4,26 +4,51 @@
 #include <string>
 #include <vector>
 
+#include "weft/cli/options/toml_options.h"
 #include "weft/launch/launch.h"
 #include "weft/nn/recompute.h"
 #include "weft/pipeline/stages.h"
 #include "weft/tp/overlap.h"
 #include "weft/train/schedule.h"
 
+namespace CLI {
+class App;
+}
+
 namespace weft::cli {
+
+/// How often to save: by the count of steps or by the clock. With both at zero, a run saves only at its end.
+struct SaveInterval {
+  int64_t steps = 0;
+  double seconds = 0;
+};
+/// As --save-every takes it: "500", "90s", "15m".
+std::string to_string(const SaveInterval& interval);
+
+/// As --schedule takes it.
+std::string name_of(LearningRateSchedule::Kind kind);
+
+inline bool is_multiple(int64_t step, int64_t every) { return every > 0 && step % every == 0; }
 
 /// The options of `weft train`, as typed. Where one is optional, its default depends on the others.
 struct TrainOptions {
+  /// Otherwise the run only scores or exports.
+  bool trains() const { return steps != 0; }
+
+  std::vector<std::string> config;
+  std::vector<std::string> unset;
+
   std::string model;
   std::vector<std::string> data;
   std::optional<int> token_bits;
   int64_t batch = 8;
   int64_t seq = 256;
   std::optional<int64_t> steps;
+  std::optional<int64_t> epochs;
   uint64_t seed = 0;
   bool no_shuffle = false;
 
-  std::string mesh;
+  MeshShape mesh{{"dp"}};
   std::optional<DeviceKind> device;
   std::optional<DType> dtype;
   KernelOptions kernels;
@@ -38,21 +63,40 @@ struct TrainOptions {
 
   std::optional<double> lr;
   LearningRateSchedule::Kind schedule = LearningRateSchedule::Kind::cosine;
-  int64_t warmup = 20;
+  std::optional<int64_t> warmup;
   std::optional<int64_t> decay_steps;
+  std::optional<int64_t> cooldown;
+  std::optional<double> min_lr;
+  std::vector<double> betas{0.9, 0.95};
+  double eps = 1e-8;
   double weight_decay = 0.1;
   double clip = 1;
 
   std::vector<std::string> validation;
   int64_t validate_every = 0;
   std::string metrics;
+  std::string tensorboard;
   std::string trace;
   bool profile = false;
   int64_t trace_steps = 3;
-  std::string out;
-  int64_t save_every = 0;
-  int keep = 2;
   std::string export_folder;
+  bool overwrite = false;
+
+  std::string out;
+  bool no_save = false;
+  SaveInterval save_every{.seconds = 15 * 60};
+  int keep = 2;
+  int64_t keep_every = 0;
+  std::string resume_from;
+  int64_t skip_batches = 0;
+
+  // The rest is not typed, but found by `complete_options`.
+  OptionValues values;           ///< The options that are set, as the run's folder keeps them.
+  std::string parent;            ///< The checkpoint that --resume-from means, unless --out already has one to resume.
+  std::string model_checkpoint;  ///< A checkpoint of this run that stands in for --model.
 };
+
+/// For every command that takes the options of `train`. `options` must outlive the parsing.
+void add_train_options(CLI::App& command, TrainOptions& options);
 
 }  // namespace weft::cli

@@ -37,8 +37,8 @@ void verify(const TrainOptions& options, std::optional<double> tolerance) {
            describe(*shortfall, fmt::format("the step on {}", to_string(mesh.shape()))));
     }
     RankTrainer rank(setup, mesh);
-    if (!setup.data) return step(rank.trainer, made_up_batch(setup, data_mesh(mesh)));
-    step(rank.trainer, TokenLoader(*setup.data, data_mesh(mesh), setup.loader_options()).next());
+    if (setup.data.empty()) return step(rank.trainer, made_up_batch(setup, data_mesh(mesh)));
+    step(rank.trainer, TokenLoader(setup.mix(), data_mesh(mesh), setup.loader_options()).next());
   };
   const Verdict verdict = verify_step(setup.mesh, workload, {setup.launch, tolerance});
   std::string text = verdict.reports ? to_string(verdict) : "";

@@ -7,7 +7,6 @@
 #include <filesystem>
 #include <set>
 
-#include "weft/mesh/host_exchange.h"
 #include "weft/models/byte_tokenizer.h"
 #include "weft/models/config_json.h"
 #include "weft/models/source_files.h"
@@ -16,6 +15,7 @@
 #include "weft/train/checkpoint/state.h"
 #include "weft/train/io/checksum.h"
 #include "weft/train/io/json.h"
+#include "weft/train/shared_error.h"
 
 namespace weft {
 namespace {
@@ -164,13 +164,24 @@ void export_llama(const LlamaConfig& config, const StateDict& weights, const std
   }
   const DeviceMesh ranks = exported.begin()->second.mesh();
   std::optional<FolderWriter> writer;
-  if (ranks.rank() == 0) writer.emplace(config, folder, options);
+  share_errors(ranks, "starting the export", [&] {
+    if (ranks.rank() == 0) writer.emplace(config, folder, options);
+  });
+  // After a failed write rank 0 still takes the rest, so that the ranks stay in step and can save the weights
+  // elsewhere.
+  std::exception_ptr failure;
   stream_to_first_rank(exported, options.dtype,
                        [&](const std::string& path, const Region& region, const std::byte* elements) {
-                         writer->write(path, region, elements);
+                         try {
+                           if (!failure) writer->write(path, region, elements);
+                         } catch (const Error&) {
+                           failure = std::current_exception();
+                         }
                        });
-  if (writer) writer->commit();
-  barrier(ranks, "export");
+  share_errors(ranks, "export", [&] {
+    if (failure) std::rethrow_exception(failure);
+    if (writer) writer->commit();
+  });
 }
 
 void export_llama(const LlamaConfig& config, const TensorStore& weights, const std::string& folder,

@@ -27,6 +27,11 @@ std::vector<double> LlamaConfig::rope_frequencies() const {
   return frequencies;
 }
 
+double LlamaConfig::flops_per_token(int64_t seq) const {
+  const int64_t layer = hidden_size * (2 * (heads + kv_heads) * head_dim + 3 * intermediate_size);
+  return 6.0 * static_cast<double>(layers * (layer + seq * heads * head_dim) + hidden_size * vocab_size);
+}
+
 int64_t LlamaConfig::parameter_count() const {
   const int64_t queries = heads * head_dim, qkv = queries + 2 * kv_heads * head_dim;
   const int64_t attention = (qkv + queries) * hidden_size + (qkv_bias ? qkv : 0) + (output_bias ? hidden_size : 0) +

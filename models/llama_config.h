@@ -50,6 +50,8 @@ struct LlamaConfig {
   /// The angle for each position by which pair i of a head turns: head_dim / 2 values, scaled.
   std::vector<double> rope_frequencies() const;
   int64_t parameter_count() const;
+  /// Those of the matrix products, forward and backward, with causal attention counted as half.
+  double flops_per_token(int64_t seq) const;
 
   bool operator==(const LlamaConfig&) const = default;
 };

@@ -1,9 +1,11 @@
 #include "weft/cli/launcher/supervisor.h"
 
 #include <sys/signalfd.h>
+#include <sysexits.h>
 
 #include <csignal>
 #include <list>
+#include <utility>
 
 #include "weft/cli/launcher/child.h"
 #include "weft/launch/environment.h"
@@ -130,6 +132,7 @@ class Supervisor {
       // request to stop.
       if (number == SIGCHLD || (interrupted_ && (number == SIGPIPE || number == SIGHUP))) continue;
       for (const Child& child : children_) child.signal(number == SIGPIPE ? SIGTERM : number);
+      warned_ = warned_ || number == SIGUSR1;
       if (number == SIGUSR1 || number == SIGUSR2) continue;
       kill_at_ = interrupted_ ? now() : std::min(kill_at_, deadline_after(Seconds(options_.timeout_seconds)));
       interrupted_ = true;
@@ -144,6 +147,10 @@ class Supervisor {
     }
     if (first == nullptr || failure_) return;
     const int status = first->exit_status().value_or(1);
+    // Some programs save at SIGUSR1 and go on. One that stops for it has been interrupted, and isn't started again.
+    if (warned_ && status == EX_TEMPFAIL && !std::exchange(interrupted_, true)) {
+      kill_at_ = deadline_after(Seconds(options_.timeout_seconds));
+    }
     fail_attempt({first->exit_message(), status <= 125 ? status : 1});
     ask_store([&] { failure_->cause = store_->claim(key("failure"), failure_->cause); });
   }
@@ -210,6 +217,7 @@ class Supervisor {
   std::unique_ptr<Store> store_;
   bool seen_store_ = false;
   bool interrupted_ = false;
+  bool warned_ = false;  ///< Whether SIGUSR1 has been passed on.
 
   int attempt_ = 0;
   std::list<Child> children_;

@@ -46,7 +46,10 @@ Outcome Command::wait() {
 }
 
 ::testing::AssertionResult is_refusal(const Outcome& outcome, std::initializer_list<std::string_view> phrases) {
-  bool fits = outcome.status >= 1 && outcome.status <= 125 && outcome.err.rfind("weft: ") == 0;
+  std::string_view cause = outcome.err;
+  while (cause.starts_with("warning: ") && cause.find('\n') != std::string::npos)
+    cause.remove_prefix(cause.find('\n') + 1);
+  bool fits = outcome.status >= 1 && outcome.status <= 125 && cause.rfind("weft: ") == 0;
   for (const std::string_view phrase : phrases) fits = fits && outcome.err.find(phrase) != std::string::npos;
   return ::testing::AssertionResult(fits) << "status " << outcome.status << ": " << outcome.err;
 }

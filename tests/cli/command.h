@@ -36,7 +36,8 @@ class Command {
 };
 
 ::testing::AssertionResult succeeds(const std::string& arguments);
-/// It exits with a status from 1 to 125, and says once, on standard error, something with all the `phrases`.
+/// It exits with a status from 1 to 125, and says once, on standard error, something with all the `phrases`. Warnings
+/// may come first.
 ::testing::AssertionResult is_refusal(const Outcome& outcome, std::initializer_list<std::string_view> phrases);
 inline ::testing::AssertionResult refuses(const std::string& arguments,
                                           std::initializer_list<std::string_view> phrases) {

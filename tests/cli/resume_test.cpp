@@ -93,7 +93,7 @@ TEST_F(Resume, AnotherModelOrDataSetIsRefusedAndNothingChanges) {
 
 TEST_F(Resume, ASignalSavesAndASecondJobIsTurnedAway) {
   std::signal(SIGHUP, SIG_DFL);  // The tests may be under nohup.
-  for (const int signal : {SIGTERM, SIGINT, SIGHUP}) {
+  for (const int signal : {SIGTERM, SIGINT, SIGHUP, SIGUSR1}) {
     const std::string name = std::to_string(signal), endless = job(name, "--steps 1000000");
     Command first(endless);
     wait_for_a_step(name);
@@ -130,7 +130,7 @@ TEST_F(Resume, AnEarlierLastStepIsRefusedAndChangedSettingsAreNoted) {
   EXPECT_THAT(outcome.out, HasSubstr("clip was 2 and is now 3"));
 }
 
-TEST_F(Resume, AFileSystemWithoutLocksIsRefusedWithTheRemedy) {
+TEST_F(Resume, AFileSystemWithoutFlockStillKeepsASecondJobOut) {
   // The filter makes flock fail for this thread and its children alone.
   std::thread([&] {
     sock_filter rules[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
@@ -140,7 +140,9 @@ TEST_F(Resume, AFileSystemWithoutLocksIsRefusedWithTheRemedy) {
     const sock_fprog filter{std::size(rules), rules};
     if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) != 0)
       GTEST_SKIP() << "this system has no seccomp filters";
-    EXPECT_TRUE(refuses(job("run", "--steps 1"), {"cannot lock", "a file system that has flock"}));
+    const Command first(job("run", "--steps 1000000"));
+    wait_for_a_step("run");
+    EXPECT_TRUE(refuses(job("run", "--steps 1"), {"another job is using"}));
   }).join();
 }
 
@@ -156,7 +158,8 @@ TEST_F(Resume, AFailedWriteLeavesTheLastCheckpointWhole) {
                          {"cannot write", ".safetensors"}));
   EXPECT_EQ(open_checkpoint(scratch / "run").step(), 1);
   EXPECT_TRUE(succeeds(job("run", "--steps 2")));
-  EXPECT_THAT(list_folder(scratch / "run"), UnorderedElementsAre("weft.lock", "step-00000001", "step-00000002"));
+  EXPECT_THAT(list_folder(scratch / "run"),
+              UnorderedElementsAre("weft-run.toml", "metrics.jsonl", "step-00000001", "step-00000002"));
 }
 
 // The moments of the kills differ from run to run, so --gtest_repeat tries more of them.

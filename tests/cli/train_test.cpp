@@ -56,10 +56,8 @@ TEST(TrainCommand, EachMistakeGetsOneMessageBeforeTraining) {
   EXPECT_TRUE(refuses(train + "--batch 0", {"--batch", "from 1"}));
   EXPECT_TRUE(refuses(train + "--batch 2.5", {"--batch", "whole number"}));
   EXPECT_TRUE(refuses(train + "--batch 9999999", {"--batch 9999999 of --seq 16"}));
-  EXPECT_TRUE(refuses(train + "--model tests/fixtures/checkpoint-v1/step-00000002", {"weft export"}));
   EXPECT_TRUE(refuses(train + "--lr nan", {"--lr"}));
   EXPECT_TRUE(refuses(train + "--frobnicate", {"--frobnicate", "weft train --help"}));
-  EXPECT_TRUE(refuses(train + "--save-every 1", {"--out"}));
   EXPECT_TRUE(refuses(train + "--out ''", {"--out", "empty"}));
   EXPECT_TRUE(refuses(train + "--seq 1000", {"tokens.bin has 593 tokens", "1001"}));
   EXPECT_TRUE(refuses(train + "--model nowhere", {"nowhere", "tiny"}));
@@ -99,7 +97,7 @@ TEST(TrainCommand, FreshWeightsThatLearnTokensTakeTheTokenizerBesideTheirConfig)
   ASSERT_TRUE(succeeds(train_fixture() + options));
   EXPECT_TRUE(is_file(scratch / "out/tokenizer.json"));
   const std::string text = scratch.write("digits.txt", std::string(99, '7'));
-  ASSERT_TRUE(succeeds(fmt::format("train --device cpu --seq 16 --data {} {}", text, options)));
+  ASSERT_TRUE(succeeds(fmt::format("train --device cpu --seq 16 --overwrite --data {} {}", text, options)));
   EXPECT_THAT(contents_of(scratch / "out/tokenizer.json"), HasSubstr("ByteLevel"));
 }
 
@@ -133,8 +131,8 @@ TEST(TrainCommand, ABadHeldOutTokenIsFoundBeforeTheFirstStep) {
 }
 
 TEST(TrainCommand, ValidationCountsEachSampleOnceOnAnyMesh) {
-  const Scratch scratch;
   for (const int samples : {5, 1}) {
+    const Scratch scratch;
     const std::string tokens = contents_of("tests/fixtures/tokens.bin").substr(1024, 2 * (16 * samples + 9));
     const std::string score = fmt::format("{} --steps 0 --token-bits 16 --validation {} --metrics ", train_fixture(),
                                           scratch.write("held-out.bin", tokens));

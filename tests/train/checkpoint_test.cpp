@@ -119,6 +119,24 @@ TEST(CheckpointFolder, KeepsTheNewestAndNeverOverwrites) {
   EXPECT_TRUE(fails_with({"already holds step 4"}, [&] { save_steps(scratch.path(), {4}); }));
 }
 
+TEST(CheckpointFolder, OnlyAGoodCheckpointDisplacesAGoodOne) {
+  const Scratch scratch;
+  launch({{"dp", 2}}, {.device = DeviceKind::cpu}, [&](const DeviceMesh& mesh) {
+    Checkpointer checkpoints(mesh, scratch.path(), {.keep = 1});
+    const auto after_saving = [&](int64_t step, Standing standing) {
+      checkpoints.save(step, {{"w", counting_tensor(mesh, {2}, 0, {Shard{0}})}}, {}, standing);
+      checkpoints.wait();
+      return checkpoint_steps(scratch.path());
+    };
+    EXPECT_THAT(after_saving(1, Standing::good), ElementsAre(1));
+    EXPECT_THAT(after_saving(2, Standing::doubtful), ElementsAre(2, 1));
+    EXPECT_THAT(after_saving(3, Standing::doubtful), ElementsAre(3, 1));
+    EXPECT_THAT(after_saving(4, Standing::blown_up), ElementsAre(3, 1));
+    EXPECT_THAT(after_saving(5, Standing::good), ElementsAre(5));
+  });
+  EXPECT_EQ(open_checkpoint(scratch / "step-00000004.blown-up").step(), 4);
+}
+
 TEST(CheckpointFolder, OneFlippedBitAnywhereIsFound) {
   const Scratch scratch;
   save_steps(scratch.path(), {2, 4, 6}, /*keep=*/0);

@@ -37,6 +37,19 @@ TEST_P(Loader, SamplesInSequenceShareAnEndAndWrapAround) {
   });
 }
 
+TEST_P(Loader, EachSetOfAMixGoesThroughItsOwnSamples) {
+  const Scratch scratch;
+  const TokenStream other({scratch.write("other.bin", bytes_of<uint16_t>({50, 51, 52}))}, {.headerless = TokenType{2}});
+  const std::vector<WeightedStream> mix{{counting_stream(scratch, 9), 2}, {other, 1}};
+  on_mesh({{"dp", 2}}, [&](const DeviceMesh& mesh) {
+    TokenLoader loader(mix, mesh, {.batch = 9, .seq = 1, .shuffle = false});
+    EXPECT_THAT(whole(loader.next().tokens), ElementsAre(0, 1, 50, 2, 3, 51, 4, 5, 50));
+    EXPECT_THAT(loader.taken(), ElementsAre(6, 3));
+    loader.set_taken({1, 0});
+    EXPECT_THAT(whole(loader.next().tokens), ElementsAre(1, 2, 50, 3, 4, 51, 5, 6, 50));
+  });
+}
+
 TEST_P(Loader, TensorParallelPeersReadTheSameSamplesAndDataParallelRanksOthers) {
   const Scratch scratch;
   const TokenStream stream = counting_stream(scratch, 9);

@@ -35,6 +35,8 @@ StringMap Checkpoint::attachments() const {
   StringMap contents;
   for (const Manifest::File& file : manifest_.attachments) {
     contents[file.name] = read_file(folder_ + "/" + file.name, file.bytes);
+    check(Checksum().add(contents[file.name]).hex() == file.checksum, "{}/{} doesn't match its checksum.", folder_,
+          file.name);
   }
   return contents;
 }

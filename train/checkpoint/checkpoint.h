@@ -16,6 +16,13 @@ class NewerCheckpointError : public Error {
   using Error::Error;
 };
 
+/// What the program that saved a checkpoint made of its weights.
+enum class Standing {
+  good,
+  doubtful,  ///< They are worse than they have been, so the checkpoint never displaces a good one.
+  blown_up,  ///< They are useless. The checkpoint is named step-N.blown-up, and no run resumes from it by itself.
+};
+
 /// What a checkpoint's manifest.json says. docs/checkpoints.md describes the format.
 struct Manifest {
   static constexpr int kVersion = 1;
@@ -32,6 +39,11 @@ struct Manifest {
   std::vector<File> shards;       ///< Safetensors files.
   std::vector<File> attachments;  ///< Any others.
 
+  /// How many newer checkpoints it takes to displace this one; 0 if it is never pruned. It is kept in the attributes.
+  int64_t keep() const;
+  Standing standing() const;
+  void set_policy(int64_t keep, Standing standing);
+
   static Manifest parse(std::string_view text, const std::string& source);
   std::string to_json() const;
 };
@@ -46,11 +58,12 @@ class Checkpoint {
   explicit Checkpoint(std::string folder);
 
   const std::string& folder() const { return folder_; }
+  const Manifest& manifest() const { return manifest_; }
   int64_t step() const { return manifest_.step; }
   bool has_attribute(const std::string& key) const { return manifest_.attributes.contains(key); }
   /// Throws if the checkpoint was saved without it.
   const std::string& attribute(const std::string& key) const;
-  /// The attached files' contents, by name.
+  /// The attached files' contents, by name. Throws unless they match their checksums.
   StringMap attachments() const;
   TensorStore tensors() const;
 
@@ -64,6 +77,8 @@ class Checkpoint {
 
 /// "step-00000120"
 std::string checkpoint_name(int64_t step);
+/// Whether `folder` is that of one checkpoint, whole or not.
+bool is_checkpoint(const std::string& folder);
 /// The steps that have a checkpoint in `folder`, newest first.
 std::vector<int64_t> checkpoint_steps(const std::string& folder);
 

@@ -61,14 +61,25 @@ class Checkpointer::Impl {
     return {shard_name(rank), receipt["bytes"].integer(0, INT64_MAX), receipt["xxh3"].string()};
   }
 
-  void commit(Manifest manifest, int ranks) const {
+  void commit(Manifest manifest, int ranks) {
     for (const auto& [name, contents] : options.attachments) {
       manifest.attachments.push_back(
           write_recorded(folder.staging(manifest.step), name, std::as_bytes(std::span(contents))));
     }
     for (int rank = 0; rank < ranks; ++rank) manifest.shards.push_back(collect_receipt(manifest.step, rank));
     folder.commit(manifest);
-    if (options.keep > 0) folder.prune(options.keep);
+    folder.prune();
+  }
+
+  std::shared_future<void> in_background(std::function<void()> work) {
+    return std::async(std::launch::async, [this, work = std::move(work)] {
+      try {
+        work();
+      } catch (...) {
+        failed = true;
+        throw;
+      }
+    });
   }
 
   DeviceMesh mesh;
@@ -77,6 +88,7 @@ class Checkpointer::Impl {
   std::vector<std::string> damaged;
   Snapshot snapshot;
   std::atomic<Deadline> give_up_at;  ///< When rank 0 stops looking for receipts.
+  std::atomic<bool> failed = false;
   std::shared_future<void> written;
   std::shared_future<void> committed;  ///< Only on rank 0.
 };
@@ -121,27 +133,31 @@ std::optional<Checkpoint> Checkpointer::latest(const DamageReport& report) {
   return newest;
 }
 
-void Checkpointer::save(int64_t step, const StateDict& state, StringMap attributes) {
+void Checkpointer::save(int64_t step, const StateDict& state, StringMap attributes, Standing standing) {
   check(step >= 0, "Checkpointer: a step can't be negative, but is {}.", step);
   wait();
   Impl& impl = *impl_;
   const int rank = impl.mesh.rank();
-  if (rank == 0) {
-    for (const std::string& folder : std::exchange(impl.damaged, {})) impl.folder.set_aside(folder);
-    const std::vector<int64_t> steps = checkpoint_steps(impl.folder.path());
-    if (!steps.empty() && steps.front() >= step) {
-      fail("{} already holds step {}, so step {} can't be saved there; resume from it, or choose another folder.",
-           impl.folder.path(), steps.front(), step);
+  share_errors(impl.mesh, fmt::format("saving step {}", step), [&] {
+    if (rank == 0) {
+      for (const std::string& folder : std::exchange(impl.damaged, {})) impl.folder.set_aside(folder);
+      const std::vector<int64_t> steps = checkpoint_steps(impl.folder.path());
+      if (!steps.empty() && steps.front() >= step) {
+        fail("{} already holds step {}, so step {} can't be saved there; resume from it, or choose another folder.",
+             impl.folder.path(), steps.front(), step);
+      }
     }
-  }
-  barrier(impl.mesh, fmt::format("saving step {}", step));
+    impl.snapshot.take(state);
+  });
 
-  impl.snapshot.take(state);
   impl.give_up_at = Deadline::max();
-  impl.written = std::async(std::launch::async, [&impl, step, rank] { impl.write_shard(step, rank); });
+  impl.failed = false;
+  impl.written = impl.in_background([&impl, step, rank] { impl.write_shard(step, rank); });
   if (rank != 0) return;
-  impl.committed = std::async(std::launch::async, [&impl, written = impl.written, ranks = impl.mesh.size(),
-                                                   manifest = Manifest{step, std::move(attributes)}] {
+  Manifest manifest{step, std::move(attributes)};
+  const bool permanent = impl.options.keep_every > 0 && step % impl.options.keep_every == 0;
+  manifest.set_policy(permanent ? 0 : impl.options.keep, standing);
+  impl.committed = impl.in_background([&impl, written = impl.written, ranks = impl.mesh.size(), manifest] {
     written.get();
     impl.commit(manifest, ranks);
   });
@@ -150,18 +166,25 @@ void Checkpointer::save(int64_t step, const StateDict& state, StringMap attribut
 void Checkpointer::wait() {
   Impl& impl = *impl_;
   if (!impl.written.valid()) return;
-  impl.written.get();
-  barrier(impl.mesh, "writing a checkpoint");
-  impl.give_up_at = impl.mesh.deadline();
-  if (impl.committed.valid()) impl.committed.get();
-  barrier(impl.mesh, "committing a checkpoint");
-  impl.written = impl.committed = {};
+  std::exception_ptr failure;
+  try {
+    share_errors(impl.mesh, "writing a checkpoint", [&] { impl.written.get(); });
+  } catch (const SharedError&) {
+    failure = std::current_exception();
+  }
+  impl.give_up_at = failure ? std::chrono::steady_clock::now() : impl.mesh.deadline();
+  if (impl.committed.valid()) impl.committed.wait();
+  impl.written = {};
+  impl.failed = false;
+  share_errors(impl.mesh, "committing a checkpoint", [&] {
+    const std::shared_future<void> committed = std::exchange(impl.committed, {});
+    if (!committed.valid()) return;
+    impl.folder.clear_staging();
+    if (failure) std::rethrow_exception(failure);
+    committed.get();
+  });
 }
 
-void Checkpointer::check_progress() const {
-  for (const auto* part : {&impl_->written, &impl_->committed}) {
-    if (part->valid() && part->wait_for(0s) == std::future_status::ready) part->get();
-  }
-}
+bool Checkpointer::has_failed() const { return impl_->failed; }
 
 }  // namespace weft

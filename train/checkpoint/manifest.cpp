@@ -1,3 +1,4 @@
+#include <charconv>
 #include <nlohmann/json.hpp>
 
 #include "weft/train/checkpoint/checkpoint.h"
@@ -8,6 +9,7 @@ namespace weft {
 namespace {
 
 constexpr std::string_view kFormatName = "weft-checkpoint";
+constexpr const char *kKeepAttribute = "weft.keep", *kStandingAttribute = "weft.standing";
 
 /// Of the values rather than the text, so that reformatting the file does no harm.
 std::string checksum_of(const Manifest& manifest) {
@@ -46,6 +48,32 @@ nlohmann::json files_to_json(const std::vector<Manifest::File>& files) {
 }
 
 }  // namespace
+
+int64_t Manifest::keep() const {
+  int64_t count = 0;
+  if (const auto found = attributes.find(kKeepAttribute); found != attributes.end()) {
+    std::from_chars(found->second.data(), found->second.data() + found->second.size(), count);
+  }
+  return count;
+}
+
+Standing Manifest::standing() const {
+  const auto found = attributes.find(kStandingAttribute);
+  if (found == attributes.end()) return Standing::good;
+  return found->second == "doubtful" ? Standing::doubtful : Standing::blown_up;
+}
+
+void Manifest::set_policy(int64_t keep, Standing standing) {
+  attributes[kKeepAttribute] = std::to_string(keep);
+  attributes.erase(kStandingAttribute);
+  if (standing != Standing::good)
+    attributes[kStandingAttribute] = standing == Standing::doubtful ? "doubtful" : "blown up";
+}
+
+bool is_checkpoint(const std::string& folder) {
+  const std::string path = folder + "/" + Manifest::kFileName;
+  return is_file(path) && MappedFile(path).head(INT32_MAX).find(kFormatName) != std::string::npos;
+}
 
 Manifest Manifest::parse(std::string_view text, const std::string& source) {
   const JsonField root = JsonField::parse(text, source);

@@ -1,16 +1,19 @@
 #pragma once
 
 #include <optional>
+#include <set>
 
 #include "weft/mesh/device_mesh.h"
 #include "weft/train/checkpoint/checkpoint.h"
+#include "weft/train/io/claim.h"
 
 namespace weft {
 
 /// A job's exclusive hold on a folder of checkpoints, and the changes that it makes there. Only rank 0 commits.
 class RunFolder {
  public:
-  /// Every rank calls this. Throws if another job holds the folder, or if the ranks don't all see the same one.
+  /// Every rank calls this. Throws a SharedError if another job holds the folder, or if the ranks don't all see the
+  /// same one.
   RunFolder(const DeviceMesh& mesh, std::string path);
 
   const std::string& path() const { return path_; }
@@ -19,8 +22,8 @@ class RunFolder {
 
   /// Turns the staging folder, whose files are on the disk, into a checkpoint, atomically and durably.
   void commit(const Manifest& manifest) const;
-  /// Removes all but the newest `keep` checkpoints.
-  void prune(int keep) const;
+  /// Removes each checkpoint that enough newer ones have displaced, by the policy in its own manifest.
+  void prune();
   /// Takes a checkpoint out of the count, and keeps its files under a name that ends in ".damaged".
   void set_aside(const std::string& checkpoint) const;
   /// Removes whatever was staged and never committed.
@@ -29,7 +32,8 @@ class RunFolder {
  private:
   std::string path_;
   std::string job_;  ///< A name that no other job has.
-  std::optional<OpenFile> lock_;
+  std::optional<Claim> claim_;
+  std::set<int64_t> permanent_;  ///< Good checkpoints that are never pruned, whose manifests need no second reading.
 };
 
 }  // namespace weft

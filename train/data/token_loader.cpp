@@ -7,6 +7,15 @@
 #include "weft/train/data/permutation.h"
 
 namespace weft {
+namespace {
+
+MixOrder order_of(const std::vector<WeightedStream>& mix) {
+  std::vector<double> weights(mix.size());
+  std::ranges::transform(mix, weights.begin(), &WeightedStream::weight);
+  return MixOrder(weights);
+}
+
+}  // namespace
 
 int64_t count_samples(const TokenStream& tokens, int64_t seq) {
   check(seq > 0, "a sequence needs at least one token, not {}.", seq);
@@ -16,46 +25,65 @@ int64_t count_samples(const TokenStream& tokens, int64_t seq) {
 }
 
 TokenLoader::TokenLoader(TokenStream tokens, const DeviceMesh& data_mesh, const TokenLoaderOptions& options)
-    : stream_(std::move(tokens)),
+    : TokenLoader(std::vector<WeightedStream>{{std::move(tokens)}}, data_mesh, options) {}
+
+TokenLoader::TokenLoader(std::vector<WeightedStream> mix, const DeviceMesh& data_mesh,
+                         const TokenLoaderOptions& options)
+    : mix_(std::move(mix)),
+      order_(order_of(mix_)),
+      head_starts_(mix_.size()),
       options_(options),
-      samples_(count_samples(stream_, options.seq)),
       batch_(zero_batch(data_mesh, options.batch, options.seq)),
       rows_(batch_.tokens.local_range(0)),
       sample_(options.seq + 1),
       tokens_(rows_.size() * options.seq),
-      targets_(tokens_.size()) {}
-
-void TokenLoader::seek(int64_t position) {
-  check(position >= 0, "TokenLoader: a position can't be negative, but is {}.", position);
-  position_ = position;
+      targets_(tokens_.size()) {
+  for (const WeightedStream& set : mix_) samples_ += count_samples(set.tokens, options.seq);
 }
+
+std::vector<int64_t> TokenLoader::taken() const {
+  std::vector<int64_t> counts(mix_.size());
+  std::ranges::transform(order_.taken(), head_starts_, counts.begin(), std::plus{});
+  return counts;
+}
+
+void TokenLoader::set_taken(const std::vector<int64_t>& taken) {
+  check(taken.size() == mix_.size() && std::ranges::min(taken) >= 0,
+        "TokenLoader: set_taken needs a count, not negative, for each of the {} data sets.", mix_.size());
+  std::ranges::transform(taken, order_.taken(), head_starts_.begin(), std::minus{});
+}
+
+const Batch& TokenLoader::next_in_epoch() { return fill(std::min(options_.batch, samples_ - position() % samples_)); }
 
 const Batch& TokenLoader::fill(int64_t count) {
   const int64_t seq = options_.seq;
   std::ranges::fill(tokens_, 0);
   std::ranges::fill(targets_, kIgnoredTarget);
-  for (int64_t row = rows_.begin; row < std::min(rows_.end, count); ++row) {
-    const int64_t epoch = (position_ + row) / samples_, index = (position_ + row) % samples_;
-    stream_.read(seq * (options_.shuffle ? shuffled_index(index, samples_, options_.seed, epoch) : index), sample_);
+  for (int64_t row = 0; row < count; ++row) {
+    const size_t set = order_.next();
+    if (row < rows_.begin || row >= rows_.end) continue;
+    const TokenStream& stream = mix_[set].tokens;
+    const int64_t samples = (stream.size() - 1) / seq, number = head_starts_[set] + order_.taken()[set] - 1;
+    const int64_t epoch = number / samples, index = number % samples;
+    stream.read(seq * (options_.shuffle ? shuffled_index(index, samples, options_.seed, epoch) : index), sample_);
     std::copy_n(sample_.begin(), seq, tokens_.begin() + (row - rows_.begin) * seq);
     std::copy_n(sample_.begin() + 1, seq, targets_.begin() + (row - rows_.begin) * seq);
   }
   batch_.tokens.to_local().set_values(tokens_);
   batch_.targets.to_local().set_values(targets_);
-  position_ += count;
   return batch_;
 }
 
 TokenLoader::Iterator TokenLoader::begin() {
   Iterator iterator;
   iterator.loader_ = this;
-  iterator.end_ = round_up(position_ + 1, samples_);
+  iterator.end_ = round_up(position() + 1, samples_);
   return ++iterator;
 }
 
 TokenLoader::Iterator& TokenLoader::Iterator::operator++() {
-  if (const int64_t left = end_ - loader_->position_; left > 0) {
-    loader_->fill(std::min(left, loader_->options_.batch));
+  if (loader_->position() < end_) {
+    loader_->next_in_epoch();
   } else {
     loader_ = nullptr;
   }

@@ -3,6 +3,7 @@
 #include <iterator>
 
 #include "weft/train/batch.h"
+#include "weft/train/data/mix_order.h"
 #include "weft/train/data/token_stream.h"
 
 namespace weft {
@@ -17,21 +18,36 @@ struct TokenLoaderOptions {
 /// How many samples of `seq` tokens, each followed by one more as its last target, `tokens` has. None is an error.
 int64_t count_samples(const TokenStream& tokens, int64_t seq);
 
+/// One data set of a mix. Its share of the samples is its part of the total weight.
+struct WeightedStream {
+  TokenStream tokens;
+  double weight = 1;
+};
+
 /// Cuts a stream into samples, and deals them out in batches. Sample i is tokens[i * seq] to tokens[(i + 1) * seq].
 /// Their order depends on the options alone, never on the mesh, and each epoch has an order of its own.
 class TokenLoader {
  public:
   /// Batches are sharded over all of `data_mesh`, such as mesh["dp"]. Each rank reads only its own samples.
   TokenLoader(TokenStream tokens, const DeviceMesh& data_mesh, const TokenLoaderOptions& options = {});
+  /// Takes samples from the sets in turn, as MixOrder says. Each set goes through epochs of its own.
+  TokenLoader(std::vector<WeightedStream> mix, const DeviceMesh& data_mesh, const TokenLoaderOptions& options = {});
 
-  /// In an epoch.
+  /// In an epoch. That of a mix has as many as its sets hold together.
   int64_t samples() const { return samples_; }
   /// The samples dealt out so far, over all epochs and ranks: all that a checkpoint needs to keep.
-  int64_t position() const { return position_; }
-  void seek(int64_t position);
+  int64_t position() const { return order_.position(); }
+  void seek(int64_t position) { order_.seek(position); }
+
+  /// How many samples each set of the mix has given.
+  std::vector<int64_t> taken() const;
+  /// Makes each set go on as if it had given so many samples by now. A new mix can so follow on from an old one.
+  void set_taken(const std::vector<int64_t>& taken);
 
   /// A full batch, which runs on into the next epoch if need be. It is the same tensors every time, refilled.
   const Batch& next() { return fill(options_.batch); }
+  /// The same, except that the last batch of an epoch is padded with ignored targets.
+  const Batch& next_in_epoch();
 
   class Iterator {
    public:
@@ -52,10 +68,11 @@ class TokenLoader {
  private:
   const Batch& fill(int64_t count);
 
-  TokenStream stream_;
+  std::vector<WeightedStream> mix_;
+  MixOrder order_;
+  std::vector<int64_t> head_starts_;  ///< What `set_taken` has added to the count of each set.
   TokenLoaderOptions options_;
-  int64_t samples_;
-  int64_t position_ = 0;
+  int64_t samples_ = 0;
   Batch batch_;
   Range rows_;  ///< Of the global batch, on this rank.
   std::vector<int32_t> sample_, tokens_, targets_;

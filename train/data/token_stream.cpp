@@ -38,6 +38,7 @@ void TokenStream::read(int64_t first, std::span<int32_t> tokens) const {
   for (auto index = std::ranges::upper_bound(ends_, first) - ends_.begin(); !tokens.empty(); ++index) {
     const int64_t left = ends_[index] - first, count = std::min(left, std::ssize(tokens));
     files_[index].read(files_[index].size - left, tokens.first(count), vocab_size_);
+    files_[index].file.check_unchanged();
     first += count;
     tokens = tokens.subspan(count);
   }

@@ -22,6 +22,7 @@ class TokenStream {
   /// The first file, and how many follow it.
   std::string name() const;
 
+  /// Throws if a file that it reads has changed since the stream was opened.
   void read(int64_t first, std::span<int32_t> tokens) const;
 
   /// A hash that tells data sets apart, whatever their format or place. It reads, and so checks, every token of a

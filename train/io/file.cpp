@@ -30,6 +30,8 @@ std::span<std::byte> covering(std::span<std::byte> mapping, int64_t offset, int6
   return mapping.subspan(begin, std::min(round_up(offset + bytes, unit), std::ssize(mapping)) - begin);
 }
 
+int64_t written_at(const struct stat& status) { return status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec; }
+
 }  // namespace
 
 void fail_on_file(std::string_view action, const std::string& path) {
@@ -51,6 +53,8 @@ MappedFile::MappedFile(std::string path) : path_(std::move(path)) {
   check(S_ISREG(status.st_mode), "{} is a {}; give the name of a file.", path_,
         S_ISDIR(status.st_mode) ? "folder" : "pipe or device");
   size_ = status.st_size;
+  inode_ = status.st_ino;
+  written_at_ = written_at(status);
   if (size_ == 0) return;
   void* mapping = mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.descriptor(), 0);
   if (mapping == MAP_FAILED) fail_on_file("map", path_);
@@ -82,6 +86,13 @@ MappedFile::Window MappedFile::window(int64_t offset, int64_t bytes) const {
 MappedFile::Window::~Window() { madvise(to_release_.data(), to_release_.size(), MADV_DONTNEED); }
 
 std::string MappedFile::head(int64_t bytes) const { return std::string(window(0, std::min(bytes, size_)).text()); }
+
+void MappedFile::check_unchanged() const {
+  struct stat status{};
+  if (stat(path_.c_str(), &status) != 0 || status.st_ino != inode_) return;
+  if (status.st_size == size_ && written_at(status) == written_at_) return;
+  fail("{} was {} while in use; put it back as it was.", path_, status.st_size < size_ ? "cut short" : "changed");
+}
 
 OutputFile::OutputFile(std::string path)
     : path_(std::move(path)), temporary_(path_ + ".partial"), file_(temporary_, O_WRONLY | O_CREAT) {

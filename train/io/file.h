@@ -42,6 +42,10 @@ class MappedFile {
   /// The first `bytes`, or all of a shorter file.
   std::string head(int64_t bytes) const;
 
+  /// Throws if the file has been written to or resized since it was opened. Call it after reading. Removing the file,
+  /// or renaming another to its name, does no harm: the mapping keeps the contents.
+  void check_unchanged() const;
+
   /// The little-endian number at `offset`.
   template <class Number>
   Number number_at(int64_t offset) const {
@@ -54,6 +58,8 @@ class MappedFile {
   std::string path_;
   std::shared_ptr<std::byte> mapping_;
   int64_t size_ = 0;
+  uint64_t inode_ = 0;
+  int64_t written_at_ = 0;  ///< In nanoseconds.
 };
 
 /// An open file descriptor, closed at the end of its scope.

@@ -1,0 +1,66 @@
+#include "weft/cli/console.h"
+
+#include <fmt/format.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+namespace weft::cli {
+namespace {
+
+size_t terminal_columns() {
+  winsize size{};
+  return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+}  // namespace
+
+Console::Console(bool speaks) : speaks_(speaks), on_terminal_(isatty(STDOUT_FILENO) != 0) {}
+
+void Console::end_live_line() {
+  if (std::exchange(line_is_live_, false)) std::fputc('\n', stdout);
+}
+
+void Console::say(std::string_view line) {
+  if (!speaks_) return;
+  end_live_line();
+  std::fputs(fmt::format("{}\n", line).c_str(), stdout);  // fmt::print would throw once the terminal has hung up.
+  std::fflush(stdout);
+}
+
+void Console::warn(std::string_view line) {
+  if (!speaks_) return;
+  end_live_line();
+  std::fflush(stdout);
+  std::fputs(fmt::format("warning: {}\n", line).c_str(), stderr);
+}
+
+void Console::show(const StepReport& report) {
+  if (!speaks_) return;
+  using namespace std::chrono_literals;
+  // The first step also records the programs, so the second replaces it; then the mean forgets slowly.
+  mean_seconds_ += (report.seconds - mean_seconds_) / static_cast<double>(std::clamp<int64_t>(steps_seen_++, 1, 20));
+  const auto now = std::chrono::steady_clock::now();
+  if (now < next_line_ && report.step != report.last_step) return;
+  next_line_ = now + (on_terminal_ ? 100ms : 1s);
+
+  const int64_t left = std::llround(mean_seconds_ * static_cast<double>(report.last_step - report.step));
+  const bool gibibytes = report.peak_bytes >= size_t{1} << 30;
+  fmt::memory_buffer buffer;
+  fmt::format_to(fmt::appender(buffer), "step {}/{}  loss {:.4f}  {:.0f} tokens/s  {:.1f} {}/rank  {}:{:02}:{:02} left",
+                 report.step, report.last_step, report.result.loss,
+                 static_cast<double>(report.result.count) / mean_seconds_,
+                 static_cast<double>(report.peak_bytes) / (gibibytes ? 0x1p30 : 0x1p20), gibibytes ? "GiB" : "MiB",
+                 left / 3600, left / 60 % 60, left % 60);
+  const std::string_view line(buffer.data(), buffer.size());
+  if (!on_terminal_) return say(line);
+  // A line that wrapped couldn't be redrawn.
+  std::fputs(fmt::format("\r{}\x1b[K", line.substr(0, terminal_columns() - 1)).c_str(), stdout);
+  std::fflush(stdout);
+  line_is_live_ = true;
+}
+
+}  // namespace weft::cli

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <chrono>
+#include <string_view>
+
+#include "weft/train/trainer.h"
+
+namespace weft::cli {
+
+struct StepReport {
+  int64_t step = 0;
+  int64_t last_step = 0;
+  StepResult result;
+  double seconds = 0;
+  size_t peak_bytes = 0;
+};
+
+/// What a run tells its user. On a terminal, one line is redrawn as steps pass; elsewhere, a plain line goes out each
+/// second. Nothing here fails, even when nobody reads the output any more.
+class Console {
+ public:
+  /// Every rank has one, and only one of them `speaks`.
+  explicit Console(bool speaks);
+  Console(const Console&) = delete;
+  Console& operator=(const Console&) = delete;
+  ~Console() { end_live_line(); }
+
+  bool on_terminal() const { return on_terminal_; }
+  /// A line that stays.
+  void say(std::string_view line);
+  /// A line on standard error.
+  void warn(std::string_view line);
+  void show(const StepReport& report);
+
+ private:
+  void end_live_line();
+
+  bool speaks_;
+  bool on_terminal_;
+  bool line_is_live_ = false;
+  int64_t steps_seen_ = 0;
+  double mean_seconds_ = 0;
+  std::chrono::steady_clock::time_point next_line_;
+};
+
+}  // namespace weft::cli

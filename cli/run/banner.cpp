@@ -1,0 +1,60 @@
+#include "weft/cli/run/banner.h"
+
+namespace weft::cli {
+namespace {
+
+std::string describe_saves(const TrainOptions& options) {
+  if (options.no_save) return "Nothing is saved on the way.";
+  const bool periodic = options.save_every.steps > 0 || options.save_every.seconds > 0;
+  const std::string interval = to_string(options.save_every) + (options.save_every.steps > 0 ? " steps" : "");
+  if (!options.out.empty()) {
+    return fmt::format("Saving in {}{} at the end.", options.out, periodic ? " every " + interval + ", and" : "");
+  }
+  return periodic ? fmt::format("There is no --out, so after {} the run makes a folder here to save in.", interval)
+                  : "There is no --out to save in.";
+}
+
+void show_data(Console& console, const RunSetup& setup) {
+  for (const DataSet& set : setup.data) {
+    const std::string share = setup.data.size() > 1 ? fmt::format(", {:.4g}% of the samples", 100 * set.share) : "";
+    console.say(fmt::format("{}: {} tokens{}", set.tokens.name(), set.tokens.size(), share));
+  }
+  if (setup.data[0].tokens.is_text())
+    console.say("The text is read as bytes, with no tokenizer: each byte is a token.");
+}
+
+}  // namespace
+
+void show_banner(Console& console, const RunSetup& setup, const Course& course,
+                 const std::optional<Checkpoint>& start) {
+  const TrainOptions& options = setup.options;
+  console.say(fmt::format("{}: {} parameters in {} on {} ({})", options.model, setup.source.config.parameter_count(),
+                          name_of(setup.dtype), setup.launch.device == DeviceKind::cuda ? "cuda" : "cpu",
+                          to_string(setup.mesh)));
+  if (start) {
+    console.say(fmt::format("Resuming from step {} in {}.", start->step(),
+                            options.parent.empty() ? options.out : options.parent));
+  } else if (!setup.source.weights) {
+    console.say("The weights are random, since --model gives only a shape. To fine-tune, give a folder with weights.");
+  }
+  if (!options.trains()) return;
+  if (start) {
+    for (const std::string& change : changes_since(*start, setup, course)) console.say(change);
+    if (course.steps == start->step()) {
+      return console.say(
+          fmt::format("The run has ended. Give a larger {} to go on.", options.epochs ? "--epochs" : "--steps"));
+    }
+  }
+  show_data(console, setup);
+  const LearningRateSchedule& schedule = course.schedule;
+  console.say(fmt::format("{} x {} tokens a step, to step {}, at a learning rate of up to {} ({}, warm-up {})",
+                          options.batch, options.seq, course.steps, schedule.peak, name_of(schedule.kind),
+                          schedule.warmup));
+  if (schedule.warmup > course.steps)
+    console.say("The run ends before its warm-up does, so it never reaches that rate.");
+  if (options.steps > course.steps)
+    console.say(fmt::format("--epochs {} ends the run before --steps.", *options.epochs));
+  console.say(describe_saves(options));
+}
+
+}  // namespace weft::cli

@@ -1,0 +1,78 @@
+#include "weft/cli/run/exports.h"
+
+#include <algorithm>
+
+#include "weft/cli/model_source.h"
+#include "weft/cli/run/run_file.h"
+#include "weft/models/config_json.h"
+#include "weft/train/io/json.h"
+
+namespace weft::cli {
+namespace {
+
+constexpr const char* kMarkKey = "weft_run";
+
+/// Compares the first row of every tensor. It does so in bf16, since the export may be in either type.
+bool holds_weights_of(const std::string& folder, const LlamaConfig& config, const TensorStore& weights) try {
+  const TensorStore exported = open_llama_weights(folder, config);
+  return std::ranges::all_of(llama_tensors(config, DType::bf16), [&](const TensorSpec& tensor) {
+    weights.require(tensor);
+    Region row = whole_region(tensor.shape);
+    if (row.size() > 1) row[0] = {0, 1};
+    std::vector<std::byte> ours(product(shape_of(row)) * size_of(DType::bf16)), theirs(ours.size());
+    weights.read(tensor.name, row, ours.data(), DType::bf16);
+    exported.read(tensor.name, row, theirs.data(), DType::bf16);
+    return ours == theirs;
+  });
+} catch (const Error&) {
+  return false;
+}
+
+bool may_replace(const std::string& folder, const LlamaConfig& config, const ExportRights& rights) {
+  const std::string path = folder + "/" + kConfigFile;
+  if (rights.overwrite || !is_file(path)) return true;
+  const JsonField mark = JsonField::parse(read_file(path, kMaxConfigBytes), path)[kMarkKey];
+  if (mark && !rights.run.empty() && mark["id"].string() == rights.run &&
+      (!rights.step || mark["step"].string() == std::to_string(*rights.step))) {
+    return true;
+  }
+  return rights.weights && holds_weights_of(folder, config, *rights.weights);
+}
+
+}  // namespace
+
+void claim_export(Outputs& outputs, const NamedPath& folder, const LlamaConfig& config, DType dtype,
+                  const ExportRights& rights) {
+  outputs.claim(folder, Claim::Kind::folder);
+  prepare_export_folder(folder.path);
+  check(may_replace(folder.path, config, rights),
+        "{} holds a model that another run exported. Choose another folder, or give --overwrite to replace it.",
+        folder.path);
+  outputs.reserve(folder, config.parameter_count() * static_cast<int64_t>(size_of(dtype)));
+}
+
+ExportOptions marked_export(DType dtype, StringMap files, const ExportMark& mark) {
+  std::string& config = files.at(kConfigFile);
+  config = with_config_map(config, kMarkKey, {{"id", mark.run}, {"step", std::to_string(mark.step)}});
+  return {.dtype = dtype, .files = std::move(files)};
+}
+
+void export_checkpoint(const std::string& path, const std::string& folder, std::optional<DType> dtype, bool overwrite) {
+  const Checkpoint checkpoint = open_checkpoint(path, report_damage);
+  const LlamaSource model = model_in(checkpoint);
+  if (!dtype) dtype = checkpoint.attribute("dtype") == name_of(DType::f32) ? DType::f32 : DType::bf16;
+  const std::string run = RunFile::read(resolved_path(checkpoint.folder() + "/..")).value_or(RunFile{}).id;
+  const bool is_good = checkpoint.manifest().standing() == Standing::good;
+  check(
+      is_good || is_checkpoint(path),
+      "the loss had risen far above its best by {}. Name an earlier checkpoint, or name that one to export it anyway.",
+      checkpoint.folder());
+
+  Outputs outputs({});
+  claim_export(outputs, {"the export", folder}, model.config, *dtype,
+               {.overwrite = overwrite, .run = run, .weights = model.weights});
+  export_llama(model.config, *model.weights, folder, marked_export(*dtype, model.files, {run, checkpoint.step()}));
+  fmt::print("Exported step {} to {} in {}.\n", checkpoint.step(), folder, name_of(*dtype));
+}
+
+}  // namespace weft::cli

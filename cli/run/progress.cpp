@@ -1,0 +1,153 @@
+#include "weft/cli/run/progress.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <sstream>
+
+#include "weft/cli/model_source.h"
+#include "weft/cli/run/run_file.h"
+#include "weft/train/io/json.h"
+
+namespace weft::cli {
+namespace {
+
+std::string describe_schedule(const LearningRateSchedule& schedule, const TrainOptions& options) {
+  std::string text =
+      fmt::format("{} after {} steps of warm-up, {}", schedule.peak, schedule.warmup, name_of(schedule.kind));
+  if (schedule.kind == LearningRateSchedule::Kind::constant) return text;
+  text += fmt::format(" to step {}", schedule.steps);
+  if (schedule.kind == LearningRateSchedule::Kind::wsd)
+    text += fmt::format(" with a cooldown of {}", schedule.cooldown);
+  return options.min_lr ? fmt::format("{}, down to {}", text, *options.min_lr) : text;
+}
+
+std::string describe_data(const std::vector<DataSet>& sets) {
+  if (sets.size() == 1) return sets[0].fingerprint;
+  std::vector<std::string> parts;
+  parts.reserve(sets.size());
+  for (const DataSet& set : sets) parts.push_back(fmt::format("{}:{:.9g}", set.fingerprint, set.share));
+  return fmt::format("{}", fmt::join(parts, " "));
+}
+
+/// What a run must keep to for as long as it lives.
+StringMap identity_of(const RunSetup& setup) {
+  return {{"weights", setup.weights_fingerprint},
+          {"data", describe_data(setup.data)},
+          {"seq", std::to_string(setup.options.seq)},
+          {"seed", std::to_string(setup.options.seed)},
+          {"order", setup.options.no_shuffle ? "in sequence" : "shuffled"}};
+}
+
+std::string describe_change(const Checkpoint& checkpoint, const std::string& key, const std::string& now) {
+  return fmt::format("{} was {} and is now {}", key, checkpoint.attribute(key), now);
+}
+
+int64_t saved_count(const Checkpoint& checkpoint, const std::string& key) {
+  return JsonField::parse(checkpoint.attribute(key), fmt::format("the {} in {}", key, checkpoint.folder()))
+      .integer(0, INT64_MAX / 2);
+}
+
+/// The checkpoint's progress, with a count for each of the setup's data sets: 0 for those that it never read.
+Progress saved_progress(const Checkpoint& checkpoint, const RunSetup& setup) {
+  const auto attribute_or = [&](const char* key, const std::string& otherwise) {
+    return checkpoint.has_attribute(key) ? checkpoint.attribute(key) : otherwise;
+  };
+  Progress progress{.step = checkpoint.step(), .position = saved_count(checkpoint, "position")};
+  progress.tokens = checkpoint.has_attribute("tokens") ? saved_count(checkpoint, "tokens")
+                                                       : progress.position * saved_count(checkpoint, "seq");
+  progress.health = attribute_or("health", "");
+
+  std::multimap<std::string, int64_t> counts;
+  std::istringstream taken(
+      attribute_or("taken", fmt::format("{} {}", checkpoint.attribute("data"), progress.position)));
+  for (std::pair<std::string, int64_t> set; taken >> set.first >> set.second;) counts.insert(set);
+  for (const DataSet& set : setup.data) {
+    const auto found = counts.lower_bound(set.fingerprint);
+    const bool is_known = found != counts.end() && found->first == set.fingerprint;
+    progress.taken.push_back(is_known ? counts.extract(found).mapped() : 0);
+  }
+  return progress;
+}
+
+/// Why the checkpoint is not of the setup's model; empty if it is.
+std::string model_difference(const Checkpoint& checkpoint, const RunSetup& setup) {
+  if (model_in(checkpoint).config != setup.source.config) return "its model has another config";
+  return checkpoint.attribute("weights") == setup.weights_fingerprint ? "" : "its model started from other weights";
+}
+
+}  // namespace
+
+StringMap run_attributes(const RunSetup& setup, const Course& course) {
+  const TrainOptions& options = setup.options;
+  StringMap attributes = identity_of(setup);
+  attributes.insert({{"batch", std::to_string(options.batch)},
+                     {"schedule", describe_schedule(course.schedule, options)},
+                     {"betas", fmt::format("{}", fmt::join(options.betas, " "))},
+                     {"eps", fmt::format("{}", options.eps)},
+                     {"weight-decay", fmt::format("{}", options.weight_decay)},
+                     {"clip", fmt::format("{}", options.clip)},
+                     {"dtype", name_of(setup.dtype)},
+                     {"mesh", to_string(setup.mesh)}});
+  return attributes;
+}
+
+StringMap checkpoint_attributes(const RunSetup& setup, const Course& course, const Progress& progress) {
+  StringMap attributes = run_attributes(setup, course);
+  attributes["options"] = inheritable_options(setup.resolved_options(course));
+  attributes["position"] = std::to_string(progress.position);
+  attributes["tokens"] = std::to_string(progress.tokens);
+  attributes["health"] = progress.health;
+  for (size_t set = 0; set < setup.data.size(); ++set) {
+    attributes["taken"] += fmt::format("{}{} {}", set > 0 ? " " : "", setup.data[set].fingerprint, progress.taken[set]);
+  }
+  return attributes;
+}
+
+Progress resumed_progress(const Checkpoint& checkpoint, const RunSetup& setup) {
+  const std::string difference = model_difference(checkpoint, setup);
+  check(difference.empty(), "{} belongs to another run: {}. Leave --model out to resume it, or choose another --out.",
+        setup.options.out, difference);
+  // A run of no steps reads no training data, so it may score or export any checkpoint of its model.
+  for (const auto& [key, value] : setup.options.trains() ? identity_of(setup) : StringMap{}) {
+    check(
+        checkpoint.attribute(key) == value,
+        "{} belongs to another run: {}. Resume it as it was, or branch from it with --resume-from {} and a new --out.",
+        setup.options.out, key == "data" ? "it was trained on other data" : describe_change(checkpoint, key, value),
+        checkpoint.folder());
+  }
+  return saved_progress(checkpoint, setup);
+}
+
+Progress branched_progress(const Checkpoint& checkpoint, const RunSetup& setup) {
+  const std::string difference = model_difference(checkpoint, setup);
+  check(difference.empty(), "--resume-from {} doesn't go with --model: {}. Leave --model out.", checkpoint.folder(),
+        difference);
+  const StringMap identity = identity_of(setup);
+  const auto same = [&](const char* key) { return checkpoint.attribute(key) == identity.at(key); };
+  // Under a new --seq, a set goes on after as many tokens as it had given.
+  const auto carried = [&](int64_t samples) {
+    return same("seed") && same("order") ? ceil_div(samples * saved_count(checkpoint, "seq"), setup.options.seq) : 0;
+  };
+
+  Progress progress = saved_progress(checkpoint, setup);
+  progress.position = same("data") ? carried(progress.position) : 0;
+  for (int64_t& count : progress.taken) count = carried(count);
+  if (setup.data.size() == 1) {
+    // A lone set's epochs are the run's, so its count is the position.
+    progress.position = progress.taken[0] = same("data") ? progress.position : progress.taken[0] % setup.samples;
+  }
+  if (!same("data") || !same("seq")) progress.health.clear();
+  return progress;
+}
+
+std::vector<std::string> changes_since(const Checkpoint& checkpoint, const RunSetup& setup, const Course& course) {
+  std::vector<std::string> changes;
+  for (const auto& [key, value] : run_attributes(setup, course)) {
+    if (!checkpoint.has_attribute(key) || checkpoint.attribute(key) == value) continue;
+    changes.push_back(key == "data" ? "The data has changed." : "The " + describe_change(checkpoint, key, value) + ".");
+  }
+  return changes;
+}
+
+}  // namespace weft::cli

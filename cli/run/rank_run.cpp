@@ -1,0 +1,185 @@
+#include "weft/cli/run/rank_run.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "weft/cli/loss_plot.h"
+#include "weft/cli/profile.h"
+#include "weft/cli/run/banner.h"
+#include "weft/cli/run/metrics_file.h"
+#include "weft/cli/run/validation.h"
+#include "weft/models/llama_plan.h"
+
+namespace weft::cli {
+namespace {
+
+double seconds_since(std::chrono::steady_clock::time_point start) {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+}  // namespace
+
+RankRun::RankRun(const RunSetup& setup, const DeviceMesh& mesh)
+    : setup_(setup),
+      options_(setup.options),
+      mesh_(mesh),
+      console_(mesh.rank() == 0),
+      interruptions_(mesh),
+      saver_(setup, mesh, console_),
+      health_(setup.source.config.vocab_size) {
+  const std::optional<Checkpoint> resumed = saver_.latest(), start = find_start(resumed);
+  share_errors(mesh, "claiming the outputs", [&] {
+    if (mesh.rank() == 0) results_.emplace(setup, course_, resumed, progress_.step, saver_, console_);
+  });
+  rank_.emplace(setup, mesh, start ? std::optional(start->tensors()) : std::nullopt);
+  rank_->trainer.set_steps_taken(progress_.step);
+  // Scoring or exporting a run doesn't change what it will resume with.
+  if (results_ && !options_.out.empty() && (options_.trains() || !resumed)) results_->write_run_file(options_.out);
+  show_banner(console_, setup, course_, start);
+}
+
+std::optional<Checkpoint> RankRun::find_start(const std::optional<Checkpoint>& resumed) {
+  std::optional<Checkpoint> start = resumed;
+  if (resumed) {
+    progress_ = resumed_progress(*resumed, setup_);
+  } else if (!options_.parent.empty()) {
+    share_errors(mesh_, "verifying --resume-from",
+                 [&] { start.emplace(options_.parent).verify(mesh_.rank(), mesh_.size()); });
+    progress_ = branched_progress(*start, setup_);
+  }
+  check(resumed || options_.out.empty() || !setup_.data.empty(), "{} holds no checkpoint, and a new run needs --data.",
+        options_.out);
+  if (!setup_.data.empty()) {
+    loader_.emplace(setup_.mix(), data_mesh(mesh_), setup_.loader_options());
+    loader_->seek(progress_.position);
+    if (start) loader_->set_taken(progress_.taken);
+    if (!resumed && options_.skip_batches > 0)
+      loader_->seek(setup_.position_after(progress_.position, options_.skip_batches));
+    progress_.position = loader_->position();
+    progress_.taken = loader_->taken();
+  }
+  course_ = setup_.course_from(progress_.step, progress_.position);
+  if (!start) return start;
+
+  // A finished run may be started again, but a branch must have something to do.
+  const int64_t least = progress_.step + (resumed ? 0 : 1);
+  check(!options_.trains() || course_.steps >= least,
+        "{} is already at step {}, and this run would end at step {}. Give --steps {} or more{}.",
+        resumed ? options_.out : options_.parent, progress_.step, course_.steps, least,
+        options_.epochs ? ", or more --epochs" : "");
+  health_ = Health(setup_.source.config.vocab_size, progress_.health);
+  judged_step_ = progress_.step;
+  standing_ = start->manifest().standing();
+  symptom_ = "the loss had risen far above its best";
+  return start;
+}
+
+std::optional<std::string> RankRun::run() {
+  progress_.step < course_.steps ? train_to_the_end() : score_only();
+
+  std::vector<std::string> problems{interruptions_.failure(), describe_bad_gradients()};
+  const bool exports = !options_.export_folder.empty() && !interruptions_.has_stopped() && problems.back().empty();
+  const std::string blow_up = exports || !saver_.folder().empty() ? describe_blow_up() : "";
+  problems.push_back(blow_up);
+  if (!saver_.folder().empty()) problems.push_back(save_at_the_end());
+  if (exports) {
+    if (blow_up.empty()) problems.push_back(export_weights());
+    // Weights that were to be exported, and weren't, would otherwise be nowhere.
+    const bool are_lost = saver_.folder().empty() && !problems.back().empty() && batch_ != nullptr;
+    if (are_lost && !options_.no_save && blow_up.empty() && ensure_folder()) problems.push_back(save_at_the_end());
+  }
+  std::erase(problems, "");
+
+  const std::string resume = fmt::format("`weft train --out {}`", shell_word(saver_.folder()));
+  const bool is_saved = saver_.saved_step() == progress_.step && standing_ != Standing::blown_up;
+  if (!problems.empty() && is_saved) {
+    problems.push_back(fmt::format("Step {} is saved, and {} goes on from there.", progress_.step, resume));
+  }
+  share_errors(mesh_, "ending the run", [&] {
+    check(problems.empty(), "{}", fmt::format("{}", fmt::join(problems, "\n")));
+    check(options_.trains() || !results_ || !results_->logs().has_failed(), "the score could not be logged.");
+  });
+  if (!interruptions_.has_stopped()) return std::nullopt;
+  return fmt::format("stopped by a signal at step {}; {} resumes.", progress_.step,
+                     options_.out.empty() ? resume : "the same command");
+}
+
+void RankRun::score_only() {
+  Record record{progress_.step};
+  validate(setup_, mesh_, rank_->trainer, interruptions_, console_, record);
+  if (results_ && !options_.trains() && !record.values.empty()) results_->logs().write(record);
+}
+
+void RankRun::train_to_the_end() {
+  const Range steps{progress_.step + 1, course_.steps + 1};
+  Profile profile(options_, mesh_, steps, console_);
+  LossPlot plot(steps);
+  saver_.restart_clock();
+  while (progress_.step < course_.steps && describe_bad_gradients().empty()) {
+    profile.before(progress_.step + 1);
+    const bool had_exploded = health_.has_exploded();
+    const std::optional<StepReport> report = train_step();
+    if (!report) break;
+    const auto& [step, last_step, result, seconds, peak_bytes] = *report;
+    profile.after(step);
+    if (result.count > 0) plot.add(step, result.loss);
+    console_.show(*report);
+    if (!result.updated) {
+      console_.say(fmt::format("step {}  skipped: {}", step,
+                               has_bad_gradient(result) ? "the gradient is not finite" : "the batch has no targets"));
+    }
+    if (health_.has_exploded() && !had_exploded) {
+      console_.warn(
+          fmt::format("the loss has blown up at step {}, to {:.4g} from {:.4g}.", step, result.loss, health_.best()));
+    }
+
+    Record record = record_of(*report);
+    if (is_multiple(step, options_.validate_every) || step == last_step) {
+      validate(setup_, mesh_, rank_->trainer, interruptions_, console_, record);
+    }
+    if (results_) results_->logs().write(record);
+
+    if (step < last_step && saver_.is_due(step, interruptions_.take_alarm())) {
+      if (standing() != Standing::blown_up && ensure_folder()) save();
+      saver_.report_failure();
+      saver_.restart_clock();
+    }
+  }
+  profile.after(progress_.step, /*run_ends=*/true);
+  if (const std::string picture = plot.draw(); console_.on_terminal() && !picture.empty()) console_.say(picture);
+  if (!profile.summary().empty()) console_.say(profile.summary());
+}
+
+std::optional<StepReport> RankRun::train_step() {
+  const auto start = std::chrono::steady_clock::now();
+  const Batch* batch = nullptr;
+  const auto read = [&] { batch = options_.epochs ? &loader_->next_in_epoch() : &loader_->next(); };
+  if (!interruptions_.allow(read, saver_.wants_alarm())) return std::nullopt;
+  batch_ = batch;
+  rank_->trainer.set_learning_rate(course_.schedule.at(++progress_.step));
+  const StepResult result = rank_->trainer.step(*batch);
+
+  progress_.position = loader_->position();
+  progress_.taken = loader_->taken();
+  progress_.tokens += result.count;
+  health_.observe(result);
+  return StepReport{progress_.step, course_.steps, result, seconds_since(start), mesh_.device().peak_bytes()};
+}
+
+Record RankRun::record_of(const StepReport& report) const {
+  const auto targets = static_cast<double>(report.result.count);
+  return {report.step,
+          {{"loss", report.result.loss},
+           {"grad_norm", report.result.grad_norm},
+           {"lr", course_.schedule.at(report.step)},
+           {"step_seconds", report.seconds},
+           {"tokens_per_second", targets / report.seconds},
+           {"peak_bytes", static_cast<double>(report.peak_bytes)},
+           {"targets", targets},
+           {"tokens_seen", static_cast<double>(progress_.tokens)},
+           {kWallSecondsKey, (results_ ? results_->logs().earlier_seconds() : 0) + seconds_since(started_)},
+           {"flops_per_second", targets * setup_.source.config.flops_per_token(options_.seq) / report.seconds}},
+          has_bad_gradient(report.result)};
+}
+
+}  // namespace weft::cli

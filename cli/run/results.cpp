@@ -1,0 +1,86 @@
+#include "weft/cli/run/results.h"
+
+#include <random>
+
+#include "weft/analysis/trace.h"
+#include "weft/cli/run/progress.h"
+#include "weft/cli/run/run_file.h"
+#include "weft/models/config_json.h"
+#include "weft/train/io/checksum.h"
+
+namespace weft::cli {
+namespace {
+
+/// A run with a folder is that folder. One without is what it computes, so the same command is the same run.
+std::string run_id(const RunSetup& setup, const Course& course) {
+  if (!setup.options.out.empty()) {
+    const std::string saved = RunFile::read(setup.options.out).value_or(RunFile{}).id;
+    std::random_device random;
+    return saved.empty() ? fmt::format("{:08x}{:08x}", random(), random()) : saved;
+  }
+  StringMap recipe = run_attributes(setup, course);
+  recipe.erase("mesh");
+  Checksum checksum;
+  checksum.add(llama_config_json(setup.source.config, setup.dtype));
+  checksum.add(fmt::format("{} {} {} {}", course.steps, setup.options.epochs.has_value(), setup.options.parent,
+                           setup.options.skip_batches));
+  for (const auto& [key, value] : recipe) checksum.add(key).add(value);
+  return checksum.hex();
+}
+
+std::vector<NamedPath> inputs_of(const RunSetup& setup) {
+  const TrainOptions& options = setup.options;
+  std::vector<NamedPath> inputs;
+  if (setup.source.weights || is_file(options.model)) inputs.push_back({"--model", options.model});
+  for (const std::string& path : options.config) inputs.push_back({"--config", path});
+  for (const auto& [option, sets] : {std::pair{"--data", &setup.data}, {"--validation", &setup.validation}}) {
+    for (const DataSet& set : *sets) {
+      for (const std::string& path : set.files) inputs.push_back({option, path});
+    }
+  }
+  return inputs;
+}
+
+}  // namespace
+
+Results::Results(const RunSetup& setup, const Course& course, const std::optional<Checkpoint>& resumed, int64_t step,
+                 const Saver& saver, Console& console)
+    : setup_(setup),
+      course_(course),
+      id_(run_id(setup, course)),
+      files_(resumed && !setup.options.trains() ? resumed->attachments() : setup.source.files),
+      outputs_(inputs_of(setup)) {
+  const TrainOptions& options = setup.options;
+  if (!options.out.empty()) {
+    outputs_.admit({"--out", options.out}, Claim::Kind::folder);
+    for (const char* name : {RunFile::kName, Claim::kLockName}) {
+      outputs_.admit({"--out", options.out + "/" + name}, Claim::Kind::file);
+    }
+    outputs_.reserve({"--out", options.out}, saver.bytes_needed({step + 1, std::max(step, course.steps) + 1}));
+  }
+  if (!options.export_folder.empty()) {
+    ExportRights rights{.overwrite = options.overwrite};
+    if (resumed) {
+      rights.run = id_;
+      rights.weights = resumed->tensors();
+    } else if (options.out.empty()) {
+      rights.run = id_;
+      rights.step = std::max(step, course.steps);
+    }
+    claim_export(outputs_, {"--export", options.export_folder}, setup.source.config, setup.dtype, rights);
+  }
+  logs_.emplace(options, id_, step, outputs_, console);
+  if (!options.trace.empty()) {
+    outputs_.claim({"--trace", options.trace}, Claim::Kind::file);
+    check(!is_stream(options.trace), "--trace takes an ordinary file, and {} is a pipe or device.", options.trace);
+    check_holds_own_kind({"--trace", options.trace}, Timeline::kJsonStart);
+  }
+}
+
+void Results::write_run_file(const std::string& folder) const {
+  RunFile{id_, setup_.resolved_options(course_)}.write(folder);
+}
+
+ExportOptions Results::export_options(int64_t step) const { return marked_export(setup_.dtype, files_, {id_, step}); }
+
+}  // namespace weft::cli
