@@ -25,9 +25,11 @@ from stage import ROOT, Session, Stage
 
 
 def smoke(stage: Stage) -> None:
-    """One training run and one speed figure, on the default kernels."""
-    stage.check("tiny, bf16", partial(training.first_run, stage))
-    stage.measure(str(timings.LARGE), partial(timings.default_step, stage, timings.LARGE))
+    """A training run and a speed figure, on the default kernels and then on cuBLASLt alone."""
+    # The default may choose our Hopper GEMM, and a fault in that must not leave the stage without a figure.
+    for linear, suffix in {"auto": "", "cublas": ", cuBLASLt"}.items():
+        stage.check(f"tiny, bf16{suffix}", partial(training.first_run, stage, linear))
+        stage.measure(f"{timings.LARGE}{suffix}", partial(timings.describe_step, stage, timings.LARGE, linear))
 
 
 # Each stage with the most seconds that it may take. What users get by default is checked before what they must ask for.
@@ -35,11 +37,11 @@ LIMITS: dict[Callable[[Stage], None], float] = {
     smoke: 100,
     training.training: 80,
     training.learning: 90,
-    timings.steps: 130,
+    timings.steps: 140,
     training.nccl: 160,
     suites.suite: 160,
     timings.kernels: 80,
-    timings.fusion: 130,
+    timings.fusion: 200,
     suites.sanitizer: 120,
     timings.speed: 560,
 }

@@ -48,7 +48,6 @@ class Session:
     evidence: Evidence
     patience: float = 1  # A factor on the time limit of every command.
     stopped_by: str = ""  # The name of a signal. Its handler only sets this, and every wait looks at it.
-    default_rates: dict[str, float] = field(default_factory=dict)  # Tokens/s on the default kernels, by model.
     file_numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
 
 

@@ -42,14 +42,15 @@ def time_step(stage: Stage, work: Work, linear: str) -> Result:
     options += ["--model", work.model, "--batch", str(work.batch), "--seq", str(work.seq)]
     # The second step captures the graphs. A step of many micro-batches takes seconds, and is its own average.
     steps = ["--micro-batch", work.micro_batch, "--warmup", 2, "--steps", 1] if work.micro_batch else ["--warmup", 3]
-    (result,) = run_benchmark(stage, f"{work.model} {linear}", "step_bench", [*options, *steps], 60)
+    (result,) = run_benchmark(
+        stage, f"{work.model} {linear}", "step_bench", [*options, *steps], 60 if work.micro_batch else 30
+    )
     positive(result["tokens/s"], "tokens/s")
     return result
 
 
-def default_step(stage: Stage, work: Work) -> str:
-    result = time_step(stage, work, "auto")
-    stage.session.default_rates[work.model] = result["tokens/s"]
+def describe_step(stage: Stage, work: Work, linear: str = "auto") -> str:
+    result = time_step(stage, work, linear)
     memory = positive(result["peak_MiB"], "peak_MiB")
     return f"{result['tokens/s']:,.0f} tokens/s in {memory:,.0f} MiB; the target is {work.target}"
 
@@ -57,24 +58,29 @@ def default_step(stage: Stage, work: Work) -> str:
 def steps(stage: Stage) -> None:
     """Steps of three Llamas and two Qwens, on the default kernels."""
     for work in [*BESIDE_PYTORCH, *QWENS]:
-        stage.measure(str(work), partial(default_step, stage, work))
+        stage.measure(str(work), partial(describe_step, stage, work))
 
 
 def fusion(stage: Stage) -> None:
-    """The same steps with --linear custom."""
+    """The same steps on cuBLASLt alone, and then on our own linear kernels alone."""
+    on_cublas: dict[Work, float] = {}
 
-    def compare(work: Work) -> str:
+    def describe_cublas(work: Work) -> str:
+        on_cublas[work] = time_step(stage, work, "cublas")["tokens/s"]
+        return f"{on_cublas[work]:,.0f} tokens/s"
+
+    def describe_ours(work: Work) -> str:
         rate = time_step(stage, work, "custom")["tokens/s"]
-        default = stage.session.default_rates.get(work.model)
-        return f"{rate:,.0f} tokens/s" + (f", {rate / default:.0%} of the default kernels'" if default else "")
+        return f"{rate:,.0f} tokens/s" + (f", {rate / on_cublas[work]:.0%} of cuBLASLt's" if work in on_cublas else "")
 
-    for work in [*BESIDE_PYTORCH, *QWENS]:
-        stage.measure(str(work), partial(compare, work))
+    for name, describe in {"cuBLASLt": describe_cublas, "our kernels": describe_ours}.items():
+        for work in [*BESIDE_PYTORCH, *QWENS]:
+            stage.measure(f"{work}, {name}", partial(describe, work))
 
 
 def kernels(stage: Stage) -> None:
-    """Each kernel's bandwidth against a copy, and our GEMMs, fused kernels and attention against the default."""
-    default: dict[str, Result] = {}
+    """Each kernel's bandwidth against a copy, and our GEMMs, fused kernels and attention against the libraries."""
+    baseline: dict[str, Result] = {}
 
     def measure(label: str, pattern: str, *options: str) -> dict[str, Result]:
         options += ("--benchmark_min_time=0.05", f"--benchmark_filter={pattern}/bf16")
@@ -85,27 +91,27 @@ def kernels(stage: Stage) -> None:
         counter = "GFLOP/s" if result["GFLOP/s"] != 0 else "GB/s"
         return positive(result[counter], counter) / 1e3, "T" + counter[1:]
 
-    def describe_default(name: str) -> str:
-        rate, unit = rate_of(default[name])
+    def describe_baseline(name: str) -> str:
+        rate, unit = rate_of(baseline[name])
         if unit == "TFLOP/s" or name == "memcpy":
             return f"{rate:.3g} {unit}"
-        return f"{rate:.3g} {unit}, {rate / rate_of(default['memcpy'])[0]:.0%} of a copy; the target is 85%"
+        return f"{rate:.3g} {unit}, {rate / rate_of(baseline['memcpy'])[0]:.0%} of a copy; the target is 85%"
 
     def describe_ours(name: str, result: Result) -> str:
         rate, unit = rate_of(result)
-        share = f", {rate / rate_of(default[name])[0]:.0%} of the default's" if name in default else ""
+        share = f", {rate / rate_of(baseline[name])[0]:.0%} of the libraries'" if name in baseline else ""
         return f"{rate:.3g} {unit}{share}"
 
-    def on_default_kernels() -> None:
-        default.update(measure("default", "", "--linear", "cublas"))
-        for name in default:
-            stage.measure(name, partial(describe_default, name))
+    def on_libraries() -> None:
+        baseline.update(measure("libraries", "", "--linear", "cublas"))
+        for name in baseline:
+            stage.measure(name, partial(describe_baseline, name))
 
     def on_our_kernels() -> None:
         for name, result in measure("ours", "(gemm|fused|attention).*", "--linear", "custom", "--no-cudnn").items():
             stage.measure(f"our {name}", partial(describe_ours, name, result))
 
-    stage.check("the default kernels", on_default_kernels)
+    stage.check("with the libraries", on_libraries)
     stage.check("our kernels", on_our_kernels)
 
 

@@ -29,7 +29,7 @@ def train_command(stage: Stage, metrics: Path, options: Command) -> Command:
     """Ten steps of `tiny` on weft's own headers, unless `options` say otherwise."""
     command = [stage.bin / "weft", "train", "--model", "tiny", "--batch", 8, "--seq", 128, "--steps", 10]
     data = [] if "--data" in options else ["--data", *sorted(ROOT.glob("kernels/*.h"))]
-    return [*command, *data, "--metrics", metrics, "--timeout", 20 * stage.session.patience, *options]
+    return [*command, *data, "--no-save", "--metrics", metrics, "--timeout", 20 * stage.session.patience, *options]
 
 
 def train(stage: Stage, label: str, options: Command, launcher: Command = (), seconds: float = 30) -> Metrics:
@@ -69,8 +69,8 @@ def check_against_one_gpu(stage: Stage, dtype: str, runs: Mapping[str, tuple[Com
         stage.check(f"{dtype}, {name}, against one GPU", partial(compare, name))
 
 
-def first_run(stage: Stage) -> str:
-    steps = train(stage, "tiny", [*ON_GPU, "--steps", 30], seconds=40)
+def first_run(stage: Stage, linear: str) -> str:
+    steps = train(stage, f"tiny {linear}", [*ON_GPU, "--linear", linear, "--steps", 30])
     detail = f"the loss went from {steps[0]['loss']:.3f} to {steps[-1]['loss']:.3f} in {len(steps)} steps"
     if steps[-1]["loss"] > 0.9 * steps[0]["loss"]:
         raise Failed(f"{detail}, and should have fallen by a tenth")

@@ -105,7 +105,7 @@ class GpuCheck(unittest.TestCase):
         self.check("nccl", faults, failures)
 
     def test_wrong_results_fail(self) -> None:
-        faults = {"f32.*custom.*async": "wrong", "--steps (30|500 --device cuda --mesh)": "stuck"}
+        faults = {"f32.*custom.*async": "wrong", "(auto --steps 30|500 --device cuda --mesh)": "stuck"}
         failures = {
             "smoke: tiny, bf16": "should have fallen",
             "training: f32, our kernels on fake dp=2,tp=2, against one GPU": "gradient norm within 5.0e-01",
@@ -120,6 +120,10 @@ class GpuCheck(unittest.TestCase):
         }
         self.check("suite", {r"filter=\*cuda": "skip", "kernels_test": "wrong"}, failures)
 
+    def test_in_the_tests_only_a_failed_self_check_counts_as_a_fallback(self) -> None:
+        faults = {r"filter=\*cuda": "fall back", "kernels_test": "fail the self-check"}
+        self.check("suite", faults, {"suite: kernels_test, our kernels": "failed its self-check"})
+
     def test_a_failed_setting_of_pytorch_and_a_fallback_show_beside_it(self) -> None:
         faults = {"seq 2048.*reduce-overhead": "crash", "step_bench.*medium": "fall back"}
         failures = {
@@ -131,13 +135,14 @@ class GpuCheck(unittest.TestCase):
         self.assertIn("in 50% of its", rows["speed: small, 8 x 256"][1])
 
     def test_a_hang_costs_only_its_own_time(self) -> None:
-        rows = self.check("steps --seconds 10", {"large": "hang"}, {"steps: large, 8 x 2048": "out of time"})
+        rows = self.check("steps --seconds 20", {"large": "hang"}, {"steps: large, 8 x 2048": "out of time"})
         self.assertEqual(rows["steps: qwen2.5-1.5b, 512 x 1024"][0], "measured")
         self.assertRaises(ProcessLookupError, os.kill, self.wait_for_hang(), 0)
 
     def test_a_missing_program_and_a_flood_of_output_are_survived(self) -> None:
         (self.bin / "weft").unlink()
-        rows = self.check("smoke", {"step_bench": "flood"}, {"smoke: tiny, bf16": "No such file"})
+        failures = dict.fromkeys(["smoke: tiny, bf16", "smoke: tiny, bf16, cuBLASLt"], "No such file")
+        rows = self.check("smoke", {"step_bench": "flood"}, failures)
         self.assertEqual(rows["smoke: large, 8 x 2048"][0], "measured")
         self.assertLess(max(self.logs().values()), 1 << 20)
 

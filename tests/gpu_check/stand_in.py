@@ -63,6 +63,8 @@ elif fault == "flood":
     sys.stdout.buffer.write(os.urandom(4 << 20))
 elif fault == "fall back":
     print("weft: falling back from cuDNN for attention of 8 x 256: no kernel.", file=sys.stderr)
+elif fault == "fail the self-check":
+    print("weft: falling back from cuDNN for every call, as it failed its self-check.", file=sys.stderr)
 
 if fault == "silent":
     pass
