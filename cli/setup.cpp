@@ -2,10 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
-#include <filesystem>
 
+#include "weft/cli/data_files.h"
 #include "weft/cli/model_source.h"
-#include "weft/models/config_json.h"
 #include "weft/models/llama_plan.h"
 #include "weft/nn/materialize.h"
 #include "weft/runtime/error.h"
@@ -24,32 +23,12 @@ LaunchOptions resolve_launch(const TrainOptions& options) {
   return {.device = device, .kernels = options.kernels, .timeout = std::chrono::duration<double>(options.timeout)};
 }
 
-[[noreturn]] void refuse_text(const RunSetup& setup, const char* option, const std::vector<std::string>& files) {
-  const bool has_tokenizer = setup.source.has_tokenizer();
-  const auto script = std::filesystem::read_symlink("/proc/self/exe").replace_filename("weft-tokenize");
-  const std::string out = shell_word(std::filesystem::path(files[0]).filename().replace_extension(".tokens.bin"));
-  std::string command = fmt::format("python3 {} --tokenizer {} --out {}", shell_word(script),
-                                    has_tokenizer ? shell_word(setup.options.model) : "TOKENIZER_FOLDER", out);
-  for (const std::string& file : files) command += " " + shell_word(file);
-  fail("{} is text, but {} {}. Make a token file, and give {} {}:\n\n  {}\n", files[0], setup.options.model,
-       has_tokenizer ? "reads the tokens of its own tokenizer" : "was not trained on bytes", option, out, command);
-}
-
-/// The one place where the files of --data and --validation become tokens.
-TokenStream open_tokens(const RunSetup& setup, const char* option, const std::vector<std::string>& files) {
-  TokenStreamOptions options{.vocab_size = setup.source.config.vocab_size};
-  if (setup.options.token_bits) options.headerless = TokenType{*setup.options.token_bits / 8};
-  TokenStream stream(files, options);
-  if (stream.is_text() && !setup.source.reads_bytes()) refuse_text(setup, option, files);
-  return stream;
-}
-
-std::vector<DataSet> open_sets(const RunSetup& setup, const char* option, const std::vector<FileSet>& named) {
+std::vector<DataSet> open_sets(const RunSetup& setup, DataFiles& files, const std::vector<FileSet>& named) {
   double total_weight = 0;
   for (const FileSet& set : named) total_weight += set.weight;
   std::vector<DataSet> sets;
   for (const FileSet& set : named) {
-    const TokenStream tokens = open_tokens(setup, option, set.files);
+    const TokenStream tokens = files.open(set.files);
     count_samples(tokens, setup.options.seq);
     sets.push_back({set, tokens, tokens.fingerprint(), set.weight / total_weight});
   }
@@ -65,7 +44,7 @@ void open_model(RunSetup& setup) {
     return;
   }
   const std::optional<Checkpoint> checkpoint = checkpoint_named_by(options.model);
-  setup.source = checkpoint ? model_in(*checkpoint) : open_llama(options.model);
+  setup.source = checkpoint ? model_in(*checkpoint) : open_llama(options.model, files_of_the_run(options));
   const std::optional<TensorStore>& weights = setup.source.weights;
   setup.weights_fingerprint = weights ? weights->fingerprint(weights->names()) : "fresh";
 }
@@ -102,8 +81,10 @@ RunSetup::RunSetup(TrainOptions given)
   check(options.batch * options.seq <= kMostTokensInAStep,
         "--batch {} of --seq {} is more than the {} tokens that a step may have.", options.batch, options.seq,
         kMostTokensInAStep);
-  data = open_sets(*this, "--data", training_sets(options.data));
-  validation = open_sets(*this, "--validation", validation_sets(options.validation));
+  DataFiles files(options, source);
+  data = open_sets(*this, files, training_sets(options.data));
+  validation = open_sets(*this, files, validation_sets(options.validation));
+  notices = files.finish(data.empty() ? nullptr : &data[0].tokens);
   if (data.empty()) return;
 
   const bool is_text = data[0].tokens.is_text();
@@ -115,11 +96,6 @@ RunSetup::RunSetup(TrainOptions given)
     }
   }
   for (const DataSet& set : data) samples += count_samples(set.tokens, options.seq);
-  source.files[kConfigFile] = with_config_flag(source.files[kConfigFile], kReadsBytesKey, is_text);
-  // Fresh weights learn the tokens of the tokenizer beside their config.json, unless they learn bytes.
-  if (const auto model = std::filesystem::absolute(options.model);
-      !source.weights && model.filename() == kConfigFile && !is_text)
-    source.add_files_from(model.parent_path());
 }
 
 std::vector<WeightedStream> RunSetup::mix() const {

@@ -48,7 +48,8 @@ struct RunSetup {
   double lr = 0;
   std::vector<DataSet> data;
   std::vector<DataSet> validation;
-  int64_t samples = 0;  ///< In one pass over the data.
+  int64_t samples = 0;               ///< In one pass over the data.
+  std::vector<std::string> notices;  ///< For the banner.
 };
 
 /// One rank's part of the model, and its trainer.

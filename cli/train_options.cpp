@@ -47,7 +47,10 @@ void add_model_and_data(CLI::App& command, TrainOptions& options) {
   add_path(command, "--model", options.model, "NAME",
            "A Hugging Face folder or a checkpoint; or for fresh weights a config.json or one of:\n" + preset_names());
   add_files(command, "--data", options.data,
-            "Token files (llm.c, Megatron, .npy), or text. For a mix, give weights: a.bin:0.7 b.bin:0.3");
+            "Text, JSON Lines, Parquet, folders of them, or token files (llm.c, Megatron, .npy).\n"
+            "For a mix, give weights: a.bin:0.7 b.bin:0.3");
+  add_path(command, "--tokenizer", options.tokenizer, "DIR", "For a model that has none (else text is read as bytes)");
+  command.add_option("--field", options.field, "The key or column of each record's text (text)")->type_name("KEY");
   add_choice<int>(command, "--token-bits", options.token_bits, {{"16", 16}, {"32", 32}},
                   "The width of the tokens in files that have no header");
   add_integer(command, "--batch", options.batch, 1, kMostSequences, "Sequences in a step, over all ranks (8)");

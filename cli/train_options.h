@@ -40,6 +40,8 @@ struct TrainOptions {
 
   std::string model;
   std::vector<std::string> data;
+  std::string tokenizer;
+  std::string field = "text";
   std::optional<int> token_bits;
   int64_t batch = 8;
   int64_t seq = 256;

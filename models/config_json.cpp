@@ -246,6 +246,15 @@ std::string with_config_flag(std::string_view text, const char* key, bool value)
   return root.dump(2) + "\n";
 }
 
+std::string with_only_keys(std::string_view text, std::initializer_list<const char*> keys) {
+  const nlohmann::json root = parse_for_editing(text);
+  nlohmann::json kept = nlohmann::json::object();
+  for (const char* key : keys) {
+    if (root.contains(key)) kept[key] = root[key];
+  }
+  return kept.dump(2) + "\n";
+}
+
 std::string with_config_number(std::string_view text, const char* key, std::optional<int64_t> value) {
   nlohmann::json root = parse_for_editing(text);
   root[key] = value ? nlohmann::json(*value) : nlohmann::json();

@@ -32,6 +32,8 @@ int64_t max_positions(std::string_view text);
 /// Reads and writes such a key in the text of a config.json.
 bool config_flag(std::string_view text, const char* key);
 std::string with_config_flag(std::string_view text, const char* key, bool value);
+/// A config.json with only these of the keys.
+std::string with_only_keys(std::string_view text, std::initializer_list<const char*> keys);
 /// Sets the key to a number, or to null.
 std::string with_config_number(std::string_view text, const char* key, std::optional<int64_t> value);
 /// Sets the key to an object, or removes it if there are no `members`.

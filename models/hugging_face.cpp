@@ -121,8 +121,6 @@ std::vector<TensorSpec> llama_tensors(const LlamaConfig& config, DType dtype) {
 
 std::string hugging_face_name(const std::string& path) { return path == kHeadPath ? path : "model." + path; }
 
-void LlamaSource::add_files_from(const std::string& folder) { add_files_for_loading(folder, true, files); }
-
 bool LlamaSource::has_tokenizer() const { return has_vocabulary(files); }
 
 bool LlamaSource::reads_bytes() const {

@@ -26,7 +26,6 @@ struct LlamaSource {
   std::optional<TensorStore> weights;  ///< By path in the module, all checked against `config`. None for fresh weights.
   std::vector<std::string> left_out;   ///< Files of the folder that are too large or too many to hold, or unreadable.
 
-  void add_files_from(const std::string& folder);
   bool has_tokenizer() const;
   /// Whether the bytes of text are tokens to this model. They are if its tokenizer says so, and without one if it is
   /// fresh, has a vocabulary of bytes, or was trained on them.

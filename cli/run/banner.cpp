@@ -20,7 +20,7 @@ void show_data(Console& console, const RunSetup& setup) {
     console.say(fmt::format("{}: {} tokens{}", set.tokens.name(), set.tokens.size(), share));
   }
   if (setup.data[0].tokens.is_text())
-    console.say("The text is read as bytes, with no tokenizer: each byte is a token.");
+    console.say("The text is read as bytes, with no --tokenizer: each byte is a token.");
 }
 
 }  // namespace
@@ -37,6 +37,7 @@ void show_banner(Console& console, const RunSetup& setup, const Course& course,
   } else if (!setup.source.weights) {
     console.say("The weights are random, since --model gives only a shape. To fine-tune, give a folder with weights.");
   }
+  for (const std::string& notice : setup.notices) console.say(notice);
   if (!options.trains()) return;
   if (start) {
     for (const std::string& change : changes_since(*start, setup, course)) console.say(change);

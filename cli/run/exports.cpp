@@ -73,6 +73,7 @@ void export_checkpoint(const std::string& path, const std::string& folder, std::
                {.overwrite = overwrite, .run = run, .weights = model.weights});
   export_llama(model.config, *model.weights, folder, marked_export(*dtype, model.files, {run, checkpoint.step()}));
   fmt::print("Exported step {} to {} in {}.\n", checkpoint.step(), folder, name_of(*dtype));
+  if (const auto reason = why_transformers_refuses(model.config)) fmt::print(stderr, "weft: warning: {}.\n", *reason);
 }
 
 }  // namespace weft::cli

@@ -32,6 +32,7 @@ std::vector<NamedPath> inputs_of(const RunSetup& setup) {
   const TrainOptions& options = setup.options;
   std::vector<NamedPath> inputs;
   if (setup.source.weights || is_file(options.model)) inputs.push_back({"--model", options.model});
+  if (!options.tokenizer.empty()) inputs.push_back({"--tokenizer", options.tokenizer});
   for (const std::string& path : options.config) inputs.push_back({"--config", path});
   for (const auto& [option, sets] : {std::pair{"--data", &setup.data}, {"--validation", &setup.validation}}) {
     for (const DataSet& set : *sets) {

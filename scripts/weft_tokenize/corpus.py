@@ -137,5 +137,5 @@ class Corpus:
         if is_json and not self.plain:
             return ([record] for record in JsonReader(text).texts(self.field))
         if name.endswith((".csv", ".tsv")) and not self.plain:
-            return ([row] for row in table_texts(text, self.field, "," if name.endswith(".csv") else "\t"))
+            return ([row] for row in table_texts(text, self.field))
         return [self.plain_text(text)]

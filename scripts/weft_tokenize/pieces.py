@@ -29,11 +29,11 @@ class Encoder(Protocol):
 
 @dataclass(frozen=True)
 class Sizes:
-    """All in characters."""
+    """In characters, but for `batch`."""
 
     overlap: int  # Several times the longest token.
     piece: int = 1 << 17
-    batch: int = 1 << 21  # Encoded in one call, on all cores.
+    batch: int = 1 << 21  # Bytes that are encoded in one call, on all cores.
     longest_run: int = 1 << 22  # Up to this length, white space and words that are weighed whole are never cut.
     longest_piece: int = 1 << 24
 
@@ -62,7 +62,7 @@ def in_batches(documents: Iterable[Iterable[str]], sizes: Sizes) -> Iterator[lis
     for document in documents:
         for piece in split(document, sizes):
             batch.append(piece)
-            size += len(piece.text) + 64  # Each encoding has a cost of its own.
+            size += len(piece.text.encode()) + 64  # Each encoding has a cost of its own.
             if size >= sizes.batch:
                 yield batch
                 batch, size = [], 0

@@ -118,15 +118,21 @@ def parquet_texts(file: IO[bytes], field: str) -> Iterator[str]:
         raise InputError(f"row {row} {error}") from error
 
 
-def table_texts(file: IO[str], field: str, delimiter: str) -> Iterator[str]:
+def table_texts(file: IO[str], field: str) -> Iterator[str]:
+    """The delimiter is the one that makes `field` a column of the header."""
     csv.field_size_limit(LONGEST_RECORD)
-    rows = csv.DictReader(file, delimiter=delimiter, strict=True)
+    line, header = next(((number, text) for number, text in enumerate(file, 1) if text.strip()), (0, field))
+    splits = {mark: [name.strip().lower() for name in next(csv.reader([header], delimiter=mark))] for mark in ",\t;"}
+    delimiter = next((mark for mark, names in splits.items() if field.lower() in names), ",")
+    names = [field if name == field.lower() else name for name in splits[delimiter]]
+    rows = csv.reader(file, delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True)
     try:
         for row in rows:
-            if None in row:
+            if len(row) > len(names):
                 raise InputError("has more cells than the header; put text that holds the delimiter in quotes")
-            yield text_of(row, field).replace("\r\n", "\n")
+            if any(cell.strip() for cell in row):
+                yield text_of(dict(zip(names, row, strict=False)), field).replace("\r\n", "\n")
     except csv.Error as error:
-        raise InputError(f"line {rows.reader.line_num} is not a row of a table ({error})") from error
+        raise InputError(f"line {line + rows.line_num} is not a row of a table ({error})") from error
     except InputError as error:
-        raise InputError(f"line {rows.line_num} {error}") from error
+        raise InputError(f"line {line + rows.line_num} {error}") from error

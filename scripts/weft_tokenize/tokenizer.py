@@ -68,8 +68,9 @@ class Tokenizer:
         """The ids of each text, with no special tokens added."""
         if self.backend is None:
             return self.auto(texts, add_special_tokens=False)["input_ids"]
-        # This leaves out offsets and masks. The backend keeps the settings of transformers' last call to it.
-        return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        # The fast one, from tokenizers 0.20 on, leaves out offsets. Both keep the settings of transformers' last call.
+        encode_batch = getattr(self.backend, "encode_batch_fast", self.backend.encode_batch)
+        return [encoding.ids for encoding in encode_batch(texts, add_special_tokens=False)]
 
     def is_weighed_whole(self, text: str) -> bool:
         """Only Unigram models, as in T5, score a word's tokens together."""

@@ -192,7 +192,7 @@ class Command(InAFolder):
         rows = [{"id": 1, "text": text} for text in self.documents]
         parquet, table = io.BytesIO(), io.StringIO()
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), parquet)
-        csv.writer(table).writerows([["id", "text"], *([1, text] for text in self.documents)])
+        csv.writer(table, delimiter=";").writerows([["id", "Text"], [], *([1, text] for text in self.documents)])
         frames = [pyarrow.compress(half, "zstd", asbytes=True) for half in (self.lines[:50], self.lines[50:])]
         files = {
             "a.jsonl": self.lines,

@@ -108,18 +108,6 @@ TEST(TrainCommand, ExportsToAnEmptyFolderNamedLikeThePreset) {
   EXPECT_TRUE(is_file(scratch / "tiny/model.safetensors"));
 }
 
-TEST(TrainCommand, GivesTheCommandThatTokenisesTextForAModelWithATokenizer) {
-  const Scratch scratch;
-  const std::string model = copy_of_llama(scratch, "model");
-  scratch.write("model/tokenizer.json", "{}");
-  scratch.write("it's.txt", "some text");
-  const Outcome outcome = Command(fmt::format("train --model {} --data \"{}\"", model, scratch / "it's.txt")).wait();
-  EXPECT_TRUE(
-      is_refusal(outcome, {fmt::format(R"(weft-tokenize --tokenizer {} --out 'it'\''s.tokens.bin' '{}/it'\''s.txt')",
-                                       model, scratch.path())}));
-  EXPECT_TRUE(is_file(program_path() + "-tokenize"));
-}
-
 TEST(TrainCommand, ABadHeldOutTokenIsFoundBeforeTheFirstStep) {
   const Scratch scratch;
   std::string tokens(size_t{9} << 20, '\0');  // So many that the fingerprint reads only some.

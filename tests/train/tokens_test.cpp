@@ -68,6 +68,12 @@ TEST(TokenFiles, MegatronSetsNamedByBothFilesAreReadOnce) {
   EXPECT_THAT(all_tokens({a_index, b_index, a, b}), ElementsAre(1, 2));
 }
 
+TEST(TokenFiles, AMegatronIndexWhoseDocumentTableEndsEarlyIsReadWhole) {
+  const Scratch scratch;
+  scratch.write("a.bin", bytes_of<int32_t>({1, 2, 3}));
+  EXPECT_THAT(all_tokens({scratch.write("a.idx", megatron_index(3, {0, 1}))}), ElementsAre(1, 2, 3));
+}
+
 TEST(TokenFiles, AWindowsLineEndFarIntoATextIsConverted) {
   const Scratch scratch;
   const std::string line((2 << 20) - 1, 'a');
@@ -201,7 +207,7 @@ TEST(TokenFiles, BadFilesAreRefusedOnOpening) {
   EXPECT_TRUE(refused("fortran.npy", numpy_header("|u1", "(2, 2)", "True") + "abcd", "Fortran"));
   EXPECT_TRUE(refused("huge.npy", numpy_header("|u1", "(99999999999, 99999999999)"), "no array has the shape"));
   scratch.write("set.bin", std::string(20, 0));
-  EXPECT_TRUE(refused("set.idx", megatron_index(5, {0, 3}), "5 sequences, but its document table runs from 0 to 3"));
+  EXPECT_TRUE(refused("set.idx", megatron_index(5, {0, 7}), "5 sequences, but its document table runs from 0 to 7"));
   EXPECT_TRUE(refused("set.idx", megatron_index(5, {0, 5}).substr(0, 60), "don't hold 5 sequences"));
   EXPECT_TRUE(fails_with({"set.bin", "should hold 6 tokens"},
                          [&] { TokenStream({scratch.write("set.idx", megatron_index(6, {0, 6}))}); }));

@@ -106,7 +106,8 @@ TokenFile open_megatron(const std::string& prefix) {
   const int64_t offsets = kTables + 4 * sequences, documents = offsets + 8 * sequences;
   const auto first_document = index.number_at<int64_t>(documents);
   const auto last_document = index.number_at<int64_t>(documents + 8 * (boundaries - 1));
-  check(first_document == 0 && last_document == sequences,
+  // Old releases of GPT-NeoX merged data sets into a table that ends early. A stream has no use for it.
+  check(first_document == 0 && last_document >= 0 && last_document <= sequences,
         "{} is damaged: it has {} sequences, but its document table runs from {} to {}. Make it again.", index.path(),
         sequences, first_document, last_document);
 

@@ -10,7 +10,7 @@
 namespace weft {
 
 TokenStream::TokenStream(const std::vector<std::string>& paths, const TokenStreamOptions& options)
-    : vocab_size_(options.vocab_size) {
+    : vocab_size_(options.vocab_size), name_(options.name) {
   check(!paths.empty(), "a token stream needs at least one file.");
   const std::set<std::string_view> named(paths.begin(), paths.end());
   for (const std::string& path : paths) {
@@ -27,6 +27,7 @@ TokenStream::TokenStream(const std::vector<std::string>& paths, const TokenStrea
 }
 
 std::string TokenStream::name() const {
+  if (!name_.empty()) return name_;
   const std::string& first = files_.front().file.path();
   return files_.size() == 1 ? first : fmt::format("{} and {} more", first, files_.size() - 1);
 }

@@ -9,6 +9,7 @@ namespace weft {
 struct TokenStreamOptions {
   int64_t vocab_size = INT32_MAX;       ///< Reading a token outside it is an error.
   std::optional<TokenType> headerless;  ///< What a file with no header holds, unless it is text.
+  std::string name;                     ///< For messages, where the files' own names would mean nothing to the user.
 };
 
 /// The tokens of many files, end to end. A cheap handle, which threads may share.
@@ -19,7 +20,7 @@ class TokenStream {
   int64_t size() const { return ends_.back(); }
   /// Whether the tokens are the bytes of text. A stream never mixes the two.
   bool is_text() const { return files_.front().is_text; }
-  /// The first file, and how many follow it.
+  /// The one in the options, or else the first file and how many follow it.
   std::string name() const;
 
   /// Throws if a file that it reads has changed since the stream was opened.
@@ -33,6 +34,7 @@ class TokenStream {
   std::vector<TokenFile> files_;
   std::vector<int64_t> ends_;
   int64_t vocab_size_;
+  std::string name_;
 };
 
 }  // namespace weft

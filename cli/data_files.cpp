@@ -1,0 +1,135 @@
+#include "weft/cli/data_files.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <utility>
+
+#include "weft/cli/options/data_names.h"
+#include "weft/cli/tokenizer.h"
+#include "weft/models/config_json.h"
+#include "weft/models/source_files.h"
+#include "weft/runtime/error.h"
+#include "weft/train/io/json.h"
+
+namespace weft::cli {
+
+std::vector<std::string> files_of_the_run(const TrainOptions& options) {
+  std::vector<std::string> paths{options.out, options.export_folder, options.metrics, options.trace,
+                                 options.tensorboard};
+  std::ranges::copy(options.config, std::back_inserter(paths));
+  for (const auto& sets : {training_sets(options.data), validation_sets(options.validation)}) {
+    for (const FileSet& set : sets) std::ranges::copy(set.files, std::back_inserter(paths));
+  }
+  return paths;
+}
+
+DataFiles::DataFiles(const TrainOptions& options, LlamaSource& source) : options_(options), source_(source) {
+  if (!source.weights && is_file(options.model)) {
+    const std::filesystem::path config = std::filesystem::absolute(options.model);
+    add_files_for_loading(config.parent_path(), /*with_tokenizer=*/false, source.files);
+    if (config.filename() == kConfigFile) config_folder_ = config.parent_path();
+  }
+  // A checkpoint carries the run's tokenizer, so the original may have gone.
+  const bool is_carried = !options.model_checkpoint.empty() && source.has_tokenizer() && !is_file(options.tokenizer) &&
+                          !is_folder(options.tokenizer);
+  if (!options.tokenizer.empty() && !is_carried) adopt_tokenizer(source, options.model, options.tokenizer);
+}
+
+TokenStream DataFiles::open(const std::vector<std::string>& paths) {
+  TokenStreamOptions options{.vocab_size = source_.config.vocab_size};
+  if (options_.token_bits) options.headerless = TokenType{*options_.token_bits / 8};
+  std::vector<DataKind> kinds;
+  std::vector<TokenFile> recorded;
+  for (const std::string& path : paths) {
+    if (kinds.emplace_back(data_kind(path, options.headerless)) != DataKind::tokens) continue;
+    TokenFile file = open_token_file(path, options.headerless);
+    if (file.is_text) {
+      check(source_.reads_bytes(), "{} holds the bytes of text, which {} doesn't read; give the text itself.", path,
+            options_.model);
+      continue;
+    }
+    // Fresh weights learn the tokens of the tokenizer beside their config.json, unless they learn bytes.
+    if (const std::string folder = std::exchange(config_folder_, ""); !folder.empty() && !source_.has_tokenizer())
+      add_files_for_loading(folder, /*with_tokenizer=*/true, source_.files);
+    if (!file.record.empty()) recorded.push_back(std::move(file));
+  }
+  check_tokenizers(recorded);
+
+  const bool bytes = source_.reads_bytes();
+  const auto is_ready = [&](size_t i) { return kinds[i] == DataKind::tokens || (bytes && kinds[i] == DataKind::text); };
+  std::vector<std::string> files;
+  for (size_t next = 0; next < paths.size();) {
+    if (is_ready(next)) {
+      files.push_back(paths[next++]);
+      continue;
+    }
+    check(bytes || source_.has_tokenizer(),
+          "{} is text, but {} has no tokenizer and was not trained on bytes. Name the tokenizer that it was trained "
+          "with: --tokenizer FOLDER.",
+          paths[next], options_.model);
+    // Python takes seconds to start, so neighbours are tokenised together.
+    std::vector<std::string> inputs;
+    while (next < paths.size() && !is_ready(next)) inputs.push_back(paths[next++]);
+    std::ranges::copy(tokenize(source_, options_.model, inputs, options_.field), std::back_inserter(files));
+  }
+  if (files != paths)
+    options.name = paths.size() == 1 ? paths[0] : fmt::format("{} and {} more", paths[0], paths.size() - 1);
+  return {files, options};
+}
+
+void DataFiles::check_tokenizers(const std::vector<TokenFile>& files) {
+  if (source_.has_tokenizer()) return check_made_by_tokenizer(source_, options_.model, files);
+  for (const TokenFile& file : files) {
+    const std::string name = record_of(file)["name"].string();
+    check(!source_.weights || !config_flag(source_.files.at(kConfigFile), kReadsBytesKey),
+          "{} was made with the tokenizer \"{}\", but {} was trained on bytes; give the text itself.", file.file.path(),
+          name, options_.model);
+    if (!first_record_) first_record_ = file;
+    const JsonField first = record_of(*first_record_);
+    check(first["vocabulary"].string() == record_of(file)["vocabulary"].string(),
+          R"({} was made with the tokenizer "{}", and {} with another, "{}"; make all the files with one.)",
+          first_record_->file.path(), first["name"].string(), file.file.path(), name);
+  }
+}
+
+void DataFiles::note_tokens(bool are_bytes) {
+  source_.files[kConfigFile] = with_config_flag(source_.files[kConfigFile], kReadsBytesKey, are_bytes);
+  if (source_.weights || source_.has_tokenizer() || !(are_bytes || first_record_)) return;
+  // The ids that a preset or a config.json comes with belong to some other tokenizer.
+  for (const std::string role : {"bos", "eos"}) {
+    std::optional<int64_t> id;
+    if (first_record_ && record_of(*first_record_)[role]) id = record_of(*first_record_)[role].integer(0, INT32_MAX);
+    set_special_id(source_.files, role + "_token_id", id);
+  }
+}
+
+std::vector<std::string> DataFiles::finish(const TokenStream* data) {
+  std::vector<std::string> notices;
+  const bool exports = !options_.export_folder.empty(), keeps_files = exports || !options_.out.empty();
+  if (const std::optional<std::string> reason = why_transformers_refuses(source_.config)) {
+    check(!exports, "--export would write a folder that can't be loaded: {}. Or train without --export.", *reason);
+    notices.push_back(fmt::format("An export of this model won't load: {}.", *reason));
+  }
+  if (const std::vector<std::string>& names = source_.left_out; keeps_files && !names.empty()) {
+    notices.push_back(fmt::format("Checkpoints and exports leave out {}{} of {}: too large, too many or unreadable.",
+                                  names.back(), names.size() > 1 ? fmt::format(" and {} more", names.size() - 1) : "",
+                                  options_.model));
+  }
+  if (data == nullptr) return notices;
+
+  note_tokens(data->is_text());
+  if (exports && !data->is_text() && !source_.has_tokenizer())
+    notices.emplace_back("The export will have no tokenizer, unless --tokenizer names one.");
+  std::string& config = source_.files.at(kConfigFile);
+  if (const int64_t positions = max_positions(config); options_.seq > positions && options_.trains()) {
+    // The config is written out in full first, since a setting of RoPE may default to this key.
+    config = llama_config_json(source_.config, DType::f32, config);
+    config = with_config_number(config, "max_position_embeddings", options_.seq);
+    notices.push_back(
+        fmt::format("--seq {0} is beyond the model's max_position_embeddings of {1}; an export will say {0}.",
+                    options_.seq, positions));
+  }
+  return notices;
+}
+
+}  // namespace weft::cli
