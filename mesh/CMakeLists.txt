@@ -21,3 +21,7 @@ endif()
 find_path(WEFT_ASIO_INCLUDE_DIR asio.hpp REQUIRED)
 target_include_directories(weft_mesh SYSTEM PRIVATE ${WEFT_ASIO_INCLUDE_DIR})
 set_source_files_properties(tcp/server.cpp tcp/socket.cpp PROPERTIES COMPILE_OPTIONS -O0 SKIP_UNITY_BUILD_INCLUSION ON)
+if(WEFT_SANITIZE MATCHES thread AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # GCC warns that ThreadSanitizer ignores Asio's fences. One thread runs each io_context, so nothing relies on them.
+  set_property(SOURCE tcp/server.cpp tcp/socket.cpp APPEND PROPERTY COMPILE_OPTIONS -Wno-tsan)
+endif()
