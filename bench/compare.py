@@ -46,7 +46,7 @@ class Row:
     dtype: str = "bf16"
     dp: int = 1
     tp: int = 1
-    gloo: bool = False  # weft has a process for each rank, as PyTorch always has, rather than a thread.
+    processes: bool = False  # weft has a process for each rank, as PyTorch always has, rather than a thread.
     compiling_pays: bool = False
 
     @property
@@ -63,29 +63,29 @@ class Row:
 
     @property
     def name(self) -> str:
-        return self.work + "-gloo" * self.gloo
+        return self.work + "-tcp" * self.processes
 
     @property
     def label(self) -> str:
         mesh = self.mesh if self.ranks > 1 else "one rank"
-        return f"{self.model}, {self.batch} x {self.seq}, {self.dtype}, {mesh}" + ", Gloo" * self.gloo
+        return f"{self.model}, {self.batch} x {self.seq}, {self.dtype}, {mesh}" + ", TCP" * self.processes
 
 
-# Rows that differ only in `gloo` are neighbours, and share PyTorch's runs.
+# Rows that differ only in `processes` are neighbours, and share PyTorch's runs.
 GRID = {
     "cpu": [
         Row("small", 8, 256),
         Row("small", 8, 256, dp=2),
-        Row("small", 8, 256, dp=2, gloo=True),
+        Row("small", 8, 256, dp=2, processes=True),
         Row("small", 8, 256, tp=2),
-        Row("small", 8, 256, tp=2, gloo=True),
+        Row("small", 8, 256, tp=2, processes=True),
         Row("small", 8, 256, dp=2, tp=2, compiling_pays=True),
         Row("small", 8, 256, "f32", dp=2),
         Row("small", 2, 2048, dp=2),
         Row("medium", 4, 512, dp=2),
         Row("medium", 4, 512, tp=2),
         Row("tiny", 8, 128, dp=2, tp=2),
-        Row("tiny", 8, 128, dp=2, tp=2, gloo=True),
+        Row("tiny", 8, 128, dp=2, tp=2, processes=True),
     ],
     "cuda": [
         Row("large", 8, 2048, compiling_pays=True),
@@ -133,7 +133,7 @@ class Comparison:
         return ["--device", self.args.device, "--dtype", row.dtype, "--batch", row.batch, "--seq", row.seq, *steps]
 
     def run_weft(self, row: Row, *options: str, **variables: str) -> Json:
-        launcher = [self.args.bin / "weft", "launch", "--nproc-per-node", row.ranks, "--"] if row.gloo else []
+        launcher = [self.args.bin / "weft", "launch", "--nproc-per-node", row.ranks, "--"] if row.processes else []
         with tempfile.NamedTemporaryFile("r") as out:
             command = [self.args.bin / "step_bench", "--model", row.model, "--mesh", row.mesh, *self.work_options(row)]
             command = [*launcher, *command, *options, f"--benchmark_out={out.name}"]
@@ -196,7 +196,7 @@ class Comparison:
             Result(
                 name=row.name,
                 label=row.label,
-                in_mean=row.model != "tiny" and not row.gloo,
+                in_mean=row.model != "tiny" and not row.processes,
                 weft_runs=[run["benchmarks"][0]["tokens/s"] for run in runs],
                 torch_runs=[run["tokens/s"] for run in theirs],
                 torch_settings=describe(best),

@@ -61,7 +61,7 @@ class Report:
         ]
         if ratios := self.mean_ratios():
             mean = statistics.geometric_mean(ratios)
-            lines.append(f"Geometric mean of {len(ratios)} rows (not `tiny`, not Gloo): **{mean:.2f}x**.")
+            lines.append(f"Geometric mean of {len(ratios)} rows (not `tiny`, not TCP): **{mean:.2f}x**.")
         rates = ", ".join(f"{rate:,.0f} GFLOP/s in {dtype}" for dtype, rate in self.gemm_gflops.items())
         return "\n".join([*lines, f"{self.machine}. GEMM limit: {rates}.", ""])
 
