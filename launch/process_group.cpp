@@ -23,13 +23,14 @@ std::string own_address(const Assignment& assignment) {
   return Address::resolve(host_name()).value_or(Address::loopback()).host();
 }
 
+/// A hash of the cores that this process may run on.
 std::string own_cores() {
   cpu_set_t cores{};
   sched_getaffinity(0, sizeof cores, &cores);
   return std::to_string(std::hash<std::string_view>()({reinterpret_cast<const char*>(&cores), sizeof cores}));
 }
 
-bool is_loopback(const Member& member) { return Address::resolve(member.address)->is_on_this_host_only(); }
+bool is_loopback(const Member& member) { return Address(member.address, 0).is_on_this_host_only(); }
 
 }  // namespace
 
@@ -62,7 +63,7 @@ std::string ProcessGroup::address() const {
   if (!is_loopback(self())) return self().address;
   // Many systems resolve their own name to loopback, so the master's host may not know its address until now.
   const auto remote = std::ranges::find_if_not(members(), is_loopback);
-  if (remote != members().end()) return Address::resolve(remote->address, kDefaultMasterPort)->route().host();
+  if (remote != members().end()) return Address(remote->address, kDefaultMasterPort).route().host();
   const auto elsewhere = [&](const Member& member) { return member.host != self().host; };
   check(assignment_.rendezvous_folder.empty() || std::ranges::none_of(members(), elsewhere),
         "no host's name resolves to an address that the others can reach. Set GLOO_SOCKET_IFNAME, or MASTER_ADDR.");
@@ -119,7 +120,7 @@ void ProcessGroup::leave_after_success() {
         fmt::format("rank 0 has returned, and timed out waiting for {} to. If ranks are only slow, raise the timeout.",
                     name_ranks(late)));
   } catch (const StoreUnreachable&) {
-    return;  // This rank's work is done, and whoever has the store needs no more from it.
+    return;  // Whoever served the store has finished, and so has this rank. That is no error.
   }
 }
 

@@ -29,7 +29,7 @@ class ProcessGroup {
   const std::shared_ptr<Job>& job() const { return job_; }
   const Assignment& assignment() const { return assignment_; }
   Seconds timeout() const { return timeout_; }
-  /// How many ranks, this one included, may run on its cores. A launcher may have given each rank its own.
+  /// How many ranks, this one included, share the cores that it may run on. A launcher may give each rank its own.
   int ranks_on_these_cores() const;
   /// The numeric address on which this rank should listen for the others.
   std::string address() const;

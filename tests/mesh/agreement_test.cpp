@@ -1,12 +1,51 @@
 #include "weft/mesh/agreement.h"
 
+#include <set>
+
 #include "tests/mesh/transports.h"
 #include "tests/support/errors.h"
+#include "weft/mesh/collective_checks.h"
 #include "weft/mesh/collectives.h"
+#include "weft/mesh/host_exchange.h"
 #include "weft/runtime/recorder.h"
 
 namespace weft::testing {
 namespace {
+
+TEST(Fingerprint, DependsOnAllThatRanksMustAgreeOnAndOnNothingElse) {
+  using Kind = Collective::Kind;
+  const Transfer four{.counts = {4}}, five{.counts = {5}};
+  const std::vector<Collective> different{{Kind::all_reduce},
+                                          {Kind::all_reduce, {four}},
+                                          {Kind::all_reduce, {five}},
+                                          {Kind::all_reduce, {four, five}},
+                                          {Kind::all_reduce, {five, four}},
+                                          {Kind::all_reduce, {{.dtype = DType::bf16, .counts = {4}}}},
+                                          {Kind::all_reduce, {four}, 0, "a label"},
+                                          {Kind::broadcast, {four}, 0},
+                                          {Kind::broadcast, {four}, 1},
+                                          {Kind::send, {four}},
+                                          {Kind::send, {five}}};
+  std::set<uint64_t> fingerprints;
+  for (const Collective& collective : different) fingerprints.insert(fingerprint(collective));
+  EXPECT_EQ(fingerprints.size(), different.size());
+
+  EXPECT_EQ(fingerprint({Kind::send, {four}, 1, "stage 0"}), fingerprint({Kind::receive, {four}, 0, "stage 1"}));
+  EXPECT_EQ(fingerprint({Kind::all_reduce, {four}}),
+            fingerprint({Kind::all_reduce, {{.input = &four, .counts = {4}}}}));
+}
+
+TEST_P(Communicators, HostBytesOfAnyLengthReachAllRanksOrTheFirst) {
+  const std::vector<std::string> bytes{"abcde", "", std::string("\0x\0", 3), std::string(1001, 'z')};
+  run(4, [&](const DeviceMesh& mesh) {
+    EXPECT_EQ(all_gather_text(mesh, bytes[mesh.rank()], "texts"), bytes);
+    EXPECT_EQ(all_gather_values(mesh, static_cast<int16_t>(-mesh.rank()), "values"),
+              (std::vector<int16_t>{0, -1, -2, -3}));
+    std::vector<std::string> taken;
+    gather_bytes(mesh, bytes[mesh.rank()], [&](const std::string& one) { taken.push_back(one); });
+    EXPECT_EQ(taken, mesh.rank() == 0 ? bytes : std::vector<std::string>());
+  });
+}
 
 TEST_P(Communicators, TextsThatDifferGiveEveryRankTheFirstDifferingLines) {
   run({{"dp", 2}, {"tp", 2}}, [](const DeviceMesh& mesh) {
