@@ -122,6 +122,7 @@ TEST(Tcp, ASendThatHasNoReceiveYetHoldsUpNoOtherCollective) {
     Communicator& ranks = mesh.communicator();
     const Tensor message = tensor_of(mesh, pattern(mesh.rank(), 300)), sum = tensor_of(mesh, {1});
     std::vector<Collective> parts;
+    parts.reserve(message.size());
     for (int64_t i = 0; i < message.size(); ++i) {
       parts.push_back(
           in_place(mesh.rank() == 0 ? Kind::send : Kind::receive, message.slice({i, i + 1}), 1 - mesh.rank()));
