@@ -23,7 +23,7 @@ ptrdiff_t groups_with(const std::vector<cuda_host::NcclLog::Group>& groups, Nccl
   return std::ranges::count_if(groups, [&](const auto& group) { return group.count(kind) > 0; });
 }
 
-TEST(NcclCalls, EvenShardsTakeNoBroadcastOrReduce) {
+TEST(NcclCalls, FsdpsCollectivesAreCapturedAndGiveOneDevicesResult) {
   const auto groups = groups_of_a_step({{"dp", 2}});
   EXPECT_GT(groups_with(groups, NcclKind::all_gather), 0);
   EXPECT_GT(groups_with(groups, NcclKind::reduce_scatter), 0);
