@@ -25,9 +25,18 @@ class OneOpenMpThread {
   int outer_ = omp_get_max_threads();
 };
 
+dnnl::memory::data_type onednn_type(DType dtype) {
+  switch (dtype) {
+    case DType::f32: return dnnl::memory::data_type::f32;
+    case DType::bf16: return dnnl::memory::data_type::bf16;
+    case DType::i32: return dnnl::memory::data_type::s32;
+  }
+  __builtin_unreachable();
+}
+
 dnnl::memory::desc describe(const View& view, bool transpose = false) {
   if (!view) return {};
-  const auto type = view.dtype == DType::f32 ? dnnl::memory::data_type::f32 : dnnl::memory::data_type::bf16;
+  const auto type = onednn_type(view.dtype);
   using Dims = dnnl::memory::dims;
   const int64_t stride = view.rows == 1 ? view.cols : view.stride;
   if (transpose) return {Dims{view.cols, view.rows}, type, Dims{1, stride}};

@@ -33,7 +33,7 @@ void with_head_type(const Attention& a, Body body) {
     if (a.options.head_dim <= 128) return body(element, std::integral_constant<int, 128>{});
     return body(element, std::integral_constant<int, kMaxHeadDim>{});
   };
-  a.q.dtype == DType::bf16 ? with_size(BFloat16{}) : with_size(float{});
+  with_float_type(a.q.dtype, with_size);
 }
 
 /// The keys that a query sees or, if the block owns keys, the queries that see a key.

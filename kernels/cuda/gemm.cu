@@ -91,8 +91,10 @@ auto gemm_launcher(GemmOptions options) {
 }  // namespace
 
 void gemm(Queue queue, const GemmOperands<>& args, GemmOptions options) {
-  const auto launcher = args.a.dtype == DType::bf16 ? gemm_launcher<BFloat16>(options) : gemm_launcher<float>(options);
-  launcher(queue, args.a, args.b, args.bias, args.out, options.transpose_a ? args.a.rows : args.a.cols);
+  with_float_type(args.a.dtype, [&](auto element) {
+    gemm_launcher<decltype(element)>(options)(queue, args.a, args.b, args.bias, args.out,
+                                              options.transpose_a ? args.a.rows : args.a.cols);
+  });
 }
 
 }  // namespace weft::cuda

@@ -42,6 +42,16 @@ int64_t resident_blocks(void (*kernel)(Parameters...), const Grid& grid) {
   return int64_t{blocks} * attribute_of_gpu(cudaDevAttrMultiProcessorCount);
 }
 
+/// Calls body(T{}), where T is the element type of a floating-point `dtype`.
+template <class Body>
+void with_float_type(DType dtype, const Body& body) {
+  switch (dtype) {
+    case DType::f32: return body(float{});
+    case DType::bf16: return body(BFloat16{});
+    case DType::i32: return check_launch(cudaErrorInvalidValue);
+  }
+}
+
 template <class T>
 __device__ T& shared() {
   return *static_cast<T*>(ptx::shared_memory());

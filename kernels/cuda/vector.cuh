@@ -127,8 +127,10 @@ inline bool fills_vectors(int64_t width, std::initializer_list<View> views) {
 /// Calls body(V{}), where V holds 16 bytes of a float type if `wide`, and otherwise one element.
 template <class Body>
 void with_vector(DType dtype, bool wide, Body body) {
-  if (dtype == DType::bf16) return wide ? body(Vector<BFloat16, 8>{}) : body(Vector<BFloat16, 1>{});
-  return wide ? body(Vector<float, 4>{}) : body(Vector<float, 1>{});
+  with_float_type(dtype, [&](auto element) {
+    using T = decltype(element);
+    wide ? body(Vector<T, 16 / sizeof(T)>{}) : body(Vector<T, 1>{});
+  });
 }
 
 }  // namespace weft::cuda
