@@ -30,6 +30,7 @@ Loss linear_cross_entropy(const ModuleInput& x, const Linear& head, const DTenso
     const auto [sum, count] = linear_cross_entropy(input, head.weight.value(), targets);
     return Module::Outputs{sum, count};
   });
+  check(loss.size() == 2, "linear_cross_entropy: a hook of \"{}\" must return the sum and the count.", head.path());
   return {loss[0], loss[1]};
 }
 

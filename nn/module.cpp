@@ -92,6 +92,11 @@ Module::Outputs Module::call(const ModuleInput& input, const Forward& forward) c
   return call_within(hooks_.size(), input.tensor, forward);
 }
 
+void Module::check_output_count(size_t returned, size_t expected) const {
+  if (returned == expected) return;
+  fail("a hook of \"{}\" returned {} tensors, but the module's forward returns {}.", path(), returned, expected);
+}
+
 Module::Outputs Module::call_within(size_t hooks, const DTensor& input, const Forward& forward) const {
   if (hooks == 0) return forward(input);
   return hooks_[hooks - 1](input, [&](const DTensor& x) { return call_within(hooks - 1, x, forward); });

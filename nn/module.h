@@ -79,6 +79,9 @@ class Module {
   void register_modules(std::initializer_list<Named<Module&>> modules);
   void register_parameters(std::initializer_list<Named<const Parameter&>> parameters);
 
+  /// Throws unless the hooks have returned as many tensors as `forward` does.
+  void check_output_count(size_t returned, size_t expected) const;
+
  private:
   Outputs call_within(size_t hooks, const DTensor& input, const Forward& forward) const;
 
@@ -90,8 +93,8 @@ class Module {
   std::shared_ptr<PassSchedule> schedule_;
 };
 
-/// A module that can be called. `Self::forward` takes a DTensor and any further arguments, and returns a DTensor or a
-/// std::array of them.
+/// A module that can be called. `Self::forward` takes a DTensor and any further arguments, and returns a DTensor, or a
+/// std::array or std::vector of them.
 template <class Self>
 class Layer : public Module {
  public:
@@ -100,12 +103,16 @@ class Layer : public Module {
     const auto& self = static_cast<const Self&>(*this);
     decltype(self.forward(input.tensor, rest...)) result;
     if constexpr (std::is_same_v<decltype(result), DTensor>) {
-      result = call(input, [&](const DTensor& x) { return Outputs{self.forward(x, rest...)}; })[0];
+      const Outputs outputs = call(input, [&](const DTensor& x) { return Outputs{self.forward(x, rest...)}; });
+      check_output_count(outputs.size(), 1);
+      result = outputs[0];
     } else {
       const Outputs outputs = call(input, [&](const DTensor& x) {
         const auto tensors = self.forward(x, rest...);
         return Outputs(tensors.begin(), tensors.end());
       });
+      if constexpr (requires { result.resize(0); }) result.resize(outputs.size());
+      check_output_count(outputs.size(), result.size());
       std::ranges::copy(outputs, result.begin());
     }
     return result;
