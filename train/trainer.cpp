@@ -232,7 +232,12 @@ StepResult Trainer::run(const Batch& given, bool training) {
     }
   }
 
-  for (const auto& named : parameters_) named.item.state().version += training && !named.item.frozen() ? 1 : 0;
+  // The programs have updated the weights and used up the gradients, which the host's side has yet to learn.
+  for (const auto& [name, parameter] : parameters_) {
+    if (!training || parameter.frozen()) continue;
+    ++parameter.state().version;
+    parameter.zero_grad();
+  }
 
   float totals[kTotals];
   mesh_.device().download(totals, totals_.data(), sizeof totals);
