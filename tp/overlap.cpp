@@ -130,7 +130,8 @@ class Ring {
 };
 
 bool reads_rows_of(const Instruction& instruction, const Use& matrix) {
-  return instruction.action.by_rows && same_matrix(instruction.uses.front(), matrix);
+  return instruction.action.by_rows && same_matrix(instruction.uses.front(), matrix) &&
+         std::ranges::count(instruction.uses, matrix.allocation, &Use::allocation) == 1;
 }
 
 bool writes_rows_of(const Instruction& instruction, const Use& matrix) {
