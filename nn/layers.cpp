@@ -1,5 +1,6 @@
 #include "weft/nn/layers.h"
 
+#include "weft/dtensor/signature.h"
 #include "weft/nn/parameter_state.h"
 #include "weft/nn/parameter_unit.h"
 #include "weft/runtime/error.h"
@@ -56,8 +57,10 @@ DTensor Embedding::forward(const DTensor& ids) const {
   // Nothing then reads the gathered table, so a recording drops the gather.
   const DTensor rows =
       embedding(ids, DTensor(state.compute, state.mesh, state.shape, state.layout, table.edge()), padding_id_);
-  const int fsdp_axis = state.layout.dims[0].back().axis;
-  return rows.redistribute(rows.layout().with(state.mesh.root_axis(fsdp_axis), {ids.layout().placement(fsdp_axis)}));
+  // The result has the layout of an ordinary lookup, which is what the other stages of a pipeline expect.
+  const Sharding ordinary =
+      propagate("embedding", {.factors = "..., v d -> ... d", .weights = {1}}, std::vector{ids, table});
+  return rows.redistribute(ordinary.outputs[0].layout);
 }
 
 RmsNorm::RmsNorm(int64_t width, float epsilon) : weight({width}, {.mean = 1}), epsilon_(epsilon) {
