@@ -23,7 +23,7 @@
 #include "weft/nn/layers.h"
 #include "weft/nn/materialize.h"
 #include "weft/nn/recompute.h"
-#include "weft/pipeline/stages.h"
+#include "weft/pipeline/split.h"
 #include "weft/runtime/error.h"
 #include "weft/tp/parallelize.h"
 #include "weft/train/checkpoint/checkpointer.h"

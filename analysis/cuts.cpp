@@ -37,26 +37,4 @@ std::vector<int> Cuts::first_alike(const MeshShape& mesh) const {
   return firsts;
 }
 
-int rank_at(const MeshShape& mesh, const std::vector<int>& coordinates) {
-  int rank = 0;
-  for (size_t axis = 0; axis < mesh.size(); ++axis) rank = rank * mesh[axis].size + coordinates[axis];
-  return rank;
-}
-
-int first_along(const MeshShape& mesh, int rank, AxisSet axes) {
-  std::vector<int> coordinates = coordinates_of(mesh, rank);
-  for (int axis = 0; axis < std::ssize(mesh); ++axis) {
-    if (axes & axis_bit(axis)) coordinates[axis] = 0;
-  }
-  return rank_at(mesh, coordinates);
-}
-
-MeshShape axes_in(const MeshShape& mesh, AxisSet axes) {
-  MeshShape chosen;
-  for (int axis = 0; axis < std::ssize(mesh); ++axis) {
-    if (axes & axis_bit(axis)) chosen.push_back(mesh[axis]);
-  }
-  return chosen;
-}
-
 }  // namespace weft

@@ -20,11 +20,4 @@ class Cuts final : public OpObserver {
   std::vector<std::pair<int64_t, std::vector<Split>>> cuts_;  ///< Each is an extent and its splits.
 };
 
-/// The inverse of `coordinates_of`.
-int rank_at(const MeshShape& mesh, const std::vector<int>& coordinates);
-/// The lowest of the ranks that differ from `rank` only on `axes`.
-int first_along(const MeshShape& mesh, int rank, AxisSet axes);
-/// Those of the mesh's axes that are in `axes`.
-MeshShape axes_in(const MeshShape& mesh, AxisSet axes);
-
 }  // namespace weft

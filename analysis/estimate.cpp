@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <deque>
 #include <map>
+#include <unordered_map>
 
-#include "weft/analysis/cuts.h"
+#include "weft/mesh/coordinates.h"
 #include "weft/runtime/error.h"
 
 namespace weft {
@@ -17,29 +18,44 @@ class Costs {
 
   bool overlaps() const { return hardware_.device == DeviceKind::cuda; }
 
-  double kernel(const PlannedInstruction& instruction) const {
-    double seconds = instruction.bytes / hardware_.memory_bytes_per_second;
-    if (instruction.flops) {
-      const FlopRates& rates = instruction.dtype == DType::bf16 ? hardware_.bf16 : hardware_.f32;
-      const double rate = instruction.is_attention() ? rates.attention : rates.gemm;
-      check(rate > 0, "{} has no rate for {} in {}; measure it with kernels_bench.", hardware_.name, instruction.name,
-            name_of(instruction.dtype));
-      seconds = std::max(seconds, *instruction.flops / rate);
+  double kernel(const Instruction& instruction) const {
+    const Action& action = instruction.action;
+    double seconds = instruction.bytes() / hardware_.memory_bytes_per_second;
+    if (instruction.is_product()) {
+      const DType dtype = instruction.uses[0].view.dtype;
+      const FlopRates& rates = dtype == DType::bf16 ? hardware_.bf16 : hardware_.f32;
+      const double rate = action.kind == InstructionKind::attention ? rates.attention : rates.gemm;
+      check(rate > 0, "{} has no rate for {} in {}; measure it with kernels_bench.", hardware_.name, action.name,
+            name_of(dtype));
+      seconds = std::max(seconds, action.flops / rate);
     }
     return seconds + hardware_.instruction_seconds;
   }
 
-  double collective(const PlannedInstruction& instruction) {
-    const auto [known, is_new] = groups_.try_emplace(instruction.traffic->axes);
-    if (is_new) known->second = link_of_group(known->first);
-    check(known->second.bytes_per_second > 0, "{} has no rate for {}; measure it with collectives_bench.",
-          hardware_.name, instruction.name);
-    return known->second.latency + instruction.traffic->bytes / known->second.bytes_per_second;
+  double collective(const Instruction& instruction) {
+    const Link& link = route_of(instruction).link;
+    check(link.bytes_per_second > 0, "{} has no rate for {}; measure it with collectives_bench.", hardware_.name,
+          instruction.action.name);
+    return link.latency + instruction.communication()->bytes / link.bytes_per_second;
   }
 
+  /// Whether a collective's slowest link is the network between hosts.
+  bool crosses_hosts(const Instruction& instruction) { return route_of(instruction).crosses_hosts; }
+
  private:
+  struct Route {
+    Link link;
+    bool crosses_hosts = false;
+  };
+
+  const Route& route_of(const Instruction& instruction) {
+    const auto [known, is_new] = groups_.try_emplace(instruction.communication()->axes);
+    if (is_new) known->second = route_of_group(known->first);
+    return known->second;
+  }
+
   /// The ranks that a group has on one host each bring their own share of the network.
-  Link link_of_group(AxisSet axes) const {
+  Route route_of_group(AxisSet axes) const {
     const int ranks = rank_count(axes_in(mesh_, axes));
     int on_first_host = 0;
     for (int rank = 0; rank < std::min(hardware_.devices_per_host, rank_count(mesh_)); ++rank) {
@@ -50,12 +66,12 @@ class Costs {
     if (on_first_host < ranks)
       link = {std::min(near.bytes_per_second, on_first_host * far.bytes_per_second), far.latency};
     link.latency *= std::log2(ranks);
-    return link;
+    return {link, on_first_host < ranks};
   }
 
   const MeshShape& mesh_;
   const Hardware& hardware_;
-  std::map<AxisSet, Link> groups_;
+  std::map<AxisSet, Route> groups_;
 };
 
 /// When each message that has not been received yet arrives, by sender and receiver.
@@ -64,17 +80,16 @@ using Arrivals = std::map<std::pair<int, int>, std::deque<double>>;
 /// One stage's progress through one program.
 class Player {
  public:
-  Player(int stage, const PlannedProgram& program)
-      : stage_(stage), program_(program.instructions), ends_(program_.size()) {}
+  Player(int rank, const Program& program) : rank_(rank), program_(program) {}
 
   /// Goes on until it needs a message that has not been sent, and returns whether it moved.
   bool play(Costs& costs, Arrivals& arrivals) {
     const size_t from = next_;
     for (; next_ < program_.size(); ++next_) {
-      const PlannedInstruction& instruction = program_[next_];
-      if (instruction.message) {
+      const Instruction& instruction = program_[next_];
+      if (instruction.is_point_to_point()) {
         if (!pass_message(instruction, costs, arrivals)) break;
-      } else if (instruction.traffic) {
+      } else if (instruction.asynchronous()) {
         run_collective(instruction, costs);
       } else {
         spent.compute += costs.kernel(instruction);
@@ -86,31 +101,40 @@ class Player {
   Estimate spent;
 
  private:
-  void run_collective(const PlannedInstruction& instruction, Costs& costs) {
+  /// Each communicator has a stream of its own, but those that use the same kind of link take turns on it. NCCL also
+  /// launches collectives in the order they were issued, so none begins before an earlier one has.
+  void run_collective(const Instruction& instruction, Costs& costs) {
     if (instruction.starts_collective()) {
-      ends_[next_] = stream_free_ = std::max(stream_free_, spent.seconds()) + costs.collective(instruction);
+      double& link_free = link_free_[costs.overlaps() && costs.crosses_hosts(instruction) ? 1 : 0];
+      double& stream_free = stream_free_[instruction.communication()->communicator];
+      last_launch_ = std::max({last_launch_, stream_free, spent.seconds()});
+      ends_[instruction.id] = stream_free = link_free =
+          std::max(link_free, last_launch_) + costs.collective(instruction);
     }
     if (instruction.phase == Instruction::Phase::start && costs.overlaps()) return;
-    spent.communication += std::max(0.0, ends_[instruction.start] - spent.seconds());
+    spent.communication += std::max(0.0, ends_.at(instruction.id) - spent.seconds());
   }
 
-  bool pass_message(const PlannedInstruction& instruction, Costs& costs, Arrivals& arrivals) {
-    const auto [outgoing, peer] = *instruction.message;
+  bool pass_message(const Instruction& instruction, Costs& costs, Arrivals& arrivals) {
+    const bool outgoing = instruction.communication()->kind == CollectiveKind::send;
+    const int peer = rank_ + instruction.communication()->peer_offset;
     if (outgoing && instruction.starts_collective()) {
-      arrivals[{stage_, peer}].push_back(spent.seconds() + costs.collective(instruction));
+      arrivals[{rank_, peer}].push_back(spent.seconds() + costs.collective(instruction));
     }
     if (outgoing || instruction.phase == Instruction::Phase::start) return true;
-    std::deque<double>& coming = arrivals[{peer, stage_}];
+    std::deque<double>& coming = arrivals[{peer, rank_}];
     if (coming.empty()) return false;
     spent.bubble += std::max(0.0, coming.front() - spent.seconds());
     coming.pop_front();
     return true;
   }
 
-  int stage_;
-  const std::vector<PlannedInstruction>& program_;
-  std::vector<double> ends_;  ///< Of each collective, by the index of its start.
-  double stream_free_ = 0;
+  int rank_;
+  const Program& program_;
+  std::unordered_map<uint64_t, double> ends_;  ///< Of each collective, by its id.
+  std::map<const void*, double> stream_free_;  ///< By communicator.
+  double link_free_[2] = {};                   ///< Within a host, and between hosts.
+  double last_launch_ = 0;
   size_t next_ = 0;
 };
 
@@ -124,7 +148,7 @@ Estimate estimate_step(const Plan& plan, const Hardware& hardware) {
   for (size_t program = 0; program < stages[0]->programs.size(); ++program) {
     std::vector<Player> players;
     players.reserve(stages.size());
-    for (const RankPlan* stage : stages) players.emplace_back(std::ssize(players), stage->programs.at(program));
+    for (const int rank : plan.stage_ranks()) players.emplace_back(rank, *plan[rank].programs.at(program).instructions);
     Arrivals arrivals;
     for (bool moved = true; std::exchange(moved, false);) {
       for (Player& player : players) moved |= player.play(costs, arrivals);

@@ -75,10 +75,7 @@ MemoryUse classify_memory(Trainer& trainer, const Batch& batch) {
     for (const Accumulator& held : state.unreduced) memory.gradients += add_new(gradients, held.local);
   }
   Allocations moments;
-  for (const auto& [name, tensor] : trainer.state_dict()) {
-    // Moments are named like "exp_avg/<parameter>".
-    if (name.find('/') != std::string::npos) memory.optimizer += add_new(moments, tensor.to_local());
-  }
+  for (const auto& [name, slab] : trainer.optimizer().moments()) memory.optimizer += add_new(moments, slab);
 
   const auto arena_bytes = [](const Trainer::Segment& segment) { return segment.executable->arena_bytes(); };
   classify_arena(*std::ranges::max_element(trainer.segments(batch), {}, arena_bytes)->executable, weights, gradients,

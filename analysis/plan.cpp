@@ -2,96 +2,31 @@
 
 #include <algorithm>
 #include <bit>
-#include <map>
 #include <numeric>
-#include <set>
 
 #include "weft/analysis/cuts.h"
-#include "weft/mesh/agreement.h"
-#include "weft/pipeline/deadlock.h"
-#include "weft/runtime/error.h"
+#include "weft/mesh/step_agreement.h"
 
 namespace weft {
 namespace {
 
-/// For each group that the rank belongs to, by its axes, a line for each collective.
-std::map<uint64_t, std::string> lists_by_group(const RankPlan& plan) {
-  std::map<uint64_t, std::string> lists;
-  for (const auto& [name, repeats, instructions] : plan.programs) {
-    const std::string times = repeats > 1 ? fmt::format(", {} times", repeats) : "";
-    for (const PlannedInstruction& instruction : instructions) {
-      if (instruction.signature.empty()) continue;
-      lists[instruction.traffic->axes] += fmt::format("{} in {}{}\n", instruction.signature, name, times);
-    }
-  }
-  return lists;
-}
-
-/// Compares each rank with the first of each of its groups.
-std::string find_mismatch(const Plan& plan) {
-  std::vector<std::map<uint64_t, std::string>> lists;
-  std::set<uint64_t> groups;
-  for (const RankPlan& rank : plan.recorded) {
-    for (const auto& [axes, list] : lists.emplace_back(lists_by_group(rank))) groups.insert(axes);
-  }
-  for (const uint64_t axes : groups) {
-    std::set<std::pair<size_t, size_t>> compared;
-    for (int rank = 0; rank < std::ssize(plan.recording_of); ++rank) {
-      const int first = first_along(plan.mesh, rank, axes);
-      const size_t a = plan.recording_of[first], b = plan.recording_of[rank];
-      if (!compared.emplace(a, b).second || lists[a][axes] == lists[b][axes]) continue;
-      return describe_difference("the collectives over " + to_string(axes_in(plan.mesh, axes)), first, lists[a][axes],
-                                 rank, lists[b][axes]);
-    }
-  }
-  return {};
-}
-
-/// The sends and receives, with one empty instruction for all that lies between two of them.
-Program messages_of(const RankPlan& plan) {
-  Program messages(1);
-  for (const PlannedProgram& program : plan.programs) {
-    for (const PlannedInstruction& planned : program.instructions) {
-      if (!planned.message && !messages.back().action.message) continue;
-      const View payload{.rows = 1, .cols = static_cast<int64_t>(planned.bytes) / 2, .dtype = DType::bf16};
-      messages.push_back({.action = {.message = planned.message}, .uses = {{.view = payload}}, .phase = planned.phase});
-    }
-  }
-  return messages;
-}
-
 std::optional<int> pipeline_axis(const Plan& plan) {
   for (const PlannedProgram& program : plan.recorded[0].programs) {
-    for (const PlannedInstruction& instruction : program.instructions) {
-      if (instruction.message) return std::countr_zero(instruction.traffic->axes);
+    for (const Instruction& instruction : *program.instructions) {
+      if (instruction.is_point_to_point()) return std::countr_zero(instruction.communication()->axes);
     }
   }
   return std::nullopt;
 }
 
-std::vector<const RankPlan*> along(const Plan& plan, int axis, int rank) {
-  std::vector<int> coordinates = coordinates_of(plan.mesh, rank);
-  std::vector<const RankPlan*> ranks;
-  for (int& place = coordinates[axis] = 0; place < plan.mesh[axis].size; ++place) {
-    ranks.push_back(&plan[rank_at(plan.mesh, coordinates)]);
+std::string find_problem(const Plan& plan) {
+  std::vector<std::string> logs;
+  for (const RankPlan& rank : plan.recorded) {
+    CommunicationLog log;
+    for (const auto& [name, repeats, instructions] : rank.programs) log.add(*instructions, name, repeats);
+    logs.push_back(log.bytes());
   }
-  return ranks;
-}
-
-std::string find_deadlock(const Plan& plan) try {
-  const std::optional<int> axis = pipeline_axis(plan);
-  std::set<std::vector<const RankPlan*>> pipelines;
-  for (int rank = 0; axis && rank < std::ssize(plan.recording_of); ++rank) pipelines.insert(along(plan, *axis, rank));
-  for (const std::vector<const RankPlan*>& stages : pipelines) {
-    std::deque<Program> programs;
-    std::vector<const Program*> pointers;
-    pointers.reserve(stages.size());
-    for (const RankPlan* stage : stages) pointers.push_back(&programs.emplace_back(messages_of(*stage)));
-    check_no_deadlock(pointers);
-  }
-  return {};
-} catch (const Error& error) {
-  return error.what();
+  return find_disagreement(plan.mesh, logs, plan.recording_of);
 }
 
 }  // namespace
@@ -108,9 +43,19 @@ double Plan::flops() const {
   return total;
 }
 
-std::vector<const RankPlan*> Plan::stages(int rank) const {
+std::vector<int> Plan::stage_ranks(int rank) const {
   const std::optional<int> axis = pipeline_axis(*this);
-  return axis ? along(*this, *axis, rank) : std::vector{&(*this)[rank]};
+  if (!axis) return {rank};
+  std::vector<int> coordinates = coordinates_of(mesh, rank), ranks;
+  for (int& stage = coordinates[*axis] = 0; stage < mesh[*axis].size; ++stage)
+    ranks.push_back(rank_at(mesh, coordinates));
+  return ranks;
+}
+
+std::vector<const RankPlan*> Plan::stages(int rank) const {
+  std::vector<const RankPlan*> plans;
+  for (const int stage : stage_ranks(rank)) plans.push_back(&(*this)[stage]);
+  return plans;
 }
 
 Plan plan_step(const MeshShape& mesh, const Workload& workload, const PlanOptions& options) {
@@ -125,8 +70,7 @@ Plan plan_step(const MeshShape& mesh, const Workload& workload, const PlanOption
     if (firsts[rank] == rank) plan.recorded.push_back(plan_rank(mesh, rank, workload, options.platform));
     plan.recording_of[rank] = firsts[rank] == rank ? plan.recorded.size() - 1 : plan.recording_of[firsts[rank]];
   }
-  plan.problem = find_mismatch(plan);
-  if (plan.problem.empty()) plan.problem = find_deadlock(plan);
+  plan.problem = find_problem(plan);
   return plan;
 }
 

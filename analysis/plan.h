@@ -28,6 +28,8 @@ struct Plan {
   /// Over all ranks.
   double flops() const;
   /// The stages of the pipeline that `rank` belongs to, in order; without a pipeline, that rank alone.
+  std::vector<int> stage_ranks(int rank = 0) const;
+  /// The plans of those ranks.
   std::vector<const RankPlan*> stages(int rank = 0) const;
 };
 

@@ -6,15 +6,6 @@
 #include "weft/runtime/scope_exit.h"
 
 namespace weft {
-namespace {
-
-/// False for another pipeline stage's tensor, and for one that a later op fills on the way to its own result.
-bool has_values(const Tensor& tensor) {
-  const auto& allocation = tensor.buffer()->allocation;
-  return allocation && (!allocation->in_arena() || allocation->written);
-}
-
-}  // namespace
 
 Probe::Probe(Trainer& trainer, const Batch& batch) : mesh_(batch.tokens.mesh()) {
   Recorder& recorder = mesh_.device().recorder();
@@ -35,7 +26,7 @@ Probe::Probe(Trainer& trainer, const Batch& batch) : mesh_(batch.tokens.mesh()) 
                  state.grad.local, state.master_layout());
   }
   for (const auto& [name, value] : {std::pair{"the loss", result.loss}, {"the gradient's norm", result.grad_norm}}) {
-    Sketch sketch;
+    CountSketch sketch;
     sketch.add(0, value);
     add_reading({.tensor = name, .id = name}, sketch, {});
   }
@@ -43,9 +34,9 @@ Probe::Probe(Trainer& trainer, const Batch& batch) : mesh_(batch.tokens.mesh()) 
 
 void Probe::observe(const OpCall& op, std::vector<Edge>& inputs) {
   const Recorder& recorder = mesh_.device().recorder();
-  if (std::exchange(epoch_, recorder.epoch()) != recorder.epoch()) outputs_so_far_.clear();
+  if (std::exchange(forward_pass_, recorder.forward_pass()) != recorder.forward_pass()) outputs_so_far_.clear();
   // Outputs are counted, not calls: one call of `linear` on one device may be two on a mesh.
-  const auto& [input_ports, output_ports] = op.sharding();
+  const auto &input_ports = op.sharding().inputs, &output_ports = op.sharding().outputs;
   const size_t first = std::exchange(outputs_so_far_[op.name()], outputs_so_far_[op.name()] + output_ports.size());
 
   Site site{.op = op.name(), .path = recorder.context().scope, .source = recorder.context().source};
@@ -53,7 +44,7 @@ void Probe::observe(const OpCall& op, std::vector<Edge>& inputs) {
     site.tensor = output_ports.size() > 1 ? fmt::format("output {}", i) : "the output";
     site.shape = output_ports[i].shape;
     site.id = fmt::format("{} {}", op.name(), first + i);
-    if (has_values(op.outputs()[i])) emit_reading(site, op.outputs()[i], output_ports[i].layout);
+    emit_reading(site, op.outputs()[i], output_ports[i].layout);
   }
   site.family = fmt::format("{} {}+{}", op.name(), first, output_ports.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -80,12 +71,12 @@ void Probe::emit_reading(const Site& site, const Tensor& local, const Layout& la
     std::vector<Range> ranges(site.shape.size());
     for (size_t dim = 0; dim < ranges.size(); ++dim) ranges[dim] = layout.local_range(mesh_, site.shape, dim);
     site.dtype = views[0].dtype;
-    add_reading(site, Sketch::of(mesh_.device(), views[0], site.shape, ranges), layout);
+    add_reading(site, CountSketch::of(mesh_.device(), views[0], site.shape, ranges), layout);
   };
   mesh_.device().recorder().emit({.name = "probe", .run = read}, std::vector<Operand>{local});
 }
 
-void Probe::add_reading(Site site, const Sketch& sketch, const Layout& layout) {
+void Probe::add_reading(Site site, const CountSketch& sketch, const Layout& layout) {
   const int micro_batch = times_read_[site.id]++;
   const std::string key = fmt::format("{} {} {}", site.id, to_string(site.shape), micro_batch);
   Reading& reading = readings_.emplace_back(

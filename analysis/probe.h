@@ -26,7 +26,7 @@ struct Site {
 struct Reading {
   size_t key = 0;   ///< The same on every mesh and rank.
   int replica = 0;  ///< The lowest of the ranks whose parts add up to a whole.
-  Sketch sketch;
+  CountSketch sketch;
   char layout[128] = {};
 };
 
@@ -42,13 +42,14 @@ class Probe final : public OpObserver {
 
  private:
   void observe(const OpCall& op, std::vector<Edge>& inputs) override;
+  bool reads_outputs() const override { return true; }
   /// An edge that leads to `edge`, and shows what one op adds to its gradient.
   Edge tap(const Edge& edge, const Site& site, const Layout& layout);
   void emit_reading(const Site& site, const Tensor& local, const Layout& layout);
-  void add_reading(Site site, const Sketch& sketch, const Layout& layout);
+  void add_reading(Site site, const CountSketch& sketch, const Layout& layout);
 
   DeviceMesh mesh_;
-  uint64_t epoch_ = 0;
+  uint64_t forward_pass_ = 0;
   std::map<std::string, size_t> outputs_so_far_;  ///< In this forward pass, by op.
   std::map<std::string, int> times_read_;         ///< A site is read once in each micro-batch.
   std::vector<Reading> readings_;

@@ -4,44 +4,15 @@
 #include <map>
 
 #include "weft/analysis/cuts.h"
-#include "weft/analysis/flights.h"
 #include "weft/nn/parameter_state.h"
 
 namespace weft {
-namespace {
-
-PlannedProgram summarize(const Trainer::Segment& segment) {
-  PlannedProgram program{segment.name, segment.repeats};
-  program.instructions.reserve(segment.executable->program().size());
-  Flights flights;
-  for (const Instruction& instruction : segment.executable->program()) {
-    const auto& [action, context, uses, phase] = instruction;
-    double bytes = 0;
-    for (const Use& use : uses) {
-      const int passes = use.access == Access::accumulate ? 2 : 1;
-      bytes += static_cast<double>(passes * use.view.size() * size_of(use.view.dtype));
-    }
-    program.instructions.push_back({.name = action.name,
-                                    .scope = context.scope,
-                                    .source = context.source,
-                                    .phase = phase,
-                                    .start = flights.start_of(instruction, program.instructions.size()),
-                                    .flops = action.flops,
-                                    .bytes = bytes,
-                                    .dtype = uses.empty() ? DType::f32 : uses[0].view.dtype,
-                                    .traffic = action.traffic,
-                                    .message = action.message,
-                                    .signature = phase == Instruction::Phase::wait ? "" : action.signature});
-  }
-  return program;
-}
-
-}  // namespace
 
 double RankPlan::flops() const {
   double total = 0;
   for (const auto& [name, repeats, instructions] : programs) {
-    for (const auto& instruction : instructions) total += static_cast<double>(repeats) * instruction.flops.value_or(0);
+    for (const Instruction& instruction : *instructions)
+      total += static_cast<double>(repeats) * instruction.action.flops;
   }
   return total;
 }
@@ -49,11 +20,12 @@ double RankPlan::flops() const {
 std::vector<CollectiveTotal> RankPlan::collectives() const {
   std::map<std::pair<uint64_t, std::string>, std::pair<int64_t, double>> sums;
   for (const auto& [name, repeats, instructions] : programs) {
-    for (const PlannedInstruction& instruction : instructions) {
+    for (const Instruction& instruction : *instructions) {
       if (!instruction.starts_collective()) continue;
-      auto& [count, bytes] = sums[{instruction.traffic->axes, instruction.name.substr(0, instruction.name.find('('))}];
+      const Communication& communication = *instruction.communication();
+      auto& [count, bytes] = sums[{communication.axes, name_of(communication.kind)}];
       count += repeats;
-      bytes += static_cast<double>(repeats) * instruction.traffic->bytes;
+      bytes += static_cast<double>(repeats) * communication.bytes;
     }
   }
   std::vector<CollectiveTotal> totals;
@@ -69,7 +41,9 @@ RankPlan plan_rank(const MeshShape& mesh, int rank, const Workload& workload, Pl
   run_workload(workload, dry, [&](Trainer& trainer, const Batch& batch) {
     trainer.step(batch);
     plan.memory = classify_memory(trainer, batch);
-    for (const Trainer::Segment& segment : trainer.segments(batch)) plan.programs.push_back(summarize(segment));
+    for (const Trainer::Segment& segment : trainer.segments(batch)) {
+      plan.programs.push_back({segment.name, segment.repeats, segment.executable->shared_program()});
+    }
     plan.allowances = guess_allowances(dry, trainer.segments(batch));
     if (cuts == nullptr) return;
     for (const DTensor& input : {batch.tokens, batch.targets}) cuts->add(input.layout(), input.shape());

@@ -13,30 +13,11 @@ namespace weft {
 
 class Cuts;
 
-/// What a plan keeps of an Instruction.
-struct PlannedInstruction {
-  std::string name;
-  std::string scope;
-  std::source_location source;
-  Instruction::Phase phase = Instruction::Phase::whole;
-  size_t start = 0;  ///< For a wait, the index of its start; else its own.
-
-  std::optional<double> flops;
-  double bytes = 0;          ///< Read and written.
-  DType dtype = DType::f32;  ///< Of the first operand.
-
-  std::optional<Traffic> traffic;
-  std::optional<Message> message;
-  std::string signature;
-
-  bool starts_collective() const { return traffic && phase != Instruction::Phase::wait; }
-  bool is_attention() const { return name.starts_with("attention"); }
-};
-
+/// One of a step's programs, and how often the step runs it.
 struct PlannedProgram {
   std::string name;
   int64_t repeats = 1;
-  std::vector<PlannedInstruction> instructions;
+  std::shared_ptr<const Program> instructions;
 };
 
 /// One kind of collective on one group of ranks, over a step.
@@ -44,7 +25,7 @@ struct CollectiveTotal {
   uint64_t axes = 0;
   std::string kind;  ///< Such as "all_gather".
   int64_t count = 0;
-  double bytes = 0;  ///< As in Traffic.
+  double bytes = 0;  ///< As in Communication.
 };
 
 /// One rank's step.

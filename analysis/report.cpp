@@ -117,13 +117,11 @@ std::string list_programs(const RankPlan& plan) {
   std::string text;
   for (const auto& [name, repeats, instructions] : plan.programs) {
     text += fmt::format("Rank {}, {}{}:\n", plan.rank, name, repeats > 1 ? fmt::format(" ({} times)", repeats) : "");
-    for (const PlannedInstruction& instruction : instructions) {
-      constexpr const char* kVerbs[] = {"", "start ", "wait "};
-      std::string line = fmt::format("  {:<28} {:<38} ", kVerbs[static_cast<int>(instruction.phase)] + instruction.name,
-                                     instruction.scope);
+    for (const Instruction& instruction : *instructions) {
+      std::string line = fmt::format("  {:<28} {:<38} ", name_with_phase(instruction), instruction.context.scope);
       if (instruction.starts_collective()) {
-        line += fmt::format("{:>10}  {}", format_bytes(static_cast<size_t>(instruction.traffic->bytes)),
-                            to_string(instruction.source));
+        line += fmt::format("{:>10}  {}", format_bytes(static_cast<size_t>(instruction.communication()->bytes)),
+                            to_string(instruction.context.source));
       }
       text += line.substr(0, line.find_last_not_of(' ') + 1) + '\n';
     }

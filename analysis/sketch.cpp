@@ -20,9 +20,9 @@ int64_t first_index(int64_t row, const Shape& shape, const std::vector<Range>& r
 
 }  // namespace
 
-Sketch Sketch::of(Device& device, const View& view, const Shape& shape, const std::vector<Range>& ranges) {
+CountSketch CountSketch::of(Device& device, const View& view, const Shape& shape, const std::vector<Range>& ranges) {
   constexpr int64_t kElementsAtATime = 1 << 20;
-  Sketch sketch;
+  CountSketch sketch;
   if (view.size() == 0) return sketch;
   const int64_t width = size_of(view.dtype), rows_at_a_time = ceil_div(kElementsAtATime, view.stride);
   std::vector<std::byte> host;
@@ -39,20 +39,20 @@ Sketch Sketch::of(Device& device, const View& view, const Shape& shape, const st
   return sketch;
 }
 
-void Sketch::add(uint64_t index, double value) {
+void CountSketch::add(uint64_t index, double value) {
   uint64_t hash = (index + 1) * 0x9e3779b97f4a7c15;
   hash = (hash ^ hash >> 32) * 0xd6e8feb86659fd93;
   sums[hash >> 58] += value * (static_cast<double>(hash >> 56 & 2) - 1);
   squares += value * value;
 }
 
-Sketch& Sketch::operator+=(const Sketch& other) {
+CountSketch& CountSketch::operator+=(const CountSketch& other) {
   std::ranges::transform(sums, other.sums, sums.begin(), std::plus());
   squares += other.squares;
   return *this;
 }
 
-double Sketch::distance_to(const Sketch& other) const {
+double CountSketch::distance_to(const CountSketch& other) const {
   double total = 0;
   for (size_t i = 0; i < sums.size(); ++i) total += (sums[i] - other.sums[i]) * (sums[i] - other.sums[i]);
   return std::sqrt(total);

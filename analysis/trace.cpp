@@ -6,7 +6,6 @@
 #include <sstream>
 
 #include "weft/analysis/cuts.h"
-#include "weft/analysis/flights.h"
 #include "weft/analysis/json.h"
 #include "weft/analysis/report.h"
 #include "weft/mesh/host_exchange.h"
@@ -19,7 +18,7 @@ struct TracedSpan {
   std::string name;
   std::string scope;
   std::source_location source;
-  std::optional<Traffic> traffic;
+  std::optional<Communication> traffic;
   Instruction::Phase phase = Instruction::Phase::whole;
   size_t start = 0;  ///< For a wait, the index of its start; else its own.
   Range nanoseconds;
@@ -136,9 +135,13 @@ class Trace::Log final : public InstructionObserver {
   int64_t origin() const { return origin_; }
 
   void begin(const Instruction& instruction) override {
-    const auto& [action, context, uses, phase] = instruction;
-    spans_.push_back({action.name, context.scope, context.source, action.traffic, phase,
-                      flights_.start_of(instruction, spans_.size())});
+    TracedSpan span{instruction.action.name, instruction.context.scope, instruction.context.source};
+    if (instruction.asynchronous()) span.traffic = *instruction.communication();
+    span.phase = instruction.phase;
+    span.start = spans_.size();
+    if (span.phase == Instruction::Phase::start) starts_[instruction.id] = span.start;
+    if (span.phase == Instruction::Phase::wait) span.start = starts_.at(instruction.id);
+    spans_.push_back(std::move(span));
     stopwatch_->mark();
   }
 
@@ -164,7 +167,7 @@ class Trace::Log final : public InstructionObserver {
   std::unique_ptr<Stopwatch> stopwatch_;
   int64_t origin_ = 0;
   std::vector<TracedSpan> spans_;
-  Flights flights_;
+  std::map<uint64_t, size_t> starts_;  ///< The latest start among `spans_`, by the id of its collective.
   std::exception_ptr failure_;
 };
 

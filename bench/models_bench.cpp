@@ -25,8 +25,7 @@ struct Contestant {
   double flops(const Batch& batch) {
     double total = 0;
     for (const Trainer::Segment& segment : trainer.segments(batch)) {
-      for (const Instruction& instruction : segment.executable->program())
-        total += instruction.action.flops.value_or(0);
+      for (const Instruction& instruction : segment.executable->program()) total += instruction.action.flops;
     }
     return total;
   }

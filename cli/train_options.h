@@ -7,9 +7,9 @@
 #include "weft/cli/options/toml_options.h"
 #include "weft/launch/launch.h"
 #include "weft/nn/recompute.h"
-#include "weft/pipeline/stages.h"
-#include "weft/tp/overlap.h"
+#include "weft/pipeline/split.h"
 #include "weft/train/schedule.h"
+#include "weft/train/trainer.h"
 
 namespace CLI {
 class App;

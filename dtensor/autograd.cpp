@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <unordered_set>
 
 #include "weft/dtensor/emit.h"
 #include "weft/dtensor/relocate.h"
@@ -10,6 +11,7 @@
 namespace weft {
 namespace {
 
+/// Whether an addition may go into the term's own memory. This saves a copy, and changes neither values nor layouts.
 bool may_change(const Gradient::Term& term) { return !term.borrowed || term.local.buffer().use_count() == 1; }
 
 /// Adds `addend` to `term`, in place if nothing else can see that.
@@ -28,7 +30,7 @@ Operand Gradient::destination(const Layout& layout, bool may_accumulate) {
       if (term.layout == layout && may_change(term)) return add_to(term.local);
     }
   }
-  Operand operand = home_ && terms_.empty() ? home_(layout) : Operand{};
+  Operand operand = hint_ && terms_.empty() ? hint_(layout) : Operand{};
   if (!operand.tensor || (operand.access == Access::accumulate && !may_accumulate)) {
     operand = write_to(Tensor::empty(mesh_.device(), layout.local_shape(mesh_, shape_), dtype_));
   }
@@ -75,6 +77,19 @@ Node::~Node() {
   }
 }
 
+bool reaches(const Edge& root, const Edge& target) {
+  if (!root || !target) return false;
+  std::unordered_set<const Node*> seen{root.node.get()};
+  for (std::vector<const Node*> pending{root.node.get()}; !pending.empty();) {
+    const Node* node = pending.back();
+    pending.pop_back();
+    for (const Edge& input : node->inputs) {
+      if (input && seen.insert(input.node.get()).second) pending.push_back(input.node.get());
+    }
+  }
+  return seen.contains(target.node.get());
+}
+
 void run_backward(Recorder& recorder, const Edge& root) {
   std::map<uint64_t, std::shared_ptr<Node>, std::greater<>> pending{{root.node->serial, root.node}};
   while (!pending.empty()) {
@@ -96,7 +111,7 @@ void run_backward(Recorder& recorder, const Edge& root) {
     for (Gradient& gradient : node->outputs) gradient = Gradient({}, {}, gradient.dtype());
     node->spent = true;
   }
-  recorder.next_epoch();
+  recorder.begin_forward_pass();
 }
 
 }  // namespace weft

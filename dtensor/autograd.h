@@ -2,12 +2,17 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "weft/dtensor/layout.h"
 #include "weft/runtime/recorder.h"
 
 namespace weft {
+
+/// A range of a tensor's first dimension, or by default all of the tensor.
+using Rows = std::optional<Range>;
+inline Tensor rows_of(const Tensor& tensor, Rows rows) { return tensor && rows ? tensor.slice(*rows) : tensor; }
 
 /// The gradient of one value, as its consumers add to it. Each adds in the layout that suits it, so the gradient is
 /// a sum of terms; those of one layout are added up before anything is communicated.
@@ -19,10 +24,15 @@ class Gradient {
     bool borrowed = false;  ///< Another gradient may hold it too.
   };
   /// Offers memory for the first term, so that a kernel writes it where it is needed next. May return nothing.
-  using Home = std::function<Operand(const Layout&)>;
+  using DestinationHint = std::function<Operand(const Layout&)>;
+  /// Takes some rows of a term that is the matrix product `left` times `right`. `left` holds only those rows.
+  using ProductSink = std::function<void(const Tensor& left, const Tensor& right, Rows rows)>;
+  /// Lets the op that made a value run its own backward pass as the epilogue of the GEMM that makes the value's
+  /// gradient. Given the term's layout, it returns a sink, or nothing if it can't. A term that goes there is not kept.
+  using EpilogueOffer = std::function<ProductSink(const Layout&)>;
 
-  Gradient(DeviceMesh mesh, Shape shape, DType dtype, Home home = {})
-      : mesh_(std::move(mesh)), shape_(std::move(shape)), dtype_(dtype), home_(std::move(home)) {}
+  Gradient(DeviceMesh mesh, Shape shape, DType dtype, DestinationHint hint = {})
+      : mesh_(std::move(mesh)), shape_(std::move(shape)), dtype_(dtype), hint_(std::move(hint)) {}
 
   DType dtype() const { return dtype_; }
   bool empty() const { return terms_.empty(); }
@@ -31,6 +41,9 @@ class Gradient {
   Operand destination(const Layout& layout, bool may_accumulate = true);
   /// Adds a term that exists already, without copying it.
   void add(const Layout& layout, const Tensor& local);
+
+  void offer_epilogue(EpilogueOffer offer) { epilogue_ = std::move(offer); }
+  ProductSink product_sink(const Layout& layout) const { return epilogue_ ? epilogue_(layout) : nullptr; }
 
   /// Removes the terms and returns them, one for each layout.
   std::vector<Term> take_terms();
@@ -41,7 +54,8 @@ class Gradient {
   DeviceMesh mesh_;
   Shape shape_;
   DType dtype_;
-  Home home_;
+  DestinationHint hint_;
+  EpilogueOffer epilogue_;
   std::vector<Term> terms_;
 };
 
@@ -76,6 +90,9 @@ struct Node {
 };
 
 inline Gradient& Edge::gradient() const { return node->outputs[output]; }
+
+/// Whether a backward pass from `root` would come to `target`. Either may be null.
+bool reaches(const Edge& root, const Edge& target);
 
 /// Runs the tape behind `root`, whose gradient has been seeded.
 void run_backward(Recorder& recorder, const Edge& root);

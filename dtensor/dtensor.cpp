@@ -6,32 +6,20 @@
 #include "weft/dtensor/relocate.h"
 #include "weft/dtensor/route.h"
 #include "weft/runtime/error.h"
-#include "weft/runtime/recipe.h"
+#include "weft/runtime/rematerializer.h"
 
 namespace weft {
 
 struct DTensor::State {
-  /// What `redistribute_shared` last returned.
-  struct Shared {
-    Shared() = default;
-    Shared(const Shared&) = delete;
-    Shared& operator=(const Shared&) = delete;
-    ~Shared() {
-      if (gather) gather->evict();
-    }
-
-    uint64_t epoch = 0;
-    DTensor value;
-    std::shared_ptr<Recipe> gather;
-  };
-
   Tensor local;
   DeviceMesh mesh;
   Shape shape;
   Layout layout;
   Edge edge;
   bool constant = false;
-  std::unique_ptr<Shared> shared;
+  uint64_t value_id = mesh.device().recorder().next_serial();
+  std::vector<DTensor> shared;  ///< What `redistribute_shared` has returned, one for each layout.
+  uint64_t shared_pass = 0;     ///< The forward pass in which it did.
 };
 
 DTensor::DTensor(Tensor local, const DeviceMesh& mesh, Shape shape, Layout layout, Edge edge)
@@ -54,6 +42,7 @@ const Shape& DTensor::shape() const { return state().shape; }
 const Layout& DTensor::layout() const { return state().layout; }
 const Tensor& DTensor::to_local() const { return state().local; }
 const Edge& DTensor::edge() const { return state().edge; }
+uint64_t DTensor::value_id() const { return state().value_id; }
 
 DTensor& DTensor::mark_constant() {
   state_->constant = true;
@@ -84,13 +73,14 @@ DTensor DTensor::redistribute(const DeviceMesh& mesh, const std::vector<Placemen
 
 DTensor DTensor::redistribute(const Layout& target) const {
   if (target == layout()) return *this;
-  check(dtype() != DType::i32 || (target.partial | layout().partial) == 0,
-        "redistribute: i32 tensors can't be Partial.");
+  check(dtype() != DType::i32 || ndim() == 0 || (target.partial | layout().partial) == 0,
+        "redistribute: i32 tensors can't be Partial, except for a count with no dimensions.");
   Edge result;
   if (requires_grad()) {
     result.node = std::make_shared<Node>(mesh().device().recorder(), "redistribute", std::vector{edge()});
     result.node->outputs.emplace_back(mesh(), shape(), edge().gradient().dtype());
-    // A term goes back to the source's shards. Where the source has none it stays partial, for its producer to settle.
+    // Each term of the gradient is sharded as the source was, so the backward pass of an all-gather is a
+    // reduce-scatter. On other axes a partial term stays partial: the op that made the source reduces it if it must.
     result.node->backward = [mesh = mesh(), shape = shape(), source = layout()](Node& node) {
       for (const Gradient::Term& term : node.outputs[0].take_terms()) {
         const Layout to{source.dims, term.layout.partial & ~source.sharded()};
@@ -100,25 +90,52 @@ DTensor DTensor::redistribute(const Layout& target) const {
   }
   DTensor moved(relocate(mesh(), Move{to_local(), shape(), layout(), target}), mesh(), shape(), target, result);
   moved.state_->constant = state_->constant;
+  moved.state_->value_id = value_id();
   return moved;
 }
 
-DTensor DTensor::redistribute_shared(const Layout& target) const {
-  if (target == layout() || !state_->constant) return redistribute(target);
-  Recorder& recorder = mesh().device().recorder();
-  auto& shared = state_->shared;
-  if (shared && shared->epoch == recorder.epoch() && shared->value.layout() == target) return shared->value;
+DTensor DTensor::find_shared(const Layout& target) const {
+  const uint64_t pass = mesh().device().recorder().forward_pass();
+  if (std::exchange(state_->shared_pass, pass) != pass) state_->shared.clear();
+  const auto found = std::ranges::find(state_->shared, target, &DTensor::layout);
+  return found == state_->shared.end() ? DTensor{} : *found;
+}
 
-  shared = std::make_unique<State::Shared>();
+DTensor DTensor::share(const Layout& target, bool filled_by_caller) const {
+  Recorder& recorder = mesh().device().recorder();
   const std::vector<Hop> hops = route(mesh().shape(), shape(), layout(), target);
+  DTensor result;
   if (!hops.empty() && std::ranges::all_of(hops, [](const Hop& hop) { return hop.kind == Hop::Kind::all_gather; })) {
     const ContextGuard context(recorder, Overlap::prefetch);
-    shared->gather = Recipe::note(recorder, [&] { shared->value = redistribute(target); });
+    const auto mode = filled_by_caller ? Rematerializer::Mode::silent : Rematerializer::Mode::all;
+    const auto gather = Rematerializer::capture(recorder, [&] { result = redistribute(target); }, mode);
+    if (state_->constant) result.to_local().buffer()->gather = gather;
   } else {
-    shared->value = redistribute(target);
+    result = redistribute(target);
   }
-  shared->epoch = recorder.epoch();
-  return shared->value;
+  // Only the result of an op is sure to stay as it is, so nothing else may be shared or gathered again.
+  if (state_->constant) state_->shared.push_back(result);
+  return result;
+}
+
+namespace {
+
+DTensor keep_if_gathered(DTensor tensor) {
+  const std::shared_ptr<Buffer>& buffer = tensor.to_local().buffer();
+  if (buffer->gather) buffer->device->recorder().keep_gather(buffer);
+  return tensor;
+}
+
+}  // namespace
+
+DTensor DTensor::redistribute_shared(const Layout& target) const {
+  if (target == layout() || !state_->constant) return redistribute(target);
+  const DTensor found = find_shared(target);
+  return keep_if_gathered(found ? found : share(target, false));
+}
+
+DTensor DTensor::reserve_gather(const Layout& target) const {
+  return find_shared(target) ? DTensor{} : keep_if_gathered(share(target, true));
 }
 
 DTensor DTensor::detach(bool requires_grad) const {
@@ -128,7 +145,9 @@ DTensor DTensor::detach(bool requires_grad) const {
     leaf.node = std::make_shared<Node>(mesh().device().recorder(), "leaf", std::vector<Edge>{});
     leaf.node->outputs.emplace_back(mesh(), shape(), dtype());
   }
-  return {to_local(), mesh(), shape(), layout(), leaf};
+  DTensor detached(to_local(), mesh(), shape(), layout(), leaf);
+  detached.state_->value_id = value_id();
+  return detached;
 }
 
 DTensor DTensor::grad() const {

@@ -44,9 +44,12 @@ class DTensor {
   DTensor redistribute(const DeviceMesh& mesh, const std::vector<Placement>& placements,
                        std::source_location source = std::source_location::current()) const;
   DTensor redistribute(const Layout& target) const;
-  /// For an op's input. While this handle lives, asking again returns the same tensor, so that several consumers
-  /// share one collective each way. After that, a gathered result is dropped, and gathered again if backward reads it.
+  /// For an op's input. Within a forward pass, asking again returns the same tensor, so that several consumers share
+  /// one collective each way. A gathered result is evicted a few ops later, and gathered again if backward reads it.
   DTensor redistribute_shared(const Layout& target) const;
+  /// The same for a caller that does the all-gather itself: it must fill the result, for which nothing is emitted.
+  /// Returns null if the gathered tensor is at hand already.
+  DTensor reserve_gather(const Layout& target) const;
 
   bool requires_grad() const { return static_cast<bool>(edge()); }
   /// The same memory, cut off from the tape; with `requires_grad`, as a leaf that collects its gradient.
@@ -59,10 +62,14 @@ class DTensor {
   const Edge& edge() const;
   /// Marks the result of an op, which nothing will overwrite.
   DTensor& mark_constant();
+  /// The same for handles to the same values on this rank, whatever their layouts.
+  uint64_t value_id() const;
 
  private:
   struct State;
   const State& state() const;
+  DTensor find_shared(const Layout& target) const;
+  DTensor share(const Layout& target, bool filled_by_caller) const;
 
   std::shared_ptr<State> state_;
 };

@@ -4,7 +4,7 @@ namespace weft {
 
 void emit_map(const DeviceMesh& mesh, const char* name, const Formula& formula, const std::vector<Operand>& operands) {
   const auto run = [&kernels = mesh.kernels(), formula](std::span<const View> views) { kernels.map(formula, views); };
-  mesh.device().recorder().emit({.name = name, .run = run, .detail = formula}, operands);
+  mesh.device().recorder().emit({name, run, InstructionKind::elementwise}, operands);
 }
 
 void emit_copy(const DeviceMesh& mesh, const Tensor& from, const Operand& to) {
@@ -16,9 +16,8 @@ void emit_gemm(const DeviceMesh& mesh, const char* name, const Tensor& a, const 
                const Operand& out, GemmOptions options) {
   if (!out.tensor) return;
   const int64_t depth = options.transpose_a ? a.rows() : a.cols();
-  const double flops = 2.0 * static_cast<double>(out.tensor.size()) * static_cast<double>(depth);
-  emit_kernel(mesh, {name, flops, !options.transpose_a}, &Kernels::gemm, {.a = a, .b = b, .bias = bias, .out = out},
-              options);
+  emit_kernel(mesh, gemm_label(name, out.tensor.size(), depth), &Kernels::gemm,
+              {.a = a, .b = b, .bias = bias, .out = out}, options);
 }
 
 void emit_sum(const DeviceMesh& mesh, const Tensor& in, const Operand& out, SumOptions options) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <type_traits>
 #include <vector>
@@ -13,26 +12,29 @@
 
 namespace weft {
 
-/// What an instruction is called, and for a matrix product what its Action says of it.
+/// What a kernel's instruction is called, and what sort of work it is.
 struct KernelLabel {
-  KernelLabel(const char* name, std::optional<double> flops = {}, bool by_rows = false)
-      : name(name), flops(flops), by_rows(by_rows) {}
+  KernelLabel(const char* name) : name(name) {}
+  KernelLabel(const char* name, InstructionKind kind, double flops) : name(name), kind(kind), flops(flops) {}
 
   const char* name;
-  std::optional<double> flops;
-  bool by_rows;
+  InstructionKind kind = InstructionKind::rowwise;
+  double flops = 0;
 };
 
-/// Emits kernel(views of `operands`, options...). The options are the Action's detail, as the formula is for a map.
+/// The label of a matrix product with `outputs` elements, each of which is a sum of `depth` products.
+inline KernelLabel gemm_label(const char* name, int64_t outputs, int64_t depth) {
+  return {name, InstructionKind::gemm, 2.0 * static_cast<double>(outputs) * static_cast<double>(depth)};
+}
+
+/// Emits a call of `kernel` on the views of `operands`, followed by the `options`.
 template <template <class> class Operands, class... Options>
 void emit_kernel(const DeviceMesh& mesh, KernelLabel label, void (Kernels::*kernel)(const Operands<View>&, Options...),
                  const std::type_identity_t<Operands<Operand>>& operands, std::type_identity_t<Options>... options) {
   const auto run = [&kernels = mesh.kernels(), kernel, options...](std::span<const View> views) {
     (kernels.*kernel)(from_flat<Operands>(views), options...);
   };
-  mesh.device().recorder().emit(
-      {.name = label.name, .run = run, .flops = label.flops, .by_rows = label.by_rows, .detail = std::any(options...)},
-      operands.flat());
+  mesh.device().recorder().emit({label.name, run, label.kind, label.flops}, operands.flat(), operands.names());
 }
 
 void emit_map(const DeviceMesh& mesh, const char* name, const Formula& formula, const std::vector<Operand>& operands);

@@ -6,23 +6,6 @@
 
 namespace weft {
 
-AxisSet axes_of(const DeviceMesh& mesh) {
-  AxisSet axes = 0;
-  for (int dim = 0; dim < mesh.ndim(); ++dim) {
-    for (const int axis : mesh.root_axes(dim)) {
-      if (mesh.root_axis(axis).size() > 1) axes |= axis_bit(axis);
-    }
-  }
-  return axes;
-}
-
-bool is_first_on(const DeviceMesh& mesh, AxisSet axes) {
-  for (int axis = 0; axes >> axis != 0; ++axis) {
-    if ((axes & axis_bit(axis)) && mesh.root_axis(axis).rank() != 0) return false;
-  }
-  return true;
-}
-
 Range Split::piece(Range whole, int index, int parts) const {
   const auto boundary = [&](int64_t i) {
     if (owner >= 0) return i > owner ? whole.size() : 0;
@@ -83,18 +66,9 @@ Layout Layout::with(const DeviceMesh& mesh, const std::vector<Placement>& placem
 }
 
 Range Layout::local_range(const DeviceMesh& mesh, const Shape& shape, size_t dim) const {
-  Range range{0, shape[dim]};
-  for (const Split& split : dims[dim]) {
-    const DeviceMesh axis = mesh.root_axis(split.axis);
-    range = split.piece(range, axis.rank(), axis.size());
-  }
-  return range;
-}
-
-std::vector<int> coordinates_of(const MeshShape& mesh, int rank) {
-  std::vector<int> coordinates(mesh.size());
-  for (size_t axis = mesh.size(); axis-- > 0; rank /= mesh[axis].size) coordinates[axis] = rank % mesh[axis].size;
-  return coordinates;
+  if (dims[dim].empty()) return {0, shape[dim]};
+  const DeviceMesh whole = mesh.root();
+  return range_at(whole.shape(), coordinates_of(whole.shape(), whole.rank()), shape, dim);
 }
 
 Range Layout::range_at(const MeshShape& mesh, const std::vector<int>& coordinates, const Shape& shape,

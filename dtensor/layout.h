@@ -5,7 +5,7 @@
 #include <variant>
 #include <vector>
 
-#include "weft/mesh/device_mesh.h"
+#include "weft/mesh/coordinates.h"
 #include "weft/runtime/shape.h"
 
 namespace weft {
@@ -30,18 +30,6 @@ struct Partial {
 };
 
 using Placement = std::variant<Replicate, Shard, Partial>;
-
-/// A set of axes of the whole mesh: bit i is axis i.
-using AxisSet = uint64_t;
-constexpr AxisSet axis_bit(int axis) { return AxisSet{1} << axis; }
-
-/// The axes of `mesh` that have more than one rank. The others never appear in a layout, and so cost nothing.
-AxisSet axes_of(const DeviceMesh& mesh);
-/// Whether this rank is at coordinate 0 on each of `axes`.
-bool is_first_on(const DeviceMesh& mesh, AxisSet axes);
-
-/// Where `rank` lies along each axis.
-std::vector<int> coordinates_of(const MeshShape& mesh, int rank);
 
 /// One dimension's division over one axis of the whole mesh.
 struct Split {

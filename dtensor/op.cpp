@@ -29,12 +29,20 @@ void OpBackward::pass(size_t input, const Tensor& local) {
   if (needs(input) && !delivered_[input]) node_.inputs[input].gradient().add(sharding_.inputs[input].gradient, local);
 }
 
+Operand OpBackward::into_output(size_t output) {
+  return node_.outputs[output].destination(sharding_.outputs[output].gradient);
+}
+
+Gradient::ProductSink OpBackward::product_sink(size_t input) const {
+  return needs(input) ? node_.inputs[input].gradient().product_sink(sharding_.inputs[input].gradient) : nullptr;
+}
+
 OpCall::OpCall(std::string name, Sharding sharding, const std::vector<DTensor>& inputs)
     : name_(std::move(name)),
       sharding_(std::move(sharding)),
       mesh_(inputs.at(0).mesh()),
       outputs_(sharding_.outputs.size()),
-      homes_(sharding_.outputs.size()) {
+      hints_(sharding_.outputs.size()) {
   for (size_t i = 0; i < inputs.size(); ++i) {
     check(!inputs[i] || inputs[i].mesh().shares_root_with(mesh_), "{}: its inputs are on different meshes.", name_);
     inputs_.push_back(inputs[i] ? inputs[i].redistribute_shared(sharding_.inputs[i].layout) : DTensor{});
@@ -63,11 +71,11 @@ Tensor OpCall::output(size_t index, std::optional<DType> dtype) {
   return outputs_[index];
 }
 
-void OpCall::set_output(size_t index, Tensor local, Gradient::Home home) {
-  // A gathered input is dropped along with its source, which an output must outlive.
+void OpCall::set_output(size_t index, Tensor local, Gradient::DestinationHint hint) {
+  // A gathered input is soon evicted, so an output that is a view of one gets memory of its own.
   const bool is_view_of_moved = std::ranges::count(moved_, local.buffer(), &Tensor::buffer) > 0;
   outputs_.at(index) = is_view_of_moved ? clone(mesh_, local) : std::move(local);
-  homes_[index] = std::move(home);
+  hints_[index] = std::move(hint);
 }
 
 std::vector<DTensor> OpCall::finish(std::function<void(OpBackward&)> backward) {
@@ -77,10 +85,13 @@ std::vector<DTensor> OpCall::finish(std::function<void(OpBackward&)> backward) {
   std::vector<Edge> edges;
   edges.reserve(inputs_.size());
   for (const DTensor& input : inputs_) edges.push_back(input ? input.edge() : Edge{});
-  if (OpObserver* observer = mesh_.device().recorder().op_observer()) observer->observe(*this, edges);
+  Recorder& recorder = mesh_.device().recorder();
+  OpObserver* const observer = recorder.op_observer();
+  if (observer) observer->observe(*this, edges);
+  recorder.evict_older_gathers();
   std::shared_ptr<Node> node;
   if (backward && std::ranges::any_of(edges, &Edge::operator bool)) {
-    node = std::make_shared<Node>(mesh_.device().recorder(), name_, std::move(edges));
+    node = std::make_shared<Node>(recorder, name_, std::move(edges));
     node->backward = [mesh = mesh_, sharding = sharding_, backward = std::move(backward)](Node& self) {
       OpBackward context(mesh, sharding, self);
       backward(context);
@@ -90,7 +101,7 @@ std::vector<DTensor> OpCall::finish(std::function<void(OpBackward&)> backward) {
   std::vector<DTensor> results;
   for (size_t i = 0; i < outputs_.size(); ++i) {
     const Sharding::Port& port = sharding_.outputs[i];
-    if (node) node->outputs.emplace_back(mesh_, port.shape, outputs_[i].dtype(), homes_[i]);
+    if (node) node->outputs.emplace_back(mesh_, port.shape, outputs_[i].dtype(), hints_[i]);
     results.emplace_back(outputs_[i], mesh_, port.shape, port.layout, Edge{node, i});
     // A view of an input can change with it.
     const auto is_source = [&](const DTensor& input) {
@@ -98,6 +109,7 @@ std::vector<DTensor> OpCall::finish(std::function<void(OpBackward&)> backward) {
     };
     if (std::ranges::none_of(inputs_, is_source)) results.back().mark_constant();
   }
+  if (observer) observer->observe_results(*this, results);
   return results;
 }
 

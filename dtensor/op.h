@@ -17,6 +17,8 @@ class OpBackward {
 
   const DeviceMesh& mesh() const { return mesh_; }
 
+  /// Whether anything has given an output a gradient.
+  bool has_grad(size_t output) const { return taken_[output] || !node_.outputs[output].empty(); }
   /// The gradient of an output: zeros if nothing used it. It must not be written to.
   const Tensor& grad(size_t output = 0);
 
@@ -27,6 +29,10 @@ class OpBackward {
   Tensor scratch(size_t input, DType dtype);
   /// Makes `local` an input's gradient, without a copy.
   void pass(size_t input, const Tensor& local);
+  /// Where to add to an output's gradient before `grad` takes it, if the op made another output from that one.
+  Operand into_output(size_t output);
+  /// Takes an input's gradient as a matrix product, if the op that made the input offers to. Otherwise it is null.
+  Gradient::ProductSink product_sink(size_t input) const;
 
  private:
   const DeviceMesh& mesh_;
@@ -53,6 +59,8 @@ class OpCall {
   const DeviceMesh& mesh() const { return mesh_; }
   const Sharding& sharding() const { return sharding_; }
 
+  /// The inputs, in the layouts that the op needs.
+  const std::vector<DTensor>& inputs() const { return inputs_; }
   /// This rank's part of an input; null if the input is. It may be a view of columns.
   Tensor input(size_t index) const { return inputs_[index] ? inputs_[index].to_local() : Tensor{}; }
   /// Which indices of an input's dimension that part has.
@@ -63,8 +71,8 @@ class OpCall {
   Shape output_shape(size_t index) const;
   /// Allocates this rank's part of an output, by default of the first input's type.
   Tensor output(size_t index, std::optional<DType> dtype = {});
-  /// Uses `local` as an output. `home` may offer memory for its gradient.
-  void set_output(size_t index, Tensor local, Gradient::Home home = {});
+  /// Uses `local` as an output. `hint` may offer memory for its gradient.
+  void set_output(size_t index, Tensor local, Gradient::DestinationHint hint = {});
   const std::vector<Tensor>& outputs() const { return outputs_; }
 
   /// Returns the outputs. `backward` keeps what it captures, which should be local tensors, until it has run.
@@ -77,15 +85,22 @@ class OpCall {
   std::vector<DTensor> inputs_;
   std::vector<Tensor> moved_;  ///< The inputs that were redistributed into new memory.
   std::vector<Tensor> outputs_;
-  std::vector<Gradient::Home> homes_;
+  std::vector<Gradient::DestinationHint> hints_;
 };
 
 /// Sees every op of a rank, for plans and checks. See Recorder::set_op_observer.
 class OpObserver {
  public:
   virtual ~OpObserver() = default;
+
   /// Called as `op` finishes. `inputs` are where their gradients will go; it may put nodes of its own in the way.
-  virtual void observe(const OpCall& op, std::vector<Edge>& inputs) = 0;
+  virtual void observe(const OpCall& /*op*/, std::vector<Edge>& /*inputs*/) {}
+  /// Called after that, with what the op returns.
+  virtual void observe_results(const OpCall& /*op*/, const std::vector<DTensor>& /*results*/) {}
+  /// Called for a number from the host, with the tensor that holds it or that it scales or shifts.
+  virtual void observe_constant(const DTensor& /*tensor*/, float /*value*/) {}
+  /// Whether it reads every op's outputs, so that no op may be folded into another.
+  virtual bool reads_outputs() const { return false; }
 };
 
 }  // namespace weft

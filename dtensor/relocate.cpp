@@ -46,9 +46,9 @@ struct Pieces {
 };
 
 /// One tensor's part in one hop.
-class Leg {
+class HopTransfer {
  public:
-  Leg(const DeviceMesh& mesh, const Shape& shape, const Hop& hop, const Tensor& input, Tensor output)
+  HopTransfer(const DeviceMesh& mesh, const Shape& shape, const Hop& hop, const Tensor& input, Tensor output)
       : mesh_(mesh),
         axis_(mesh.root_axis(hop.axis)),
         kind_(hop.kind),
@@ -60,10 +60,22 @@ class Leg {
 
   const Tensor& output() const { return output_; }
 
+  bool is_count() const { return input_.dtype() == DType::i32; }
+
+  /// Communicators sum only floats, so a count is gathered, and then added up exactly on each rank.
+  void all_reduce_count() const {
+    const Tensor terms = Tensor::empty(mesh_.device(), {axis_.size()}, DType::i32);
+    emit_collective(axis_, Collective::Kind::all_gather, {{{input_, terms, std::vector<int64_t>(axis_.size(), 1)}}});
+    emit_kernel(mesh_, "count", &Kernels::count, {.in = terms, .out = write_to(output_)}, {});
+  }
+
   void run_locally() const {
     if (kind_ == Hop::Kind::slice) {
       const Tensor piece = sent_->view(input_, axis_.rank());
       emit_copy(mesh_, piece, write_to(output_.reshape(piece.shape())));
+    } else if (is_count()) {
+      const Tensor kept = input_.reshape({1}).slice({0, axis_.rank() == 0 ? 1 : 0});
+      emit_kernel(mesh_, "keep_on_first", &Kernels::count, {.in = kept, .out = write_to(output_)}, {});
     } else {
       emit_map(mesh_, "keep_on_first", formulas::KeepIf{axis_.rank() == 0}, {input_, write_to(output_)});
     }
@@ -121,17 +133,21 @@ std::optional<Collective::Kind> collective_for(Hop::Kind kind) {
   }
 }
 
-void run_hop(const DeviceMesh& axis, Hop::Kind kind, const std::vector<Leg>& legs) {
+void run_hop(const DeviceMesh& axis, Hop::Kind kind, const std::vector<HopTransfer>& parts) {
   const auto collective = collective_for(kind);
   if (!collective) {
-    for (const Leg& leg : legs) leg.run_locally();
+    for (const HopTransfer& part : parts) part.run_locally();
+    return;
+  }
+  if (kind == Hop::Kind::all_reduce && parts[0].is_count()) {
+    for (const HopTransfer& part : parts) part.all_reduce_count();
     return;
   }
   std::vector<TensorTransfer> transfers;
-  transfers.reserve(legs.size());
-  for (const Leg& leg : legs) transfers.push_back(leg.pack());
+  transfers.reserve(parts.size());
+  for (const HopTransfer& part : parts) transfers.push_back(part.pack());
   emit_collective(axis, *collective, transfers);
-  for (size_t i = 0; i < legs.size(); ++i) legs[i].unpack(transfers[i]);
+  for (size_t i = 0; i < parts.size(); ++i) parts[i].unpack(transfers[i]);
 }
 
 bool lands_in_place(const Move& move) {
@@ -157,15 +173,18 @@ std::vector<Tensor> relocate(const DeviceMesh& mesh, const std::vector<Move>& mo
     while (!routes[leader].empty()) {
       const Hop::Kind kind = routes[leader].front().kind;
       const int axis = routes[leader].front().axis;
-      std::vector<Leg> legs;
+      std::vector<HopTransfer> parts;
       for (size_t i = leader; i < moves.size(); ++i) {
         auto& hops = routes[i];
-        if (hops.empty() || hops.front().kind != kind || hops.front().axis != axis) continue;
+        if (hops.empty() || hops.front().kind != kind || hops.front().axis != axis ||
+            (moves[i].local.dtype() == DType::i32) != (moves[leader].local.dtype() == DType::i32)) {
+          continue;
+        }
         const Tensor output = hops.size() == 1 && landed[i] ? moves[i].destination.tensor : Tensor{};
-        locals[i] = legs.emplace_back(mesh, moves[i].shape, hops.front(), locals[i], output).output();
+        locals[i] = parts.emplace_back(mesh, moves[i].shape, hops.front(), locals[i], output).output();
         hops.pop_front();
       }
-      run_hop(mesh.root_axis(axis), kind, legs);
+      run_hop(mesh.root_axis(axis), kind, parts);
     }
   }
 

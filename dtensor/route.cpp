@@ -27,7 +27,7 @@ size_t shared_splits(const MeshShape& mesh, int64_t extent, const std::vector<Sp
 }
 
 std::optional<Hop> next_hop(const MeshShape& mesh, const Shape& shape, const Layout& from, const Layout& to) {
-  // Splits come off a dimension last first, and go on once only wanted ones are left.
+  // A dimension's splits form a stack. To go from {tp, dp} to {dp}, gather dp, gather tp, then split by dp again.
   std::vector<size_t> to_cut, to_join;
   for (size_t dim = 0; dim < shape.size(); ++dim) {
     const size_t shared = shared_splits(mesh, shape[dim], from.dims[dim], to.dims[dim]);

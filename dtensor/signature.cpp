@@ -55,11 +55,14 @@ class Propagation {
   }
 
   Sharding result() const {
-    Sharding sharding;
+    Sharding sharding{.linear = signature_.linear};
     for (size_t i = 0; i < output_factors_.size(); ++i) {
       const Shape shape = output_shape(i);
       const Layout split = layout_for(output_factors_[i], shape);
-      sharding.outputs.push_back({shape, {split.dims, (chosen_ & ~split.sharded()) | stays_partial_}, split});
+      sharding.outputs.push_back({shape,
+                                  {split.dims, (chosen_ & ~split.sharded()) | stays_partial_},
+                                  split,
+                                  describe(output_factors_[i], shape)});
     }
     for (size_t i = 0; i < inputs_.size(); ++i) {
       Sharding::Port& port = sharding.inputs.emplace_back();
@@ -68,7 +71,10 @@ class Propagation {
       const Layout own{inputs_[i].layout().dims}, wanted = layout_for(input_factors_[i], inputs_[i].shape());
       const Layout& split = route(inputs_[i].mesh().shape(), inputs_[i].shape(), own, wanted).empty() ? own : wanted;
       const AxisSet partial = contains(signature_.addends, i) ? sharding.outputs[0].layout.partial : stays_partial_;
-      port = {inputs_[i].shape(), {split.dims, partial}, {split.dims, chosen_ & ~split.sharded() & ~partial}};
+      port = {inputs_[i].shape(),
+              {split.dims, partial},
+              {split.dims, chosen_ & ~split.sharded() & ~partial},
+              describe(input_factors_[i], inputs_[i].shape())};
     }
     return sharding;
   }
@@ -100,6 +106,19 @@ class Propagation {
     return entry == signature_.blocks.end() ? 0 : entry->second;
   }
 
+  bool may_split(Factor factor) const {
+    return factor != kNoFactor && (factor < 0 || signature_.whole.find(static_cast<char>(factor)) == std::string::npos);
+  }
+
+  std::vector<Sharding::Factor> describe(const std::vector<Factor>& factors, const Shape& shape) const {
+    std::vector<Sharding::Factor> described(factors.size());
+    for (size_t dim = 0; dim < factors.size(); ++dim) {
+      const Factor factor = factors[dim];
+      described[dim] = {factor, !may_split(factor) ? 1 : blocks(factor) > 0 ? blocks(factor) : shape[dim]};
+    }
+    return described;
+  }
+
   void bind_input(const std::string& letters, const DTensor& input) {
     if (input && !leading_ && letters.starts_with(kLeading))
       leading_ = std::ssize(input.shape()) + 1 - std::ssize(letters);
@@ -120,10 +139,7 @@ class Propagation {
     if (!inputs_[index]) return;
     for (size_t dim = 0; dim < inputs_[index].ndim(); ++dim) {
       const Factor factor = input_factors_[index][dim];
-      if (factor == kNoFactor ||
-          (factor > 0 && signature_.whole.find(static_cast<char>(factor)) != std::string::npos)) {
-        continue;
-      }
+      if (!may_split(factor)) continue;
       for (const Split& split : inputs_[index].layout().dims[dim]) {
         if (!(chosen_ & axis_bit(split.axis))) splits_[factor].push_back(split);
         chosen_ |= axis_bit(split.axis);

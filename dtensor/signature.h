@@ -36,14 +36,24 @@ struct Signature {
 
 /// What a signature decides for one call.
 struct Sharding {
+  /// The factor of one dimension.
+  struct Factor {
+    int id = 0;          ///< The same for all the dimensions that have it.
+    int64_t blocks = 1;  ///< How many pieces it may be cut into at most.
+    bool operator==(const Factor&) const = default;
+  };
+  /// How an op needs one input or makes one output.
   struct Port {
     Shape shape;
     Layout layout;
     Layout gradient;
+    std::vector<Factor> factors;
     bool operator==(const Port&) const = default;
   };
+
   std::vector<Port> inputs;
   std::vector<Port> outputs;
+  bool linear = false;  ///< As in the Signature.
 };
 
 /// Checks the inputs' shapes against the signature and follows their layouts.

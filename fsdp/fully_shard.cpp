@@ -1,7 +1,8 @@
 #include "weft/fsdp/fully_shard.h"
 
+#include "weft/fsdp/sharded_embedding.h"
+#include "weft/fsdp/unit.h"
 #include "weft/nn/parameter_state.h"
-#include "weft/nn/parameter_unit.h"
 #include "weft/runtime/error.h"
 
 namespace weft {
@@ -28,11 +29,19 @@ void fully_shard(Module& module, const DeviceMesh& mesh, const FsdpOptions& opti
     if (!parameter.shape().empty()) layout = layout.with(shard_axis, {Shard{0}});
   }
 
-  const auto unit = ParameterUnit::create(module.path(), members);
-  module.add_hook([unit, &module, options](const DTensor& input, const Module::Forward& forward) {
-    unit->gather();
+  const auto unit = std::make_shared<FsdpUnit>(module.path(), shard_axis);
+  unit->adopt(members);
+  for (const auto& [name, child] : module.named_modules()) {
+    auto* table = dynamic_cast<Embedding*>(child);
+    if (table && table->weight.unit() == unit) look_up_in_shards(*table);
+  }
+
+  // An embedding finds out from its input whether it needs the gather.
+  const bool gathers_first = dynamic_cast<const Embedding*>(&module) == nullptr;
+  module.add_hook([unit, &module, options, gathers_first](const DTensor& input, const Module::Forward& forward) {
+    if (gathers_first) unit->acquire();
     Module::Outputs outputs = forward(input);
-    if (options.reshard_after_forward.value_or(!module.is_root())) unit->reshard();
+    if (options.reshard_after_forward.value_or(!module.is_root())) unit->release();
     return outputs;
   });
 }

@@ -18,10 +18,10 @@ void replicate(const Module& module, int64_t bucket_bytes) {
     bucket.push_back(parameter);
     bytes += product(parameter.shape()) * size_of(DType::f32);
     if (bytes < bucket_bytes) continue;
-    ParameterUnit::create(first_name, std::exchange(bucket, {}));
+    std::make_shared<ParameterUnit>(first_name)->adopt(std::exchange(bucket, {}));
     bytes = 0;
   }
-  ParameterUnit::create(first_name, bucket);
+  std::make_shared<ParameterUnit>(first_name)->adopt(bucket);
 }
 
 }  // namespace weft

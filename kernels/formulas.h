@@ -78,12 +78,6 @@ struct CountUp {
   }
 };
 
-/// 1 for a target that counts towards the loss, 0 for one that is ignored.
-struct IsCounted {
-  static constexpr int kInputs = 1;
-  WEFT_HOST_DEVICE Values<1> operator()(float target) const { return {target >= 0 ? 1.0F : 0.0F}; }
-};
-
 struct SwiGlu {
   static constexpr int kInputs = 2;
   WEFT_HOST_DEVICE Values<1> operator()(float gate, float up) const { return {gate * sigmoid(gate) * up}; }

@@ -17,7 +17,7 @@
 namespace weft {
 
 using Formula = std::variant<formulas::Fill, formulas::Identity, formulas::KeepIf, formulas::Affine, formulas::Add,
-                             formulas::Multiply, formulas::IsCounted, formulas::SwiGlu, formulas::SwiGluBackward,
+                             formulas::Multiply, formulas::SwiGlu, formulas::SwiGluBackward,
                              formulas::ClipGradients, formulas::AdamWCorrections, formulas::AdamWUpdate,
                              formulas::SgdUpdate, formulas::Divide, formulas::DivideBackward, formulas::CountUp,
                              formulas::Relu, formulas::ReluBackward, formulas::Gelu<formulas::NormalCdf>,

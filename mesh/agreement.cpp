@@ -35,25 +35,6 @@ void check_same_on_all_ranks(const DeviceMesh& mesh, std::string_view name, std:
   fail("{}", describe_difference(name, ranks[0], texts[0], ranks[other], texts[other]));
 }
 
-std::string list_collectives(const Program& program, const DeviceMesh& mesh) {
-  std::string lines;
-  for (const Instruction& instruction : program) {
-    const Action& action = instruction.action;
-    if (action.lane != &mesh.communicator() || instruction.phase == Instruction::Phase::wait) continue;
-    if (!action.signature.empty()) lines += action.signature + '\n';
-  }
-  return lines;
-}
-
-void check_same_collectives(const DeviceMesh& mesh, const Program& program) {
-  const auto compare = [&](const DeviceMesh& group) {
-    check_same_on_all_ranks(group, fmt::format("the collectives over {}", to_string(group.shape())),
-                            list_collectives(program, group));
-  };
-  for (const MeshAxis& axis : mesh.shape()) compare(mesh[axis.name]);
-  if (mesh.ndim() > 1) compare(mesh);
-}
-
 std::string describe_difference(std::string_view name, int rank, std::string_view text, int other_rank,
                                 std::string_view other_text) {
   const std::string_view same(text.begin(), std::ranges::mismatch(text, other_text).in1);

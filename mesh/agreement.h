@@ -4,7 +4,6 @@
 #include <string_view>
 
 #include "weft/mesh/device_mesh.h"
-#include "weft/runtime/program.h"
 
 // Checks that ranks are about to do the same thing. Every rank of the mesh calls them, and all get the same error.
 
@@ -13,13 +12,6 @@ namespace weft {
 /// Throws unless `text` is the same on all ranks of `mesh`, quoting the first line that differs on two of them.
 /// `name` says what it is, as in "the model". It communicates at once, even inside a recording.
 void check_same_on_all_ranks(const DeviceMesh& mesh, std::string_view name, std::string_view text);
-
-/// A line for each collective that `program` starts on the communicator of `mesh`, in order. Sends and receives, which
-/// differ between ranks, are left out.
-std::string list_collectives(const Program& program, const DeviceMesh& mesh);
-
-/// Throws unless ranks' programs list the same collectives along each axis of `mesh`, and over all of it.
-void check_same_collectives(const DeviceMesh& mesh, const Program& program);
 
 /// The error for two texts that differ.
 std::string describe_difference(std::string_view name, int rank, std::string_view text, int other_rank,

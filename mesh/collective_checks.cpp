@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "weft/runtime/error.h"
+#include "weft/runtime/hash.h"
 #include "weft/runtime/shape.h"
 
 namespace weft {
@@ -57,11 +58,6 @@ std::string describe(const Collective& collective) {
                         describe_counts(transfer.counts), name_of(transfer.dtype));
   }
   return collective.label.empty() ? text : fmt::format(R"({} for "{}")", text, collective.label);
-}
-
-uint64_t hash_combine(uint64_t first, uint64_t second) {
-  const uint64_t both[] = {first, second};
-  return std::hash<std::string_view>()({reinterpret_cast<const char*>(both), sizeof both});
 }
 
 uint64_t fingerprint(const Collective& collective) {

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "weft/mesh/communicator.h"
+#include "weft/runtime/hash.h"
 
 // The checks that every back end makes on a collective, and the errors that they all word alike. The ranks that
 // an error names are those of the whole mesh.
@@ -19,9 +20,6 @@ std::string describe(const Collective& collective);
 /// A hash of everything that the ranks of a collective must agree on. A send and the receive that fits it have the
 /// same fingerprint. It allocates nothing.
 uint64_t fingerprint(const Collective& collective);
-
-/// A hash of two numbers, which is the same in every process.
-uint64_t hash_combine(uint64_t first, uint64_t second);
 
 /// What one rank has started, as plain bytes that can be sent to another.
 struct CollectiveSummary {

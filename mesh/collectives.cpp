@@ -1,10 +1,12 @@
 #include "weft/mesh/collectives.h"
 
 #include <algorithm>
-#include <list>
 #include <numeric>
+#include <optional>
+#include <utility>
 
 #include "weft/mesh/collective_checks.h"
+#include "weft/mesh/coordinates.h"
 #include "weft/mesh/segments.h"
 #include "weft/runtime/error.h"
 #include "weft/runtime/recorder.h"
@@ -12,42 +14,35 @@
 namespace weft {
 namespace {
 
-/// The state behind a collective's Action. Recipes copy actions, so it may be in flight more than once.
-class Runs {
+/// Its operands are each transfer's input and output in turn.
+class CommunicatorCall final : public CollectiveCall {
  public:
-  Runs(DeviceMesh mesh, Collective collective) : mesh_(std::move(mesh)), idle_{{std::move(collective)}} {}
+  CommunicatorCall(Communication communication, DeviceMesh mesh, Collective collective)
+      : CollectiveCall(std::move(communication)), mesh_(std::move(mesh)), collective_(std::move(collective)) {}
 
-  /// `views` are each transfer's input and output in turn.
-  void start(std::span<const View> views) {
-    if (idle_.empty()) idle_.push_back(started_.front());
-    Run& run = idle_.front();
-    for (size_t i = 0; i < run.collective.transfers.size(); ++i) {
-      run.collective.transfers[i].input = views[2 * i].data;
-      run.collective.transfers[i].output = views[2 * i + 1].data;
+  void start(std::span<const View> views) override {
+    for (size_t i = 0; i < collective_.transfers.size(); ++i) {
+      collective_.transfers[i].input = views[2 * i].data;
+      collective_.transfers[i].output = views[2 * i + 1].data;
     }
-    run.ticket = communicator_.start(run.collective);
-    started_.splice(started_.end(), idle_, idle_.begin());
+    ticket_ = communicator_.start(collective_);
   }
 
-  void wait() {
-    idle_.splice(idle_.begin(), started_, started_.begin());
-    communicator_.wait(idle_.front().ticket, mesh_.deadline());
+  void wait() override { communicator_.wait(*std::exchange(ticket_, std::nullopt), mesh_.deadline()); }
+
+  void abandon() override {
+    if (std::exchange(ticket_, std::nullopt)) communicator_.abandon();
   }
 
-  void abandon() {
-    if (!started_.empty()) communicator_.abandon();
-    idle_.splice(idle_.end(), started_);
+  std::shared_ptr<CollectiveCall> duplicate() const override {
+    return std::make_shared<CommunicatorCall>(communication, mesh_, collective_);
   }
 
  private:
-  struct Run {
-    Collective collective;
-    Communicator::Ticket ticket = 0;
-  };
-
   DeviceMesh mesh_;
   Communicator& communicator_ = mesh_.communicator();
-  std::list<Run> idle_, started_;
+  Collective collective_;
+  std::optional<Communicator::Ticket> ticket_;  ///< Set while it is in flight.
 };
 
 /// Throws unless the tensors hold what the counts ask of this rank.
@@ -74,27 +69,41 @@ void check_tensors(const DeviceMesh& mesh, const Collective& collective, std::sp
   }
 }
 
-Traffic traffic_of(const DeviceMesh& mesh, const Collective& collective) {
-  Traffic traffic;
-  for (int dim = 0; dim < mesh.ndim(); ++dim) {
-    for (const int axis : mesh.root_axes(dim)) traffic.axes |= uint64_t{mesh.root().shape()[axis].size > 1} << axis;
-  }
+double bytes_sent(const Collective& collective, int size) {
+  double bytes = 0;
   for (const auto& [input, output, dtype, counts] : collective.transfers) {
     int64_t elements = std::reduce(counts.begin(), counts.end());
-    for (int rank = 0; collective.kind == Collective::Kind::all_to_all && rank < mesh.size(); ++rank) {
-      elements -= counts[rank * (mesh.size() + 1)];  // What a rank keeps.
+    for (int rank = 0; collective.kind == Collective::Kind::all_to_all && rank < size; ++rank) {
+      elements -= counts[rank * (size + 1)];  // What a rank keeps.
     }
-    traffic.bytes += static_cast<double>(elements * size_of(dtype));
+    bytes += static_cast<double>(elements * size_of(dtype));
   }
-  const double ranks = mesh.size(), others = (ranks - 1) / ranks;
+  const double ranks = size, others = (ranks - 1) / ranks;
   switch (collective.kind) {
     case Collective::Kind::all_gather:
-    case Collective::Kind::reduce_scatter: traffic.bytes *= others; break;
-    case Collective::Kind::all_reduce: traffic.bytes *= 2 * others; break;
-    case Collective::Kind::all_to_all: traffic.bytes /= ranks; break;
-    default: break;
+    case Collective::Kind::reduce_scatter: return bytes * others;
+    case Collective::Kind::all_reduce: return bytes * 2 * others;
+    case Collective::Kind::all_to_all: return bytes / ranks;
+    default: return bytes;
   }
-  return traffic;
+}
+
+Communication communication_of(const DeviceMesh& mesh, const Collective& collective, std::string_view contents) {
+  Communication result{.kind = collective.kind,
+                       .communicator = &mesh.communicator(),
+                       .axes = axes_of(mesh),
+                       .bytes = bytes_sent(collective, mesh.size())};
+  if (!is_point_to_point(collective.kind)) {
+    result.description = describe(collective);
+    return result;
+  }
+  result.peer_offset = mesh.ranks()[collective.peer] - mesh.root().rank();
+  result.description = contents;
+  for (const Transfer& transfer : collective.transfers) {
+    if (contents.empty()) result.description += fmt::format("{} {} ", transfer.counts[0], name_of(transfer.dtype));
+  }
+  if (contents.empty()) result.description += "values";
+  return result;
 }
 
 bool is_in_place(const TensorTransfer& transfer) {
@@ -102,48 +111,47 @@ bool is_in_place(const TensorTransfer& transfer) {
          transfer.input.byte_offset() == transfer.output.byte_offset();
 }
 
+/// The parts of one collective instruction.
+struct Prepared {
+  Prepared(const DeviceMesh& mesh, Collective::Kind kind, std::span<const TensorTransfer> transfers, int peer,
+           std::string_view contents) {
+    Collective collective{.kind = kind, .peer = peer, .label = mesh.device().recorder().context().scope};
+    for (const auto& [input, output, counts] : transfers) {
+      collective.transfers.push_back({.dtype = (input ? input : output).dtype(), .counts = counts});
+      operands.insert(operands.end(), {input, write_to(output)});
+    }
+    check_tensors(mesh, collective, transfers);
+    std::string axes;
+    for (const MeshAxis& axis : mesh.shape()) axes += (axes.empty() ? "" : ",") + axis.name;
+    Communication communication = communication_of(mesh, collective, contents);
+    action = {.name = fmt::format("{}({})", name_of(kind), axes),
+              .kind = InstructionKind::collective,
+              .collective = std::make_shared<CommunicatorCall>(std::move(communication), mesh, std::move(collective))};
+  }
+
+  Action action;
+  std::vector<Operand> operands;
+};
+
 }  // namespace
 
-Action collective_action(const DeviceMesh& mesh, Collective collective) {
-  const Traffic traffic = traffic_of(mesh, collective);
-  const auto runs = std::make_shared<Runs>(mesh, collective);
+void emit_collective(const DeviceMesh& mesh, Collective::Kind kind, std::span<const TensorTransfer> transfers, int peer,
+                     std::string_view contents) {
+  Prepared prepared(mesh, kind, transfers, peer, contents);
   if (mesh.size() == 1) {
-    const auto copy = [runs](std::span<const View> views) {
-      runs->start(views);
-      runs->wait();
+    if (std::ranges::all_of(transfers, is_in_place)) return;
+    const auto copy = [call = prepared.action.collective](std::span<const View> views) {
+      call->start(views);
+      call->wait();
     };
-    return {.name = "copy", .run = copy};
+    prepared.action = {.name = "copy", .run = copy, .kind = InstructionKind::elementwise};
   }
-  std::string axes;
-  for (const MeshAxis& axis : mesh.shape()) axes += (axes.empty() ? "" : ",") + axis.name;
-  Action action{.name = fmt::format("{}({})", name_of(collective.kind), axes),
-                .run = [runs](std::span<const View> views) { runs->start(views); },
-                .wait = [runs] { runs->wait(); },
-                .lane = &mesh.communicator(),
-                .abandon = [runs] { runs->abandon(); }};
-  if (is_point_to_point(collective.kind)) {
-    action.message = Message{collective.kind == Collective::Kind::send, collective.peer};
-  } else {
-    action.signature = describe(collective);
-  }
-  action.traffic = traffic;
-  action.detail = CollectiveCall{mesh, std::move(collective)};
-  return action;
+  mesh.device().recorder().emit(std::move(prepared.action), prepared.operands);
 }
 
-void emit_collective(const DeviceMesh& mesh, Collective::Kind kind, std::span<const TensorTransfer> transfers,
-                     int peer) {
-  Recorder& recorder = mesh.device().recorder();
-  Collective collective{.kind = kind, .peer = peer, .label = recorder.context().scope};
-  std::vector<Operand> operands;
-  for (const auto& [input, output, counts] : transfers) {
-    collective.transfers.push_back({.dtype = (input ? input : output).dtype(), .counts = counts});
-    operands.insert(operands.end(), {input, write_to(output)});
-  }
-  check_tensors(mesh, collective, transfers);
-  if (mesh.size() == 1 && std::ranges::all_of(transfers, is_in_place)) return;
-
-  recorder.emit(collective_action(mesh, std::move(collective)), operands);
+Emitted start_collective(const DeviceMesh& mesh, Collective::Kind kind, std::span<const TensorTransfer> transfers) {
+  Prepared prepared(mesh, kind, transfers, 0, {});
+  return mesh.device().recorder().start(std::move(prepared.action), prepared.operands);
 }
 
 }  // namespace weft

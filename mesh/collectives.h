@@ -5,8 +5,7 @@
 #include <vector>
 
 #include "weft/mesh/device_mesh.h"
-#include "weft/runtime/program.h"
-#include "weft/runtime/tensor.h"
+#include "weft/runtime/recorder.h"
 
 namespace weft {
 
@@ -17,18 +16,14 @@ struct TensorTransfer {
   std::vector<int64_t> counts;
 };
 
-/// The Action::detail of a collective.
-struct CollectiveCall {
-  DeviceMesh mesh;
-  Collective collective;
-};
-
-/// For edits of a program. Its operands are each transfer's input and output in turn.
-Action collective_action(const DeviceMesh& mesh, Collective collective);
-
 /// Emits one collective over the ranks of `mesh`, as an instruction named like "all_gather(dp)" and labelled with the
 /// recorder's scope. Outside a recording it has finished on return. On one rank it is only a copy, if that.
+/// A send or receive may describe its `contents`. A Trainer refuses a step in which the two ends' descriptions differ.
 void emit_collective(const DeviceMesh& mesh, Collective::Kind kind, std::span<const TensorTransfer> transfers,
-                     int peer = 0);
+                     int peer = 0, std::string_view contents = {});
+
+/// Emits only the start of a collective over two ranks or more. Pass the result to Recorder::wait.
+[[nodiscard]] Emitted start_collective(const DeviceMesh& mesh, Collective::Kind kind,
+                                       std::span<const TensorTransfer> transfers);
 
 }  // namespace weft

@@ -40,12 +40,6 @@ Deadline deadline_after(std::chrono::duration<double> timeout) {
   return Deadline::clock::now() + std::chrono::duration_cast<Deadline::duration>(std::min(timeout, kForever));
 }
 
-const char* name_of(Collective::Kind kind) {
-  constexpr const char* kNames[] = {"all_gather", "reduce_scatter", "all_reduce", "all_to_all",
-                                    "broadcast",  "send",           "receive"};
-  return kNames[static_cast<int>(kind)];
-}
-
 std::unique_ptr<Communicator> make_solo_communicator(Device& device) {
   return std::make_unique<SoloCommunicator>(device);
 }

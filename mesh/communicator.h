@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "weft/runtime/collective_kind.h"
 #include "weft/runtime/dtype.h"
 
 namespace weft {
@@ -29,15 +30,7 @@ struct Transfer {
 /// One operation on a list of buffers. Pieces lie in a buffer in rank order, with no gaps. Sums are of f32 or bf16,
 /// and every rank that receives one gets the same bits.
 struct Collective {
-  enum class Kind {
-    all_gather,      ///< Rank r gives counts[r] elements; every output holds them all.
-    reduce_scatter,  ///< Every input holds all the pieces; rank r gets the sum of piece r, of counts[r] elements.
-    all_reduce,      ///< Every output is the sum of the inputs, of counts[0] elements. May be in place.
-    all_to_all,      ///< Rank `from` gives counts[from * size + to] elements to rank `to`.
-    broadcast,       ///< Every output gets counts[0] elements from the input of rank `peer`. May be in place.
-    send,            ///< counts[0] elements of input go to `peer`, whose receives match in order.
-    receive,         ///< counts[0] elements of output come from `peer`.
-  };
+  using Kind = CollectiveKind;
 
   Kind kind = Kind::all_reduce;
   std::vector<Transfer> transfers;
@@ -84,13 +77,6 @@ class Communicator {
   /// Every rank's last call, on the communicator that the others were split from, when all has gone well.
   virtual void close(Deadline /*deadline*/) {}
 };
-
-/// "all_gather"
-const char* name_of(Collective::Kind kind);
-
-inline bool is_point_to_point(Collective::Kind kind) {
-  return kind == Collective::Kind::send || kind == Collective::Kind::receive;
-}
 
 /// A group of one rank, whose collectives are copies on `device`'s compute stream.
 std::unique_ptr<Communicator> make_solo_communicator(Device& device);

@@ -31,13 +31,22 @@ std::vector<std::string> all_gather_bytes(const DeviceMesh& mesh, std::string_vi
   std::vector<int64_t> counts(sizes.size());
   std::ranges::transform(sizes, counts.begin(), words_for);
   const size_t total = 4 * std::reduce(counts.begin(), counts.end());
-  const Tensor input = upload_words(mesh.device(), own.size(), own), output = upload_words(mesh.device(), total);
-  const Collective gather{.kind = Collective::Kind::all_gather,
-                          .transfers = {{input.data(), output.data(), DType::i32, counts}},
-                          .label = label};
-  mesh.communicator().wait(mesh.communicator().start(gather), mesh.deadline());
+  const auto gather = [&](const void* input, void* output) {
+    const Collective collective{
+        .kind = Collective::Kind::all_gather, .transfers = {{input, output, DType::i32, counts}}, .label = label};
+    mesh.communicator().wait(mesh.communicator().start(collective), mesh.deadline());
+  };
+  std::string joined(total, '\0');
+  if (mesh.device().kind() == DeviceKind::cpu) {
+    std::string padded(own);
+    padded.resize(4 * words_for(own.size()));
+    gather(padded.data(), joined.data());
+  } else {
+    const Tensor input = upload_words(mesh.device(), own.size(), own), output = upload_words(mesh.device(), total);
+    gather(input.data(), output.data());
+    joined = download_bytes(output, total);
+  }
 
-  const std::string joined = download_bytes(output, total);
   std::vector<std::string> all;
   for (size_t rank = 0, offset = 0; rank < sizes.size(); offset += 4 * counts[rank++]) {
     all.push_back(joined.substr(offset, sizes[rank]));

@@ -36,9 +36,9 @@ LlamaMlp::LlamaMlp(const LlamaConfig& config)
   register_modules({{"gate_proj", gate_proj}, {"up_proj", up_proj}, {"down_proj", down_proj}});
 }
 
-DTensor LlamaMlp::forward(const DTensor& x) const {
-  const std::vector<DTensor> gate_up = project(x, {gate_proj, up_proj});
-  return down_proj(swiglu(gate_up[0], gate_up[1]));
+DTensor LlamaMlp::forward(const DTensor& x, const DTensor& residual) const {
+  const DTensor hidden = project_swiglu(x, gate_proj, up_proj);
+  return residual ? down_proj(hidden, residual) : down_proj(hidden);
 }
 
 LlamaBlock::LlamaBlock(const LlamaConfig& config, int64_t layer, const Rope& rope)
@@ -55,7 +55,8 @@ LlamaBlock::LlamaBlock(const LlamaConfig& config, int64_t layer, const Rope& rop
 DTensor LlamaBlock::forward(const DTensor& x, int64_t seq) const {
   const DTensor attended = self_attn(input_layernorm(x), seq);
   const auto [normed, residual] = post_attention_layernorm(x, attended);
-  return residual + mlp(normed);
+  // The last GEMM can add the residual, unless a hook expects the MLP's own output.
+  return mlp.has_hooks() ? residual + mlp(normed) : mlp(normed, residual);
 }
 
 Llama::Llama(const LlamaConfig& config)

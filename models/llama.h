@@ -24,7 +24,8 @@ class LlamaAttention : public Layer<LlamaAttention> {
 class LlamaMlp : public Layer<LlamaMlp> {
  public:
   explicit LlamaMlp(const LlamaConfig& config);
-  DTensor forward(const DTensor& x) const;
+  /// Adds `residual` to the result, unless it is null.
+  DTensor forward(const DTensor& x, const DTensor& residual = {}) const;
 
   Linear gate_proj, up_proj, down_proj;
 };

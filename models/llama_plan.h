@@ -2,7 +2,7 @@
 
 #include "weft/models/llama.h"
 #include "weft/nn/recompute.h"
-#include "weft/pipeline/stages.h"
+#include "weft/pipeline/split.h"
 
 namespace weft {
 

@@ -1,3 +1,3 @@
 weft_library(nn
-  SOURCES layers.cpp materialize.cpp module.cpp parameter.cpp parameter_unit.cpp recompute.cpp
+  SOURCES layers.cpp materialize.cpp module.cpp parameter.cpp parameter_state.cpp parameter_unit.cpp recompute.cpp
   PUBLIC weft_dtensor)

@@ -1,8 +1,5 @@
 #include "weft/nn/layers.h"
 
-#include "weft/dtensor/signature.h"
-#include "weft/nn/parameter_state.h"
-#include "weft/nn/parameter_unit.h"
 #include "weft/runtime/error.h"
 
 namespace weft {
@@ -12,17 +9,49 @@ Linear::Linear(int64_t in, int64_t out, LinearOptions options)
   register_parameters({{"weight", weight}, {"bias", bias}});
 }
 
-std::vector<DTensor> project(const ModuleInput& x, std::initializer_list<std::reference_wrapper<const Linear>> layers) {
-  if (std::ranges::any_of(layers, [](const Linear& layer) { return layer.has_hooks(); })) {
-    std::vector<DTensor> outputs;
-    for (const Linear& layer : layers) outputs.push_back(layer(x));
-    return outputs;
-  }
+std::vector<DTensor> Linear::multiply(const DTensor& x, const std::vector<LinearWeights>& projections,
+                                      const LinearEpilogue& epilogue) const {
+  return product_.run ? product_.run(x, projections, epilogue) : linear(x, projections, epilogue);
+}
+
+DTensor Linear::operator()(const ModuleInput& x, const DTensor& residual) const {
+  check(static_cast<bool>(residual), "\"{}\" was called with a residual that is a null DTensor.", path());
+  if (has_hooks()) return residual + (*this)(x);
+  return call(x, [&](const DTensor& input) {
+    return multiply(input, {{weight.value(), bias.value()}}, {.residual = residual});
+  })[0];
+}
+
+namespace {
+
+using Linears = std::initializer_list<std::reference_wrapper<const Linear>>;
+
+bool all_join(Linears layers) {
+  return layers.size() > 0 && std::ranges::all_of(layers, [](const Linear& layer) { return layer.joins(); });
+}
+
+/// The first layer's way of multiplying serves for them all.
+std::vector<DTensor> project_jointly(const ModuleInput& x, Linears layers, const LinearEpilogue& epilogue) {
   Recorder& recorder = x.tensor.mesh().device().recorder();
   const ContextGuard context(recorder, recorder.context().scope, x.source);
   std::vector<LinearWeights> projections;
   for (const Linear& layer : layers) projections.push_back({layer.weight.value(), layer.bias.value()});
-  return linear(x.tensor, projections);
+  return layers.begin()->get().multiply(x.tensor, projections, epilogue);
+}
+
+}  // namespace
+
+std::vector<DTensor> project(const ModuleInput& x, Linears layers) {
+  if (all_join(layers)) return project_jointly(x, layers, {});
+  std::vector<DTensor> outputs;
+  for (const Linear& layer : layers) outputs.push_back(layer(x));
+  return outputs;
+}
+
+DTensor project_swiglu(const ModuleInput& x, const Linear& gate, const Linear& up) {
+  if (all_join({gate, up})) return project_jointly(x, {gate, up}, {.swiglu = true})[0];
+  const std::vector<DTensor> gate_up = project(x, {gate, up});
+  return swiglu(gate_up[0], gate_up[1]);
 }
 
 Loss linear_cross_entropy(const ModuleInput& x, const Linear& head, const DTensor& targets) {
@@ -41,26 +70,7 @@ Embedding::Embedding(int64_t vocabulary, int64_t width, EmbeddingOptions options
 }
 
 DTensor Embedding::forward(const DTensor& ids) const {
-  const DTensor table = weight.value();
-  const ParameterState& state = weight.state();
-  if (state.layout == state.compute_layout || weight.unit()->size() != 1 || !state.used_here) {
-    return embedding(ids, table, padding_id_);
-  }
-  // In bytes for each column: rows out and their gradients back, against the table out and its f32 gradient back.
-  int64_t table_rows = table.shape()[0];
-  for (const Split& split : table.layout().dims[0]) table_rows /= table.mesh().shape()[split.axis].size;
-  const int64_t element = size_of(table.dtype());
-  if (2 * product(ids.shape()) * element >= table_rows * (element + size_of(DType::f32))) {
-    return embedding(ids, table, padding_id_);
-  }
-
-  // Nothing then reads the gathered table, so a recording drops the gather.
-  const DTensor rows =
-      embedding(ids, DTensor(state.compute, state.mesh, state.shape, state.layout, table.edge()), padding_id_);
-  // The result has the layout of an ordinary lookup, which is what the other stages of a pipeline expect.
-  const Sharding ordinary =
-      propagate("embedding", {.factors = "..., v d -> ... d", .weights = {1}}, std::vector{ids, table});
-  return rows.redistribute(ordinary.outputs[0].layout);
+  return lookup_ ? lookup_(ids, padding_id_) : embedding(ids, weight.value(), padding_id_);
 }
 
 RmsNorm::RmsNorm(int64_t width, float epsilon) : weight({width}, {.mean = 1}), epsilon_(epsilon) {

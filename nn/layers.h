@@ -10,17 +10,39 @@ struct LinearOptions {
   float deviation = 0.02F;  ///< Of fresh weights.
 };
 
+/// How a Linear multiplies. Tensor parallel styles replace the default, which is the op `linear`.
+struct LinearProduct {
+  std::function<std::vector<DTensor>(const DTensor& x, const std::vector<LinearWeights>&, const LinearEpilogue&)> run;
+  bool joins = true;  ///< Whether `run` takes several layers' weights at once.
+};
+
 class Linear : public Layer<Linear> {
  public:
   Linear(int64_t in, int64_t out, LinearOptions options = {});
-  DTensor forward(const DTensor& x) const { return linear(x, weight.value(), bias.value()); }
+  DTensor forward(const DTensor& x) const { return multiply(x, {{weight.value(), bias.value()}}, {})[0]; }
+
+  using Layer::operator();
+  /// residual + (*this)(x), which may be one kernel. Hooks see the layer's own output, without the residual.
+  DTensor operator()(const ModuleInput& x, const DTensor& residual) const;
+
+  void set_product(LinearProduct product) { product_ = std::move(product); }
+  /// Whether `project` may make it one op with other layers.
+  bool joins() const { return product_.joins && !has_hooks(); }
+  /// Multiplies x by any weights in this layer's way, without its hooks.
+  std::vector<DTensor> multiply(const DTensor& x, const std::vector<LinearWeights>& projections,
+                                const LinearEpilogue& epilogue) const;
 
   Parameter weight;  ///< [out, in]
   Parameter bias;
+
+ private:
+  LinearProduct product_;
 };
 
 /// Calls each layer on x, as one op where none of them has hooks.
 std::vector<DTensor> project(const ModuleInput& x, std::initializer_list<std::reference_wrapper<const Linear>> layers);
+/// swiglu(gate(x), up(x)), which may be one kernel.
+DTensor project_swiglu(const ModuleInput& x, const Linear& gate, const Linear& up);
 
 /// The loss of the logits head(x), which are never all in memory. `head` must have no bias. Its hooks
 /// run, and see the sum and the count as outputs.
@@ -34,13 +56,18 @@ struct EmbeddingOptions {
 class Embedding : public Layer<Embedding> {
  public:
   Embedding(int64_t vocabulary, int64_t width, EmbeddingOptions options = {});
-  /// A table that is an FSDP unit of its own is not gathered if sending the rows that `ids` name costs less.
   DTensor forward(const DTensor& ids) const;
+
+  /// Takes the ids and the padding id, and returns the rows.
+  using Lookup = std::function<DTensor(const DTensor& ids, int64_t padding_id)>;
+  /// Replaces the op `embedding` on weight.value(). `fully_shard` does this, so that it need not gather a large table.
+  void set_lookup(Lookup lookup) { lookup_ = std::move(lookup); }
 
   Parameter weight;  ///< [vocabulary, width]
 
  private:
   int64_t padding_id_;
+  Lookup lookup_;
 };
 
 class RmsNorm : public Layer<RmsNorm> {

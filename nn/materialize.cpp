@@ -31,7 +31,7 @@ void initialize(const ParameterState& state, uint64_t seed) {
     options.total_cols = product(shape.subspan(1));
     matrix = matrix.reshape({local[0], product(local.subspan(1))});
   }
-  emit_kernel(state.mesh, "random_normal", &Kernels::random_normal, {write_to(matrix)}, options);
+  emit_kernel(state.mesh, "random_normal", &Kernels::random_normal, {.out = write_to(matrix)}, options);
 }
 
 /// Points a parameter at its span of the slabs. What a stage only borrows from another lies outside them.
@@ -39,8 +39,9 @@ void place(ParameterState& state) {
   const bool borrowed = state.used_here && !state.owned_here(state.mesh);
   const Shape owned = state.master_layout().local_shape(state.mesh, state.shape);
   const auto working = [&](const Tensor& slab) {
-    return borrowed ? Tensor::zeros(slab.device(), state.layout.local_shape(state.mesh, state.shape), slab.dtype())
-                    : slab_view(slab, state.span.begin, owned);
+    if (!borrowed) return slab_view(slab, state.span.begin, owned);
+    const Tensor own = Tensor::zeros(slab.device(), {slab_size({state.padded_size(state.mesh)})}, slab.dtype());
+    return slab_view(own, 0, state.layout.local_shape(state.mesh, state.shape));
   };
   state.master = slab_view(state.slabs->master, state.span.begin, owned);
   state.compute = working(state.slabs->compute);
@@ -57,13 +58,13 @@ void materialize(const Module& model, const DeviceMesh& mesh, const MaterializeO
   if (parameters.empty()) return;
   // Parameters that an optimizer treats alike become neighbours, and a layer's weights stay so.
   std::ranges::stable_sort(parameters, {}, [](const auto& parameter) {
-    return std::pair{parameter.item.frozen(), parameter.item.shape().size() < 2};
+    return std::pair{parameter.item.frozen(), parameter.item.state().is_vector()};
   });
 
   int64_t size = 0, trainable_size = 0;
   for (const auto& [name, parameter] : parameters) {
     ParameterState& state = parameter.state();
-    state.span = {size, size + slab_size(state.master_layout().local_shape(mesh, state.shape))};
+    state.span = {size, size + (state.owned_here(mesh) ? slab_size({state.padded_size(mesh)}) : 0)};
     size = state.span.end;
     if (!state.frozen) trainable_size = size;
   }
@@ -78,12 +79,11 @@ void materialize(const Module& model, const DeviceMesh& mesh, const MaterializeO
     state.mesh = mesh.root();
     state.slabs = slabs;
     place(state);
-    if (!parameter.unit()) ParameterUnit::create(state.name, {parameter});
+    if (!parameter.unit()) std::make_shared<ParameterUnit>(state.name)->adopt({parameter});
     if (!state.used_here) parameter.unit()->remove(state);
-    if (!options.initialize || !state.owned_here(mesh)) continue;
-    initialize(state, options.seed);
-    parameter.refresh();
+    if (options.initialize && state.owned_here(mesh)) initialize(state, options.seed);
   }
+  slabs->sync(mesh);
 }
 
 }  // namespace weft

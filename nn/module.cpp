@@ -4,6 +4,7 @@
 
 #include <unordered_set>
 
+#include "weft/nn/parameter_state.h"
 #include "weft/runtime/error.h"
 
 namespace weft {
@@ -66,6 +67,13 @@ void Module::refresh() const {
 
 void Module::freeze() const {
   for (const auto& [name, parameter] : named_parameters()) parameter.freeze();
+}
+
+void Module::set_gradient_sync(bool sync) const {
+  for (const auto& [name, parameter] : parameters_) {
+    if (*parameter) parameter->state().syncs_gradient = sync;
+  }
+  for (const Module* child : children_) child->set_gradient_sync(sync);
 }
 
 void Module::register_modules(std::initializer_list<Named<Module&>> modules) {

@@ -13,7 +13,7 @@
 
 namespace weft {
 
-class PassSchedule;
+class MicroBatchSchedule;
 
 template <class T>
 struct Named {
@@ -56,11 +56,14 @@ class Module {
   std::vector<Named<Parameter>> named_parameters(bool with_ties = false) const;
   /// Those registered with this module itself.
   std::vector<Parameter> own_parameters() const;
-  /// The master weights, by the same names. After writing to them, call `refresh`.
+  /// The master weights, by the same names. See Parameter::master.
   StateDict state_dict() const;
   /// As on a Parameter, for all of them.
   void refresh() const;
   void freeze() const;
+  /// While it is off, backward passes keep this rank's gradients unreduced and communicate nothing for them, as under
+  /// PyTorch's `no_sync`. The next backward pass with it on reduces them all.
+  void set_gradient_sync(bool sync) const;
 
   /// Adds a hook around those that the module has, or inside them all.
   void add_hook(Hook hook) { hooks_.push_back(std::move(hook)); }
@@ -68,8 +71,8 @@ class Module {
   bool has_hooks() const { return !hooks_.empty(); }
 
   /// On a root module: how a Trainer is to order its micro-batches. Null for one after the other.
-  void set_schedule(std::shared_ptr<PassSchedule> schedule) { schedule_ = std::move(schedule); }
-  PassSchedule* schedule() const { return schedule_.get(); }
+  void set_schedule(std::shared_ptr<MicroBatchSchedule> schedule) { schedule_ = std::move(schedule); }
+  MicroBatchSchedule* schedule() const { return schedule_.get(); }
 
   /// Runs `forward` as a call of this module: inside its hooks, and with its path on the instructions.
   Outputs call(const ModuleInput& input, const Forward& forward) const;
@@ -90,7 +93,7 @@ class Module {
   std::vector<Module*> children_;
   std::vector<Named<const Parameter*>> parameters_;
   std::vector<Hook> hooks_;
-  std::shared_ptr<PassSchedule> schedule_;
+  std::shared_ptr<MicroBatchSchedule> schedule_;
 };
 
 /// A module that can be called. `Self::forward` takes a DTensor and any further arguments, and returns a DTensor, or a

@@ -36,8 +36,8 @@ Parameter::Parameter(Shape shape, Init init) : shared_(std::make_shared<Shared>(
   check(std::ranges::all_of(shape, [](int64_t extent) { return extent > 0; }), "no parameter can have the shape {}.",
         to_string(shape));
   const Layout replicated = Layout::replicated(shape.size());
-  shared_->state =
-      std::make_shared<ParameterState>(ParameterState{std::move(shape), init, false, replicated, replicated});
+  shared_->state = std::make_shared<ParameterState>(ParameterState{{std::move(shape), replicated, replicated}});
+  shared_->state->init = init;
 }
 
 ParameterState& Parameter::state() const {
@@ -50,7 +50,6 @@ const Shape& Parameter::shape() const { return state().shape; }
 void Parameter::freeze() const {
   state().frozen = true;
   zero_grad();
-  if (state().materialized()) state().mesh.device().recorder().next_epoch();
 }
 
 bool Parameter::frozen() const { return state().frozen; }
@@ -76,7 +75,6 @@ void Parameter::refresh() const {
   const ParameterState& s = state_with_memory(*this);
   if (s.compute.dtype() != DType::f32 && s.owned_here(s.mesh)) emit_copy(s.mesh, s.master, write_to(s.compute));
   ++state().version;
-  s.mesh.device().recorder().next_epoch();
 }
 
 void Parameter::assign(std::span<const float> values) const {

@@ -31,9 +31,9 @@ class Parameter {
   /// The tensor that ops use, in the compute type and with FSDP's shards gathered. Null if the parameter is absent.
   DTensor value() const;
 
-  /// This rank's shard of the master weight. After writing to it, call `refresh`.
+  /// This rank's shard of the master weight. The compute copy follows `set_values`, `load_state` and ops that write it.
   DTensor master() const;
-  /// Brings the compute copy up to date with the master weight.
+  /// Brings the compute copy up to date after any other write to the master weight, as through its address.
   void refresh() const;
   /// Sets the whole parameter from row-major values on the host, of which this rank reads only its own.
   void assign(std::span<const float> values) const;

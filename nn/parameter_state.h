@@ -12,9 +12,16 @@ namespace weft {
 
 /// Flat memory for all of a model's parameters on one rank, so that an update is a few long kernels.
 struct Slabs {
+  /// Brings the compute copies up to date, if the master weights have been written to since they last were. Inside a
+  /// recording it does nothing.
+  void sync(const DeviceMesh& mesh);
+  /// For a writer that has just changed the master weights and their copies alike.
+  void mark_synced() { synced_writes = master.buffer()->writes; }
+
   Tensor master;
   Tensor compute;  ///< The same as `master` when computing in f32.
   Tensor grad;     ///< Covers the parameters that aren't frozen, which come first.
+  uint64_t synced_writes = 0;
 };
 
 /// Elements that a tensor takes up in a slab: each starts on a 16-byte boundary, and the gaps stay zero.
@@ -35,42 +42,46 @@ struct Accumulator {
   Operand claim() { return std::exchange(filled, true) ? add_to(local) : write_to(local); }
 };
 
-struct ParameterState {
+/// Where a parameter lives on the mesh. The parallel plan sets this, before the parameter has any memory.
+struct ParameterPlacement {
+  bool owned_here(const DeviceMesh& mesh) const { return !stage || mesh.root_axis(stage->axis).rank() == stage->owner; }
+  /// Whether FSDP must gather it before ops can use it.
+  bool is_fully_sharded() const { return layout != compute_layout; }
+  /// Of the master weight and the optimizer's state.
+  Layout master_layout() const;
+  /// The elements in the largest of FSDP's shards. Every shard has room for as many, so that all can send as many.
+  int64_t padded_size(const DeviceMesh& mesh) const;
+  /// Slabs, units and optimizers all put matrices before vectors. The weights of neighbouring layers then stay
+  /// neighbours, and so do their biases, which lets one kernel take them together.
+  bool is_vector() const { return shape.size() < 2; }
+
   Shape shape;
-  Init init;
-  bool frozen = false;
   Layout compute_layout;  ///< As ops see it.
   Layout layout;          ///< As it is stored: FSDP's split comes on top.
-
   /// In a pipeline, the stage that owns the master weight. The others have an empty shard of it.
   std::optional<Split> stage;
   bool used_here = true;  ///< A stage that uses a parameter that it doesn't own has a compute copy and a gradient.
+};
 
-  // Set by `materialize`.
-  std::string name;
+/// This rank's memory for a parameter, which `materialize` provides.
+struct ParameterStorage {
+  bool materialized() const { return slabs != nullptr; }
+
   DeviceMesh mesh;
   std::shared_ptr<Slabs> slabs;
   Range span;  ///< In the slabs, with the gap that follows.
   Tensor master;
   Tensor compute;
   Accumulator grad;
-  uint64_t version = 0;  ///< Goes up whenever the weight changes.
+  std::vector<Accumulator> unreduced;  ///< Gradients that wait for their reduction, one for each layout.
+};
 
-  /// While set, backward passes add gradients to `unreduced`, and communicate nothing for this parameter.
-  bool postpone_reduction = false;
-  std::vector<Accumulator> unreduced;
-
-  bool materialized() const { return slabs != nullptr; }
-  bool owned_here(const DeviceMesh& whole) const {
-    return !stage || whole.root_axis(stage->axis).rank() == stage->owner;
-  }
-
-  /// Of the master weight and the optimizer's state.
-  Layout master_layout() const {
-    Layout result = layout;
-    if (stage) result.dims[0].push_back(*stage);
-    return result;
-  }
+struct ParameterState : ParameterPlacement, ParameterStorage {
+  std::string name;  ///< Set by `materialize`.
+  Init init;
+  bool frozen = false;
+  bool syncs_gradient = true;  ///< See Module::set_gradient_sync.
+  uint64_t version = 0;        ///< Goes up with each update or assignment.
 };
 
 struct Parameter::Shared {

@@ -1,45 +1,73 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "weft/dtensor/relocate.h"
 #include "weft/nn/parameter.h"
 
 namespace weft {
 
-class Recipe;
-
-/// Parameters that travel together: one collective takes them from how they are stored to how ops use them, and one
-/// takes their gradients back. It is a single entry on the tape, made before any op uses them, so it runs after
-/// their last use in backward. FSDP's units and DDP's buckets are these; any other parameter has one to itself.
+/// Parameters whose gradients are reduced together, in one collective for each mesh axis. A unit is a single entry on
+/// the tape. That entry is made before any op uses a member, so in backward it runs after the last of those ops.
+///
+/// Every parameter is in one. A plain unit is a bucket of DDP, or a parameter on its own. FSDP's units, in fsdp/unit.h,
+/// also gather their members.
 class ParameterUnit : public std::enable_shared_from_this<ParameterUnit> {
  public:
-  /// Makes a unit of `parameters`, none of which may have one yet. `name` labels its collectives.
-  static std::shared_ptr<ParameterUnit> create(std::string name, std::vector<Parameter> parameters);
-
-  size_t size() const { return members_.size(); }
-  /// For a member that only other pipeline stages use.
-  void remove(const ParameterState& member);
-
-  /// Emits the gather, unless the values are at hand and up to date.
-  void gather();
-  /// Frees the gathered values. An op that has saved one for backward gets it gathered again.
-  void reshard();
-
-  DTensor value(const ParameterState& member);
-
- private:
   using Members = std::vector<std::shared_ptr<ParameterState>>;
 
-  std::shared_ptr<Node> make_node();
+  /// `name` labels its collectives.
+  explicit ParameterUnit(std::string name) : name_(std::move(name)) {}
+  virtual ~ParameterUnit() = default;
+
+  /// Takes parameters that are in no unit yet. They then keep this one alive.
+  void adopt(std::vector<Parameter> parameters);
+  /// For a member that only other pipeline stages use.
+  void remove(const ParameterState& member);
+  size_t size() const { return members_.size(); }
+
+  /// Makes the members' values ready for ops, unless they are at hand and up to date.
+  void acquire();
+  /// Lets go of the values. The next use acquires them again.
+  virtual void release() { values_.clear(); }
+
+  DTensor value(const ParameterState& member);
+  /// The member as it is stored, on the tape like its value but never gathered.
+  DTensor stored_value(const ParameterState& member);
+
+ protected:
+  /// How gradients get from the layouts in which ops made them to the layouts in which they are stored.
+  struct Reduction {
+    std::function<void(const DeviceMesh&, std::vector<Move>)> emit;
+    int64_t overrun_rows = 0;  ///< How far past the end of a gradient `emit` would like to read.
+  };
+
+  /// This rank's tensors of the members, laid out as ops see them.
+  virtual std::vector<Tensor> local_values();
+
+  const Members& members() const { return members_; }
+  void set_reduction(Reduction reduction) { reduction_ = std::move(reduction); }
+
+ private:
+  size_t index_of(const ParameterState& member) const;
+  bool is_current(size_t index);
+  void begin_pass();
+  Edge edge_of(size_t index) const;
 
   std::string name_;
-  Members members_;  ///< Matrices first, so that neighbouring weights stay neighbours, and so do their biases.
-  uint64_t epoch_ = 0;
+  Members members_;
+  Reduction reduction_{[](const DeviceMesh& mesh, const std::vector<Move>& moves) { relocate(mesh, moves); }};
+  std::shared_ptr<Node> node_;
+  std::vector<uint64_t> stamps_;  ///< For each member, the forward pass and the weights that `node_` was made for.
   std::vector<DTensor> values_;
-  std::shared_ptr<Recipe> recipe_;
-  std::weak_ptr<Node> node_;
 };
+
+/// Makes one temporary, with `spare` elements at its end. Returns a view of it for each of the `included` members,
+/// shaped as ops see that member, and a null tensor for each of the others.
+std::vector<Tensor> side_by_side(const ParameterUnit::Members& members, DType dtype,
+                                 const std::function<bool(size_t index)>& included, int64_t spare = 0);
 
 }  // namespace weft

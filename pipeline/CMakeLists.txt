@@ -1,1 +1,1 @@
-weft_library(pipeline SOURCES balance.cpp deadlock.cpp stage.cpp stages.cpp PUBLIC weft_nn)
+weft_library(pipeline SOURCES balance.cpp schedule.cpp split.cpp PUBLIC weft_nn)

@@ -1,6 +1,6 @@
 weft_library(runtime
-  SOURCES cpu_device.cpp device.cpp error.cpp executable.cpp host.cpp passes.cpp planner.cpp program.cpp recipe.cpp
-          recorder.cpp tensor.cpp
+  SOURCES cpu_device.cpp device.cpp error.cpp executable.cpp host.cpp passes.cpp planner.cpp program.cpp
+          program_builder.cpp recorder.cpp rematerializer.cpp tensor.cpp verifier.cpp
   PUBLIC fmt::fmt Threads::Threads)
 
 if(WEFT_HAS_CUDA)

@@ -7,25 +7,27 @@
 namespace weft {
 
 class Device;
-class Recipe;
+class Rematerializer;
 
 /// One lifetime of a buffer's contents: device memory, or a claim on the arena of the program being recorded.
 struct Allocation {
   size_t bytes = 0;
   std::shared_ptr<std::byte> memory;  ///< Null in an arena.
-  uint64_t epoch = 0;                 ///< In an arena: the recording that it belongs to.
-  bool written = false;               ///< Whether an instruction has been emitted that writes to it.
+  uint64_t recording = 0;             ///< In an arena, the number of the recording that it belongs to.
 
   bool in_arena() const { return memory == nullptr; }
 };
 
-/// The storage that tensors are views of. An evicted buffer has no allocation, only the recipe that refills it;
-/// a placeholder has neither.
+/// The storage that tensors are views of. A buffer with no allocation is either evicted, and then has something to
+/// refill it, or is a placeholder for a tensor of another pipeline stage.
 struct Buffer {
   std::shared_ptr<Device> device;
   size_t bytes = 0;
   std::shared_ptr<Allocation> allocation;
-  std::shared_ptr<Recipe> recipe;
+  std::shared_ptr<Rematerializer> refill;  ///< Set while it is evicted.
+  std::shared_ptr<Rematerializer> gather;  ///< Set if it is an op's gathered input. See Recorder::keep_gather.
+  /// Goes up with each write from the host or from an op outside a recording, so that copies can tell they are stale.
+  uint64_t writes = 0;
 };
 
 }  // namespace weft

@@ -11,13 +11,10 @@ constexpr std::byte kNanInEveryType{0xff};
 
 }  // namespace
 
-Executable::Executable(Device& device, Program program, const std::function<void(Program&)>& edit)
-    : device_(device.shared_from_this()), program_(std::move(program)) {
-  remove_dead_code(program_);
-  prefetch(program_);
-  if (edit) edit(program_);
-  defer(program_);
-  plan_ = plan_memory(program_);
+Executable::Executable(Device& device, Program program) : device_(device.shared_from_this()) {
+  optimize(program);
+  plan_ = plan_memory(program);
+  program_ = std::make_shared<const Program>(std::move(program));
 }
 
 void Executable::bind(std::shared_ptr<std::byte> arena, bool poison) {
@@ -30,7 +27,7 @@ void Executable::bind(std::shared_ptr<std::byte> arena, bool poison) {
     return allocation->in_arena() ? arena_.get() + plan_.slots.at(allocation).offset : allocation->memory.get();
   };
   views_.clear();
-  for (const Instruction& instruction : program_) {
+  for (const Instruction& instruction : program()) {
     auto& views = views_.emplace_back();
     for (const Use& use : instruction.uses) views.push_back(use.view_at(address(use.allocation.get())));
   }
@@ -40,13 +37,12 @@ void Executable::bind(std::shared_ptr<std::byte> arena, bool poison) {
 void Executable::run() {
   check(!device_->recorder().recording(), "a program can't run while another is being recorded.");
   if (!arena_) bind(device_->allocate(plan_.bytes));
-  device_->recorder().next_epoch();
   try {
     replay_();
   } catch (...) {
     // Unwinding may free the arena, which the collectives in flight still use.
-    for (const Instruction& instruction : program_) {
-      if (instruction.action.abandon) instruction.action.abandon();
+    for (const Instruction& instruction : program()) {
+      if (instruction.asynchronous()) instruction.action.collective->abandon();
     }
     throw;
   }
@@ -54,10 +50,10 @@ void Executable::run() {
 
 void Executable::queue_instructions() const {
   if (poison_) device_->fill(arena_.get(), kNanInEveryType, plan_.bytes);
-  for (size_t i = 0; i < program_.size(); ++i) {
-    device_->execute(program_[i], views_[i]);
+  for (size_t i = 0; i < program().size(); ++i) {
+    device_->execute(program()[i], views_[i]);
     if (!poison_) continue;
-    for (const Use& use : program_[i].uses) {
+    for (const Use& use : program()[i].uses) {
       const auto slot = plan_.slots.find(use.allocation.get());
       if (slot == plan_.slots.end() || slot->second.last_use != i) continue;
       device_->fill(arena_.get() + slot->second.offset, kNanInEveryType, use.allocation->bytes);

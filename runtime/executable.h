@@ -10,15 +10,16 @@
 
 namespace weft {
 
-/// A recorded program, optimised and planned, that replays without allocating.
+/// A recorded program, optimised, verified and planned, that replays without allocating.
 class Executable {
  public:
-  /// `edit` is a pass of the caller's own. It sees the program with its prefetches in place.
-  Executable(Device& device, Program program, const std::function<void(Program&)>& edit = {});
+  Executable(Device& device, Program program);
   Executable(const Executable&) = delete;
   Executable& operator=(const Executable&) = delete;
 
-  const Program& program() const { return program_; }
+  const Program& program() const { return *program_; }
+  /// The same, for a reader that may outlive this object.
+  const std::shared_ptr<const Program>& shared_program() const { return program_; }
   const MemoryPlan& memory_plan() const { return plan_; }
   size_t arena_bytes() const { return plan_.bytes; }
 
@@ -34,7 +35,7 @@ class Executable {
   void queue_instructions() const;
 
   std::shared_ptr<Device> device_;
-  Program program_;
+  std::shared_ptr<const Program> program_;
   MemoryPlan plan_;
   std::shared_ptr<std::byte> arena_;
   bool poison_ = false;

@@ -12,4 +12,10 @@ inline uint64_t hash_name(std::string_view name) {
   return hash;
 }
 
+/// A hash of two numbers, which is the same in every process.
+inline uint64_t hash_combine(uint64_t first, uint64_t second) {
+  const uint64_t both[] = {first, second};
+  return std::hash<std::string_view>()({reinterpret_cast<const char*>(both), sizeof both});
+}
+
 }  // namespace weft

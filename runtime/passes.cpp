@@ -7,10 +7,21 @@
 #include <unordered_set>
 #include <utility>
 
+#include "weft/runtime/verifier.h"
+
 namespace weft {
 namespace {
 
 using Phase = Instruction::Phase;
+
+/// Whether one side writes an allocation that the other uses, so that they must stay in order.
+bool conflict(const Instruction& a, const Instruction& b) {
+  return std::ranges::any_of(a.uses, [&](const Use& x) {
+    return x.allocation && std::ranges::any_of(b.uses, [&](const Use& y) {
+             return x.allocation == y.allocation && (x.writes() || y.writes());
+           });
+  });
+}
 
 /// Turns `instruction` into its wait, and returns its start.
 Instruction split_off_start(Instruction& instruction) {
@@ -21,70 +32,77 @@ Instruction split_off_start(Instruction& instruction) {
 }
 
 bool is_between_temporaries(const Instruction& instruction) {
-  return instruction.context.overlap == Overlap::none && !instruction.action.message &&
+  return instruction.context.overlap == Overlap::none && !instruction.is_point_to_point() &&
          std::ranges::all_of(instruction.uses,
                              [](const Use& use) { return use.allocation && use.allocation->in_arena(); });
 }
 
-/// Deferred batches that have begun and not finished, oldest first.
-class Backlog {
+/// The deferred groups that have begun and not finished, oldest first.
+class DeferredQueue {
  public:
-  explicit Backlog(Program& output) : output_(output) {}
+  using Group = std::deque<Instruction>;
 
-  void add(std::deque<Instruction> batch) {
-    batches_.push_back(std::move(batch));
+  explicit DeferredQueue(Program& output) : output_(output) {}
+
+  void add(Group group) {
+    const void* target = group.front().context.defer_target;
+    const auto has_same_target = [&](const Group& older) { return older.front().context.defer_target == target; };
+    while (target && std::ranges::any_of(groups_, has_same_target)) advance();
+    groups_.push_back(std::move(group));
     advance();
   }
 
   void finish() {
-    while (!batches_.empty()) advance();
+    while (!groups_.empty()) advance();
   }
 
   bool blocks(const Instruction& instruction) const {
-    return std::ranges::any_of(batches_, [&](const auto& batch) {
-      return std::ranges::any_of(batch,
-                                 [&](const Instruction& waiting) { return conflict(waiting.uses, instruction.uses); });
+    return std::ranges::any_of(groups_, [&](const Group& group) {
+      return std::ranges::any_of(group, [&](const Instruction& waiting) { return conflict(waiting, instruction); });
     });
   }
 
  private:
-  /// Takes every batch as far as the start of its next collective.
+  /// Takes every group as far as the start of its next collective.
   void advance() {
-    for (auto& batch : batches_) {
-      while (!batch.empty() && (!batch.front().asynchronous() || batch.front().phase != Phase::whole)) {
-        output_.push_back(std::move(batch.front()));
-        batch.pop_front();
+    for (Group& group : groups_) {
+      while (!group.empty() && (!group.front().asynchronous() || group.front().phase != Phase::whole)) {
+        output_.push_back(std::move(group.front()));
+        group.pop_front();
       }
-      if (!batch.empty()) output_.push_back(split_off_start(batch.front()));
+      if (!group.empty()) output_.push_back(split_off_start(group.front()));
     }
-    std::erase_if(batches_, [](const auto& batch) { return batch.empty(); });
+    std::erase_if(groups_, [](const Group& group) { return group.empty(); });
   }
 
   Program& output_;
-  std::vector<std::deque<Instruction>> batches_;
+  std::vector<Group> groups_;
 };
 
 }  // namespace
 
-bool conflict(std::span<const Use> a, std::span<const Use> b) {
-  return std::ranges::any_of(a, [&](const Use& x) {
-    return x.allocation && std::ranges::any_of(b, [&](const Use& y) {
-             return x.allocation == y.allocation && (x.access != Access::read || y.access != Access::read);
-           });
-  });
+void optimize(Program& program) {
+  const Verifier verifier(program);
+  remove_dead_code(program);
+  prefetch(program);
+  defer(program);
+  verifier.check(program);
 }
 
 void remove_dead_code(Program& program) {
   std::unordered_set<const Allocation*> read_later;
+  std::unordered_set<uint64_t> awaited;
+  const auto matters = [&](const Use& use) {
+    return use.writes() && (!use.allocation->in_arena() || read_later.contains(use.allocation.get()));
+  };
   Program kept;
   for (Instruction& instruction : std::views::reverse(program)) {
-    bool has_output = false, output_matters = false;
-    for (const Use& use : instruction.uses) {
-      if (!use.allocation || use.access == Access::read) continue;
-      has_output = true;
-      output_matters |= !use.allocation->in_arena() || read_later.contains(use.allocation.get());
-    }
-    if (has_output && !output_matters && !instruction.action.message) continue;
+    const bool needed = instruction.phase == Phase::start
+                            ? awaited.contains(instruction.id)
+                            : instruction.is_point_to_point() || std::ranges::any_of(instruction.uses, matters) ||
+                                  std::ranges::none_of(instruction.uses, &Use::writes);
+    if (!needed) continue;
+    if (instruction.phase == Phase::wait) awaited.insert(instruction.id);
     for (const Use& use : instruction.uses) {
       if (use.access != Access::write) read_later.insert(use.allocation.get());
     }
@@ -96,19 +114,20 @@ void remove_dead_code(Program& program) {
 
 void prefetch(Program& program) {
   std::vector<Program> starts_before(program.size());
-  std::unordered_map<const void*, size_t> lane_free_at;
+  std::unordered_map<const void*, size_t> idle_from;  // By communicator.
   for (size_t i = 0; i < program.size(); ++i) {
     Instruction& instruction = program[i];
     const Overlap overlap = instruction.context.overlap;
     if (!instruction.asynchronous() || overlap == Overlap::defer) continue;
     // A prefetch never goes ahead of a collective that is needed sooner, which would have to queue behind it.
-    const size_t after_previous = std::exchange(lane_free_at[instruction.action.lane], i + 1);
-    if (overlap != Overlap::prefetch && !is_between_temporaries(instruction)) continue;
+    const size_t after_previous = std::exchange(idle_from[instruction.communication()->communicator], i + 1);
+    if (instruction.phase != Phase::whole || (overlap != Overlap::prefetch && !is_between_temporaries(instruction))) {
+      continue;
+    }
     const size_t earliest = overlap == Overlap::prefetch ? after_previous : 0;
     size_t place = i;
-    while (place > earliest && !conflict(program[place - 1].uses, instruction.uses)) --place;
-    const bool passes_a_product =
-        std::any_of(&program[place], &instruction, [](const Instruction& passed) { return passed.action.flops; });
+    while (place > earliest && !conflict(program[place - 1], instruction)) --place;
+    const bool passes_a_product = std::any_of(&program[place], &instruction, std::mem_fn(&Instruction::is_product));
     if (overlap == Overlap::prefetch ? place < i : passes_a_product)
       starts_before[place].push_back(split_off_start(instruction));
   }
@@ -122,22 +141,22 @@ void prefetch(Program& program) {
 
 void defer(Program& program) {
   Program output;
-  Backlog backlog(output);
+  DeferredQueue deferred(output);
   for (auto next = program.begin(); next != program.end();) {
     if (next->context.overlap == Overlap::defer) {
       const auto end = std::find_if(next, program.end(), [&](const Instruction& instruction) {
-        return instruction.context.batch != next->context.batch;
+        return instruction.context.defer_group != next->context.defer_group;
       });
       if (std::any_of(next, end, std::mem_fn(&Instruction::asynchronous))) {
-        backlog.add({std::make_move_iterator(next), std::make_move_iterator(end)});
+        deferred.add({std::make_move_iterator(next), std::make_move_iterator(end)});
         next = end;
         continue;
       }
     }
-    if (backlog.blocks(*next)) backlog.finish();
+    if (deferred.blocks(*next)) deferred.finish();
     output.push_back(std::move(*next++));
   }
-  backlog.finish();
+  deferred.finish();
   program = std::move(output);
 }
 

@@ -1,63 +1,72 @@
 #pragma once
 
-#include <any>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <source_location>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "weft/runtime/buffer.h"
+#include "weft/runtime/collective_kind.h"
 #include "weft/runtime/view.h"
 
 namespace weft {
 
-enum class Access : uint8_t { read, write, accumulate };
-
-/// Whether a collective may run beside the compute stream. The passes of the same names act on it.
-enum class Overlap : uint8_t {
-  none,
-  prefetch,  ///< It may start before its place in the program.
-  defer,     ///< It, and the rest of its batch of instructions, may finish after their place.
+enum class InstructionKind : uint8_t {
+  elementwise,  ///< A formula applied to each element. Copies are of this kind.
+  rowwise,      ///< Any other kernel whose speed is that of memory: norms, sums, lookups and losses.
+  gemm,         ///< A matrix product, with or without an epilogue.
+  attention,
+  collective,  ///< Sends and receives count too.
+  custom,      ///< A user's own kernel.
 };
 
-/// One end of a transfer between two ranks of a lane.
-struct Message {
-  bool outgoing = false;
-  int peer = 0;
+/// What a collective instruction moves, and between whom.
+struct Communication {
+  CollectiveKind kind = CollectiveKind::all_reduce;
+  const void* communicator = nullptr;  ///< Collectives of one communicator run one after the other.
+  uint64_t axes = 0;                   ///< Bit i is set if its ranks differ on axis i of the whole mesh.
+  int peer_offset = 0;                 ///< Of a send or receive: the peer's rank in the whole mesh, less this one's.
+  double bytes = 0;                    ///< That each rank sends, if they form a ring; for a receive, that it gets.
+  /// What all its ranks must agree on, in words. A send and its receive have the same.
+  std::string description;
 };
 
-/// What a collective moves.
-struct Traffic {
-  uint64_t axes = 0;  ///< Bit i is set if its ranks differ on axis i of the whole mesh.
-  double bytes = 0;   ///< That each rank sends, if they form a ring; for a receive, that it gets.
+/// One call of a collective, which runs beside the compute stream from its start to its wait.
+class CollectiveCall {
+ public:
+  explicit CollectiveCall(Communication communication) : communication(std::move(communication)) {}
+  virtual ~CollectiveCall() = default;
+
+  /// Takes a View for each operand. The call must not be in flight already.
+  virtual void start(std::span<const View> views) = 0;
+  /// Makes the compute stream wait for the result.
+  virtual void wait() = 0;
+  /// Stands in for `wait` when an error comes first: work that was started no longer touches its operands.
+  virtual void abandon() {}
+  /// Another call that does the same, and may be in flight at the same time as this one.
+  virtual std::shared_ptr<CollectiveCall> duplicate() const = 0;
+
+  Communication communication;
 };
 
 /// What an instruction does, whatever memory it is given.
 struct Action {
   std::string name;
-  /// Queues the work, given one View for each operand. It must not allocate, nor hold tensors of its own.
+  /// Queues a kernel, given one View for each operand. It must not allocate, nor hold tensors of its own.
   std::function<void(std::span<const View>)> run;
-  /// Set where `run` only starts the work, on the communication stream. Makes the compute stream wait for it.
-  std::function<void()> wait;
-  /// Asynchronous actions of one lane are prefetched one at a time.
-  const void* lane = nullptr;
-  /// Stands in for `wait` when an error comes first: work that was started no longer touches its operands.
-  std::function<void()> abandon;
-  /// Of a collective: what every rank of its lane must do at this place.
-  std::string signature;
-  /// Set for a send or a receive. Its peer counts on it, so it is never dead code.
-  std::optional<Message> message;
-  /// Set for every collective, send and receive.
-  std::optional<Traffic> traffic;
-  /// Set for matrix products, even where this rank's share is empty.
-  std::optional<double> flops;
-  /// Whether it may be run on any range of the rows of its first operand and its last, together.
-  bool by_rows = false;
-  /// Whatever its maker wants to tell an edit of the program.
-  std::any detail;
+  InstructionKind kind = InstructionKind::custom;
+  double flops = 0;                            ///< Of this rank's share of a matrix product or of attention.
+  std::shared_ptr<CollectiveCall> collective;  ///< Takes the place of `run` in a collective.
+};
+
+/// Whether a collective may run beside the compute stream. The passes of the same names act on it.
+enum class Overlap : uint8_t {
+  none,
+  prefetch,  ///< It may start before its place in the program.
+  defer,     ///< It, and the rest of its group of instructions, may finish after their place.
 };
 
 /// Where an instruction stands in the model, and how freely it may move.
@@ -65,16 +74,21 @@ struct Context {
   std::string scope;            ///< The path of the module that it belongs to.
   std::source_location source;  ///< The line of the model that led to it.
   Overlap overlap = Overlap::none;
-  uint64_t batch = 0;  ///< Deferred instructions with the same number stay in order.
+  uint64_t defer_group = 0;            ///< Deferred instructions with the same number stay in order.
+  const void* defer_target = nullptr;  ///< If set, deferred groups with the same target never overlap each other.
 };
 
-/// An instruction's use of memory.
+enum class Access : uint8_t { read, write, accumulate };
+
+/// An operand of an instruction: a matrix in some allocation, and what the instruction does to it.
 struct Use {
   std::shared_ptr<Allocation> allocation;  ///< Null for an absent operand.
   size_t byte_offset = 0;
   View view;  ///< All but `data`.
   Access access = Access::read;
+  std::string_view role;  ///< The kernel's name for it, such as "grad_out".
 
+  bool writes() const { return allocation && access != Access::read; }
   View view_at(std::byte* base) const {
     View result = view;
     result.data = allocation ? base + byte_offset : nullptr;
@@ -83,25 +97,40 @@ struct Use {
 };
 
 struct Instruction {
-  /// Which part of the action this is. A start and its wait have the same uses, so memory is held between the two.
+  /// A collective may be split in two. Both halves have all the operands, so memory is held from one to the other.
   enum class Phase : uint8_t { whole, start, wait };
 
   Action action;
   Context context;
   std::vector<Use> uses;
   Phase phase = Phase::whole;
+  uint64_t id = 0;  ///< Unique on its rank, except that a start and its wait share one.
 
-  bool asynchronous() const { return action.wait != nullptr; }
+  bool asynchronous() const { return action.collective != nullptr; }
+  /// Null unless it is a collective.
+  const Communication* communication() const { return asynchronous() ? &action.collective->communication : nullptr; }
+  bool starts_collective() const { return asynchronous() && phase != Phase::wait; }
+  bool is_point_to_point() const { return asynchronous() && weft::is_point_to_point(communication()->kind); }
+  /// Whether arithmetic rather than memory limits its speed, even if this rank's share happens to be empty.
+  bool is_product() const { return action.kind == InstructionKind::gemm || action.kind == InstructionKind::attention; }
+  /// The bytes of memory that it reads and writes.
+  double bytes() const;
+
   void execute(std::span<const View> views) const {
-    if (phase != Phase::wait) action.run(views);
-    if (phase != Phase::start && asynchronous()) action.wait();
+    if (!asynchronous()) return action.run(views);
+    if (phase != Phase::wait) action.collective->start(views);
+    if (phase != Phase::start) action.collective->wait();
   }
 };
 
 /// One rank's work, in the order it is queued.
 using Program = std::vector<Instruction>;
 
-/// A line for each instruction, such as "start all_gather(dp) in blocks.1".
+/// "start all_gather(dp)"
+std::string name_with_phase(const Instruction& instruction);
+/// "start all_gather(dp) in blocks.1"
+std::string to_string(const Instruction& instruction);
+/// A line for each instruction.
 std::string to_string(const Program& program);
 
 }  // namespace weft

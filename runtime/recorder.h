@@ -1,7 +1,7 @@
 #pragma once
 
+#include <deque>
 #include <functional>
-#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -12,6 +12,8 @@
 namespace weft {
 
 class OpObserver;
+class ProgramBuilder;
+struct RandomSource;
 
 /// A tensor and what an instruction does to it. A plain Tensor is read; a null one is an absent operand.
 struct Operand {
@@ -24,17 +26,23 @@ struct Operand {
 inline Operand write_to(Tensor tensor) { return {std::move(tensor), Access::write}; }
 inline Operand add_to(Tensor tensor) { return {std::move(tensor), Access::accumulate}; }
 
+/// When column and row parallel layers cut their GEMMs into pieces, to overlap them with their collectives.
+enum class AsyncTp {
+  automatic,  ///< Where the communicator gains by it, and the pieces are tall enough for efficient GEMMs.
+  always,
+  never,
+};
+
+/// How ops are to shape their work. Outside a recording they use the defaults.
+struct EmitOptions {
+  AsyncTp async_tp = AsyncTp::never;
+  bool fuse = false;  ///< Whether a linear layer's GEMM and its epilogue are one kernel.
+};
+
 /// An instruction, with the buffer behind each of its uses.
 struct Emitted {
   Instruction instruction;
   std::vector<std::shared_ptr<Buffer>> buffers;
-};
-
-/// What the random ops of one forward pass draw on. See TrainingMode.
-struct RandomSource {
-  Tensor counter;
-  Tensor samples;
-  std::map<std::string, uint64_t> calls;  ///< So far, by scope.
 };
 
 /// The one path from ops to a device: an instruction runs at once, or is kept if a recording is open.
@@ -42,25 +50,44 @@ class Recorder {
  public:
   explicit Recorder(Device& device) : device_(device) {}
 
-  void emit(Action action, std::span<const Operand> operands);
+  /// `roles` names the operands. Without it they are called "input" or "output".
+  void emit(Action action, std::span<const Operand> operands, std::span<const std::string_view> roles = {});
+  /// Emits only the start of a collective. Pass the result to `wait`, and leave the operands alone until then.
+  [[nodiscard]] Emitted start(Action action, std::span<const Operand> operands);
+  void wait(Emitted started);
 
   /// Calls `body` and returns the instructions that it emitted, none of which has run.
-  Program record(const std::function<void()>& body);
-  bool recording() const { return program_ != nullptr; }
+  Program record(const std::function<void()>& body, EmitOptions options = {});
+  bool recording() const { return builder_ != nullptr; }
+  const EmitOptions& options() const { return options_; }
+
+  /// Emits a draft, which `replace_draft` may later make needless. See ProgramBuilder. Outside a recording, and in a
+  /// module that is recomputed, both functions just call `body`.
+  uint64_t emit_draft(const std::function<void()>& body);
+  void replace_draft(uint64_t draft, const Tensor& result, const std::function<void()>& body);
 
   /// While muted, ops only work out shapes and layouts: instructions are dropped, and new tensors are placeholders.
+  /// This is how a pipeline stage gets through the other stages' parts of the model.
   void set_muted(bool muted) { muted_ = muted; }
   bool muted() const { return muted_; }
-  /// Whether a Recipe is noting the instructions, and so may emit them again.
-  bool noting() const { return !journals_.empty(); }
+  /// Whether a Rematerializer is capturing the instructions, and so may emit them again.
+  bool capturing() const { return !captures_.empty(); }
+  /// Whether the outputs of memory-bound kernels are about to be evicted, while those of products are kept.
+  bool capturing_cheap() const;
 
   /// Starts a new lifetime of `buffer`, with undefined contents.
   void allocate(const std::shared_ptr<Buffer>& buffer);
 
-  /// Values computed in an earlier epoch may be stale, so caches of them are keyed by it.
-  /// A recording has an epoch of its own; a backward pass and a change of weights each end one.
-  uint64_t epoch() const { return epoch_; }
-  void next_epoch() { ++epoch_; }
+  /// Notes that an op has used `buffer`, a gathered copy of a sharded input. The next few ops may share it.
+  void keep_gather(const std::shared_ptr<Buffer>& buffer);
+  /// Evicts all but the latest of those, so that backward gathers them again. Which ones go depends only on the order
+  /// of the ops, which all ranks share.
+  void evict_older_gathers();
+
+  /// Identifies the forward pass that is being made. Gathered weights and inputs are shared only within one, because
+  /// their gradients are reduced once for each. A recording and a backward pass each end the current one.
+  uint64_t forward_pass() const { return forward_pass_; }
+  void begin_forward_pass() { ++forward_pass_; }
 
   /// A number larger than any it has returned before.
   uint64_t next_serial() { return ++serial_; }
@@ -77,25 +104,30 @@ class Recorder {
 
  private:
   friend class ContextGuard;
-  friend class Recipe;
+  friend class Rematerializer;
 
-  /// What has happened since a Recipe began to take notes.
-  struct Journal {
+  /// What has happened since a Rematerializer began to capture.
+  struct Capture {
+    bool cheap = false;
+    bool silent = false;  ///< The instructions go no further than this capture.
     std::vector<std::shared_ptr<Buffer>> allocated;
     std::vector<Emitted> emitted;
   };
 
+  Emitted prepare(Action action, std::span<const Operand> operands, std::span<const std::string_view> roles);
   void submit(Emitted emitted);
 
   Device& device_;
-  Program* program_ = nullptr;
-  uint64_t program_epoch_ = 0;
+  ProgramBuilder* builder_ = nullptr;
+  uint64_t recording_number_ = 0;
+  EmitOptions options_;
   bool muted_ = false;
-  std::vector<Journal*> journals_;
+  std::vector<Capture*> captures_;
+  std::deque<std::weak_ptr<Buffer>> gathers_;  ///< The oldest comes first.
   Context context_;
   RandomSource* random_source_ = nullptr;
   OpObserver* op_observer_ = nullptr;
-  uint64_t epoch_ = 0;
+  uint64_t forward_pass_ = 0;
   uint64_t serial_ = 0;
 };
 
@@ -103,7 +135,7 @@ class Recorder {
 class ContextGuard {
  public:
   ContextGuard(Recorder& recorder, std::string scope, std::source_location source = std::source_location::current());
-  ContextGuard(Recorder& recorder, Overlap overlap);
+  ContextGuard(Recorder& recorder, Overlap overlap, const void* defer_target = nullptr);
   ContextGuard(const ContextGuard&) = delete;
   ContextGuard& operator=(const ContextGuard&) = delete;
   ~ContextGuard() { recorder_.context_ = std::move(outer_); }

@@ -110,6 +110,14 @@ Tensor Tensor::section(size_t dim, Range range) const {
       .columns({range.begin * inner, range.end * inner});
 }
 
+Tensor Tensor::extended(int64_t elements) const {
+  if (!contiguous() || byte_offset() + elements * size_of(dtype_) > buffer_->bytes) return {};
+  Tensor result = *this;
+  result.shape_ = {elements};
+  result.stride_ = elements;
+  return result;
+}
+
 Tensor Tensor::join_rows(std::span<const Tensor> parts) {
   Tensor whole = parts.front();
   whole.shape_ = {0, whole.cols()};
@@ -141,6 +149,7 @@ void Tensor::upload(const void* elements, size_t count) const {
     fail("{} values don't fill a {}tensor of shape {}.", count, contiguous() ? "" : "strided ", to_string(shape_));
   }
   device().upload(data(), elements, count * size_of(dtype_));
+  ++buffer_->writes;
 }
 
 void Tensor::set_values(std::span<const float> values) const {
@@ -177,7 +186,7 @@ std::vector<int32_t> Tensor::integers() const {
 
 std::byte* Tensor::data() const {
   check(
-      !buffer_->recipe,
+      !buffer_->refill,
       "this tensor was resharded or left for recompute, so one rank can't read it; call full_tensor() on every rank.");
   check(buffer_->allocation && !buffer_->allocation->in_arena(),
         "a tensor made inside a recording exists only while its program runs; copy it into one made outside.");

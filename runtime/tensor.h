@@ -44,6 +44,9 @@ class Tensor {
   Tensor columns(Range last_dimension) const;
   /// A range of any dimension, as a matrix. Unless it is the last, the tensor must be contiguous.
   Tensor section(size_t dim, Range range) const;
+  /// A vector of `elements` that begins where this contiguous tensor does, and may run past its end. It is null if the
+  /// buffer ends sooner.
+  Tensor extended(int64_t elements) const;
 
   /// One matrix over `parts` where they follow each other in a buffer, as rows or as columns; else a null tensor.
   static Tensor join_rows(std::span<const Tensor> parts);

@@ -1,1 +1,1 @@
-weft_library(tp SOURCES fuse.cpp overlap.cpp parallelize.cpp PUBLIC weft_nn)
+weft_library(tp SOURCES linear.cpp parallelize.cpp ring.cpp PUBLIC weft_nn)

@@ -4,8 +4,8 @@
 
 #include "weft/nn/layers.h"
 #include "weft/nn/parameter_state.h"
-#include "weft/nn/parameter_unit.h"
 #include "weft/runtime/error.h"
+#include "weft/tp/linear.h"
 
 namespace weft {
 namespace {
@@ -17,14 +17,22 @@ struct Styler {
 
   void operator()(const ColwiseParallel& style) const {
     shard_weight("ColwiseParallel", 0, style.grain);
-    if (const auto* layer = dynamic_cast<const Linear*>(&module); layer && layer->bias)
-      shard(layer->bias, {0, style.grain});
+    if (auto* layer = dynamic_cast<Linear*>(&module)) {
+      if (layer->bias) shard(layer->bias, {0, style.grain});
+      layer->set_product({.run = column_parallel_linear, .joins = true});
+    }
     if (style.output) place_output(*style.output);
   }
 
   void operator()(const RowwiseParallel& style) const {
     shard_weight("RowwiseParallel", 1, style.grain);
-    place_output(style.output);
+    auto* layer = dynamic_cast<Linear*>(&module);
+    if (layer == nullptr) return place_output(style.output);
+    const auto run = [mesh = mesh, style](const DTensor& x, const std::vector<LinearWeights>& projections,
+                                          const LinearEpilogue& epilogue) {
+      return std::vector{row_parallel_linear(x, projections[0], mesh, style.output, epilogue.residual)};
+    };
+    layer->set_product({.run = run, .joins = false});
   }
 
   void operator()(const SequenceParallel& style) const {

@@ -7,7 +7,8 @@
 
 #include "weft/nn/module.h"
 
-// A style only says where weights and activations lie. The ops' sharding rules supply the collectives.
+// A style says where weights and activations lie, and the ops' sharding rules supply the collectives. On a Linear, the
+// two styles that shard weights also install the layers of tp/linear.h.
 
 namespace weft {
 

@@ -17,10 +17,8 @@ Allowances guess_allowances(const DeviceMesh& mesh, std::span<const Trainer::Seg
   size_t attention = 0;
   for (const Trainer::Segment& segment : segments) {
     for (const Instruction& instruction : segment.executable->program()) {
-      if (!instruction.action.name.starts_with("attention")) continue;
-      size_t bytes = 0;
-      for (const Use& use : instruction.uses) bytes += use.view.size() * size_of(use.view.dtype);
-      attention = std::max(attention, bytes);
+      if (instruction.action.kind != InstructionKind::attention) continue;
+      attention = std::max(attention, static_cast<size_t>(instruction.bytes()));
     }
   }
   if (mesh.device().kind() == DeviceKind::cpu) {

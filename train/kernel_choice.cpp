@@ -13,7 +13,7 @@ namespace {
 void call_products(const Program& program) {
   constexpr uintptr_t kApart = uintptr_t{1} << 44;
   for (const Instruction& instruction : program) {
-    if (!instruction.action.flops || instruction.asynchronous()) continue;
+    if (instruction.action.flops == 0) continue;
     std::unordered_map<const Allocation*, uintptr_t> addresses;
     std::vector<View> views;
     for (const Use& use : instruction.uses) {

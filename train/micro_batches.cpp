@@ -39,16 +39,23 @@ std::vector<int64_t> micro_batch_sizes(const Batch& batch, int64_t per_rank, int
   return sizes;
 }
 
-Batch batch_like(const Batch& batch, int64_t samples) {
+namespace {
+
+Batch make_like(const Batch& batch, int64_t samples, Tensor (*make)(Device&, Shape, DType)) {
   const auto like = [&](const DTensor& tensor) {
     Shape shape = tensor.shape();
     shape[0] = samples;
     const DeviceMesh& mesh = tensor.mesh();
-    return DTensor(Tensor::zeros(mesh.device(), tensor.layout().local_shape(mesh, shape), tensor.dtype()), mesh, shape,
+    return DTensor(make(mesh.device(), tensor.layout().local_shape(mesh, shape), tensor.dtype()), mesh, shape,
                    tensor.layout());
   };
   return {like(batch.tokens), like(batch.targets)};
 }
+
+}  // namespace
+
+Batch batch_like(const Batch& batch, int64_t samples) { return make_like(batch, samples, Tensor::zeros); }
+Batch placeholders_like(const Batch& batch, int64_t samples) { return make_like(batch, samples, Tensor::placeholder); }
 
 std::vector<int64_t> sample_numbers(const Batch& batch, const std::vector<Batch>& parts, size_t index) {
   const Batch& part = parts[index];

@@ -15,6 +15,8 @@ std::vector<int64_t> micro_batch_sizes(const Batch& batch, int64_t per_rank, int
 
 /// Zeroed tensors like those of `batch`, with room for `samples` of its samples.
 Batch batch_like(const Batch& batch, int64_t samples);
+/// The same with no memory.
+Batch placeholders_like(const Batch& batch, int64_t samples);
 
 /// For each sample of parts[index], on any rank, its index in `batch` when `copy_samples` fills the parts from 0 on.
 std::vector<int64_t> sample_numbers(const Batch& batch, const std::vector<Batch>& parts, size_t index);

@@ -64,7 +64,7 @@ Optimizer::Optimizer(const Module& model, const UpdateRule& rule, const Optimize
   }
   check(!entries_.empty(), "Optimizer: the model has no parameters to train: none is registered, or all are frozen.");
 
-  std::ranges::stable_sort(entries_, {}, [](const Entry& entry) { return entry.parameter.shape().size() < 2; });
+  std::ranges::stable_sort(entries_, {}, [](const Entry& entry) { return entry.parameter.state().is_vector(); });
   int64_t size = 0;
   for (Entry& entry : entries_) entry.offset = std::exchange(size, size + entry.parameter.state().span.size());
   for (const std::string& name : moment_names(rule))
@@ -145,6 +145,7 @@ void Optimizer::emit_update(const Run& run) const {
 void Optimizer::step(const DTensor& count) {
   Recorder& recorder = mesh_.device().recorder();
   const ContextGuard context(recorder, "optimizer");
+  for (const Entry& entry : entries_) entry.parameter.state().slabs->sync(mesh_);
   emit_clipping(count);
   if (const auto* adamw = std::get_if<AdamW>(&rule_)) {
     emit_map(mesh_, "adamw.corrections", formulas::AdamWCorrections{rate(adamw->beta1), rate(adamw->beta2)},
@@ -157,8 +158,8 @@ void Optimizer::step(const DTensor& count) {
   for (const Entry& entry : entries_) {
     entry.parameter.zero_grad();
     ++entry.parameter.state().version;
+    if (!recorder.recording()) entry.parameter.state().slabs->mark_synced();
   }
-  recorder.next_epoch();
 }
 
 Optimizer::Report Optimizer::report() const {

@@ -67,6 +67,8 @@ class Optimizer {
 
   /// The moments, as "exp_avg/<parameter>" and so on, and "bias_corrections". Writing to them restores them.
   StateDict state_dict() const;
+  /// The slabs that hold this rank's shards of the moments.
+  const std::vector<Named<Tensor>>& moments() const { return moments_; }
 
  private:
   struct Entry {

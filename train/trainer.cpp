@@ -5,14 +5,15 @@
 #include "weft/dtensor/emit.h"
 #include "weft/dtensor/relocate.h"
 #include "weft/mesh/agreement.h"
+#include "weft/mesh/step_agreement.h"
 #include "weft/nn/materialize.h"
+#include "weft/nn/micro_batch_schedule.h"
 #include "weft/nn/parameter_state.h"
-#include "weft/nn/pass_schedule.h"
 #include "weft/runtime/error.h"
 #include "weft/runtime/scope_exit.h"
-#include "weft/tp/fuse.h"
 #include "weft/train/kernel_choice.h"
 #include "weft/train/memory_check.h"
+#include "weft/train/separable.h"
 
 namespace weft {
 namespace {
@@ -25,15 +26,6 @@ Module& materialized(Module& model, const DeviceMesh& mesh, const UpdateRule& ru
   check_state_fits(model, mesh, rule, options.dtype);
   materialize(model, mesh, {.dtype = options.dtype, .seed = options.seed});
   return model;
-}
-
-void postpone_reduction(const std::vector<Named<Parameter>>& parameters, bool postpone) {
-  for (const auto& named : parameters) named.item.state().postpone_reduction = postpone;
-}
-
-DTensor placeholder_for(const DTensor& tensor) {
-  const Tensor local = Tensor::placeholder(tensor.mesh().device(), tensor.to_local().shape(), tensor.dtype());
-  return {local, tensor.mesh(), tensor.shape(), tensor.layout()};
 }
 
 bool alike(const DTensor& a, const DTensor& b) {
@@ -62,7 +54,9 @@ Trainer::Trainer(Module& model, const DeviceMesh& mesh, const UpdateRule& rule, 
       options_(std::move(options)),
       optimizer_(materialized(model, mesh, rule, options_), rule, options_.optimizer),
       partial_totals_(Tensor::zeros(mesh.device(), {kTotals}, DType::f32)),
-      totals_(Tensor::zeros(mesh.device(), {kTotals}, DType::f32)) {
+      totals_(Tensor::zeros(mesh.device(), {kTotals}, DType::f32)),
+      partial_count_(Tensor::zeros(mesh.device(), {}, DType::i32)),
+      count_(Tensor::zeros(mesh.device(), {}, DType::i32)) {
   set_micro_batch(options_.micro_batch);
   check_ranks_agree(parameters_, mesh_, rule, options_);
 }
@@ -84,14 +78,20 @@ void Trainer::forget_programs() {
 }
 
 std::vector<int64_t> Trainer::micro_batches(const Batch& batch) const {
-  const PassSchedule* schedule = model_.schedule();
-  return micro_batch_sizes(batch, options_.micro_batch, schedule ? schedule->preferred_count() : 1);
+  const MicroBatchSchedule* schedule = model_.schedule();
+  std::vector<int64_t> sizes =
+      micro_batch_sizes(batch, options_.micro_batch, schedule ? schedule->preferred_count() : 1);
+  // Micro-batches that the user didn't ask for must not change the loss.
+  if (options_.micro_batch == 0 && sizes.size() > 1 && !is_sum_over_samples(loss_, by_sample(batch), sizes[0])) {
+    return {batch.tokens.shape()[0]};
+  }
+  return sizes;
 }
 
 void Trainer::emit_passes(const Batch& batch, const std::vector<Batch>& inputs, bool training, bool opens_step,
                           bool closes_step) {
-  Passes passes{.count = inputs.size(), .training = training};
-  passes.forward = [&](size_t index) {
+  MicroBatchSteps steps{.count = inputs.size(), .training = training};
+  steps.forward = [&](size_t index) {
     std::optional<TrainingMode> mode;
     if (training && dropout_) mode.emplace(generator_, sample_numbers(batch, inputs, index));
     Loss loss = loss_(inputs[index]);
@@ -99,41 +99,51 @@ void Trainer::emit_passes(const Batch& batch, const std::vector<Batch>& inputs, 
           "Trainer: the loss function must return a sum and a count that are both scalars.");
     return loss;
   };
-  passes.begin_backward = [&](size_t index) {
+  steps.begin_backward = [&](size_t index) {
     const bool last = closes_step && index + 1 == inputs.size();
-    postpone_reduction(parameters_, !options_.reduce_every_micro_batch && !last);
+    model_.set_gradient_sync(options_.reduce_every_micro_batch || last);
   };
   // Kept partial on every axis, the totals need no communication until the step ends.
-  passes.tally = [&](const Loss& loss) {
+  steps.tally = [&](const Loss& loss) {
+    const Layout partial{.partial = axes_of(mesh_)};
     const auto add = [&](const DTensor& value, Total index) {
-      return Move{
-          value.to_local(), {}, value.layout(), {.partial = axes_of(mesh_)}, add_to(total(partial_totals_, index))};
+      relocate(mesh_, Move{value.to_local(), {}, value.layout(), partial, add_to(total(partial_totals_, index))});
     };
-    relocate(mesh_, {add(loss.sum, kSum), add(loss.count, kCount)});
+    add(loss.sum, kSum);
+    if (loss.count.dtype() != DType::i32) return add(loss.count, kCount);
+    emit_kernel(mesh_, "count", &Kernels::count,
+                {.in = loss.count.redistribute(partial).to_local(), .out = add_to(partial_count_)}, {});
   };
 
-  if (opens_step) emit_map(mesh_, "zero", formulas::Fill{}, {write_to(partial_totals_)});
-  if (PassSchedule* schedule = model_.schedule()) return schedule->emit(passes);
-  const Loss loss = passes.forward(0);
+  if (opens_step) {
+    for (const Tensor& totals : {partial_totals_, partial_count_}) {
+      emit_map(mesh_, "zero", formulas::Fill{}, {write_to(totals)});
+    }
+  }
+  if (MicroBatchSchedule* schedule = model_.schedule()) return schedule->emit(steps);
+  const Loss loss = steps.forward(0);
   if (training) {
-    passes.begin_backward(0);
+    steps.begin_backward(0);
     loss.sum.backward();
   }
-  passes.tally(loss);
+  steps.tally(loss);
 }
 
 void Trainer::emit_finish(bool training) {
   const ContextGuard context(mesh_.device().recorder(), "loss");
   const Layout replicated = Layout::replicated(1);
   relocate(mesh_, Move{partial_totals_, {kTotals}, {replicated.dims, axes_of(mesh_)}, replicated, write_to(totals_)});
+  relocate(mesh_, Move{partial_count_, {}, {.partial = axes_of(mesh_)}, {}, write_to(count_)});
   if (!training) return;
-  optimizer_.step(DTensor(total(totals_, kCount), mesh_, {}, {}));
+  const Tensor divisor = Tensor::empty(mesh_.device(), {}, DType::f32);
+  emit_map(mesh_, "add", formulas::Add{}, {total(totals_, kCount), count_, write_to(divisor)});
+  optimizer_.step(DTensor(divisor, mesh_, {}, {}));
   generator_.advance(optimizer_.gradient_scale());
 }
 
 std::vector<Trainer::Segment> Trainer::record(const Batch& batch, bool training) {
   const auto reset_gradients = [&] {
-    postpone_reduction(parameters_, false);
+    model_.set_gradient_sync(true);
     if (training) std::ranges::for_each(parameters_, &Parameter::zero_grad, &Named<Parameter>::item);
   };
   reset_gradients();
@@ -142,14 +152,11 @@ std::vector<Trainer::Segment> Trainer::record(const Batch& batch, bool training)
   std::vector<Segment> segments;
   const auto add = [&](std::string name, const std::vector<Batch>& inputs, const std::function<void()>& body) {
     Device& device = mesh_.device();
-    const auto edit = [&](Program& program) {
-      overlap_collectives_with_gemms(program, options_.async_tp);
-      if (options_.fuse.value_or(mesh_.device().kind() == DeviceKind::cuda)) fuse_kernels(program, mesh_.kernels());
-    };
+    const EmitOptions options{options_.async_tp, options_.fuse.value_or(device.kind() == DeviceKind::cuda)};
     segments.push_back(
-        {std::move(name), inputs, 1, std::make_unique<Executable>(device, device.recorder().record(body), edit)});
+        {std::move(name), inputs, 1, std::make_unique<Executable>(device, device.recorder().record(body, options))});
   };
-  const PassSchedule* schedule = model_.schedule();
+  const MicroBatchSchedule* schedule = model_.schedule();
   const std::vector<int64_t> sizes = micro_batches(batch);
   if (schedule) {
     std::vector<Batch> inputs;
@@ -184,14 +191,15 @@ const Trainer::Recording& Trainer::recording_for(const Batch& batch, bool traini
     return *found;
   }
 
+  check(product(batch.targets.shape()) <= INT32_MAX, "a step takes at most {} targets, but the batch has {}.",
+        INT32_MAX, to_string(batch.targets.shape()));
   std::vector<Segment> segments = record(batch, training);
-  for (const Segment& segment : segments) {
-    check_same_collectives(mesh_, segment.executable->program());
-    arena_bytes_ = std::max(arena_bytes_, segment.executable->arena_bytes());
-  }
+  CommunicationLog log;
+  for (const Segment& segment : segments) log.add(segment.executable->program(), segment.name, segment.repeats);
+  check_step_agreement(mesh_, log);
+  for (const Segment& segment : segments) arena_bytes_ = std::max(arena_bytes_, segment.executable->arena_bytes());
   if (recordings_.size() == kMostRecordings) recordings_.pop_back();
-  recordings_.push_front(
-      {{placeholder_for(batch.tokens), placeholder_for(batch.targets)}, training, std::move(segments)});
+  recordings_.push_front({placeholders_like(batch, batch.tokens.shape()[0]), training, std::move(segments)});
   bound_ = false;
   return recordings_.front();
 }
@@ -223,6 +231,7 @@ StepResult Trainer::run(const Batch& given, bool training) {
   const Recording& recording = recording_for(batch, training);
   if (!bound_) bind_arena();
 
+  for (const auto& [name, parameter] : parameters_) parameter.state().slabs->sync(mesh_);
   int64_t next_sample = 0;
   for (const Segment& segment : recording.segments) {
     for (int64_t i = 0; i < segment.repeats; ++i) {
@@ -241,9 +250,12 @@ StepResult Trainer::run(const Batch& given, bool training) {
 
   float totals[kTotals];
   mesh_.device().download(totals, totals_.data(), sizeof totals);
+  int32_t exact_count = 0;
+  mesh_.device().download(&exact_count, count_.data(), sizeof exact_count);
+  const double count = exact_count + static_cast<double>(totals[kCount]);
   const Optimizer::Report report = training ? optimizer_.report() : Optimizer::Report{};
-  return {.loss = totals[kCount] > 0 ? static_cast<double>(totals[kSum]) / totals[kCount] : 0,
-          .count = std::llround(totals[kCount]),
+  return {.loss = count > 0 ? totals[kSum] / count : 0,
+          .count = std::llround(count),
           .grad_norm = report.grad_norm,
           .updated = report.updated};
 }

@@ -9,7 +9,6 @@
 #include "weft/dtensor/ops/loss.h"
 #include "weft/nn/module.h"
 #include "weft/runtime/executable.h"
-#include "weft/tp/overlap.h"
 #include "weft/train/micro_batches.h"
 #include "weft/train/optimizer.h"
 
@@ -24,13 +23,13 @@ struct TrainerOptions {
   uint64_t seed = 0;  ///< Also of dropout.
 
   OptimizerOptions optimizer;
-  /// Samples that a rank takes at a time while gradients accumulate; 0 for all of its share, or in a pipeline for
-  /// about four micro-batches per stage.
+  /// Samples that a rank takes at a time while gradients accumulate. With 0 it takes all of its share. A pipeline then
+  /// takes about four micro-batches per stage, unless the loss couples samples and so needs them all at once.
   int64_t micro_batch = 0;
   /// Otherwise gradients are reduced once a step, and each rank keeps unsharded ones until then.
   bool reduce_every_micro_batch = true;
   AsyncTp async_tp = AsyncTp::automatic;
-  /// Whether to apply `fuse_kernels`; by default, on CUDA.
+  /// Whether SwiGLU and residuals run as epilogues of the GEMMs beside them; by default, on CUDA.
   std::optional<bool> fuse;
   /// A debugging aid: see Executable::bind.
   bool poison_memory = false;
@@ -78,7 +77,8 @@ class Trainer {
   /// Makes the next step record again, after a change to the model's code or hooks.
   void forget_programs();
   const Module& model() const { return model_; }
-  /// The model's state, the optimizer's and dropout's. After writing to the tensors, call model().refresh().
+  const Optimizer& optimizer() const { return optimizer_; }
+  /// The model's state, the optimizer's and dropout's.
   StateDict state_dict() const;
 
   /// The number of samples, over all ranks, in each micro-batch of a step on `batch`.
@@ -111,8 +111,10 @@ class Trainer {
   Generator generator_{mesh_, options_.seed};
   std::vector<Named<Parameter>> parameters_ = model_.named_parameters();
   int64_t frozen_ = 0;     ///< How many of them were frozen when the programs were recorded.
-  Tensor partial_totals_;  ///< This rank's share of the loss's sum and count.
+  Tensor partial_totals_;  ///< This rank's share of the loss's sum, and of a count that is a float.
   Tensor totals_;
+  Tensor partial_count_;  ///< This rank's share of a count that is an integer.
+  Tensor count_;
   int64_t steps_taken_ = 0;
   size_t arena_bytes_ = 0;
   bool dropout_ = true;

@@ -31,18 +31,6 @@ DTensor gelu(const DTensor& x, Gelu form) {
   return form == Gelu::tanh ? gelu_with<formulas::TanhCdf>(x) : gelu_with<formulas::NormalCdf>(x);
 }
 
-DTensor swiglu(const DTensor& gate, const DTensor& up) {
-  OpCall op("swiglu", {"..., ... -> ..."}, {gate, up});
-  const Tensor g = op.input(0), u = op.input(1);
-  emit_map(op.mesh(), "swiglu", formulas::SwiGlu{}, {g, u, write_to(op.output(0, op.common_type({0, 1})))});
-  return op.finish([g, u](OpBackward& back) {
-    const Tensor grad_gate = back.scratch(0, g.dtype());
-    emit_map(back.mesh(), "swiglu.backward", formulas::SwiGluBackward{},
-             {back.grad(), g, u, write_to(grad_gate), back.into(1)});
-    back.pass(0, grad_gate);
-  })[0];
-}
-
 DTensor softmax(const DTensor& x, int dim) {
   if (dim_index("softmax", dim, x.ndim()) + 1 != x.ndim()) return transpose(softmax(transpose(x, dim, -1)), dim, -1);
   OpCall op("softmax", {.factors = "... d -> ... d", .whole = "d"}, {x});
@@ -51,8 +39,8 @@ DTensor softmax(const DTensor& x, int dim) {
   const Tensor no_targets = Tensor::empty(mesh.device(), {in.rows(), 1}, DType::i32);
   const Tensor statistics = Tensor::empty(mesh.device(), {in.rows(), 3}, DType::f32);
   emit_map(mesh, "fill", formulas::Fill{-1}, {write_to(no_targets)});
-  emit_kernel(mesh, "logit_statistics", &Kernels::logit_statistics, {in, no_targets, write_to(statistics)},
-              VocabularyShard{0, in.cols()});
+  emit_kernel(mesh, "logit_statistics", &Kernels::logit_statistics,
+              {.logits = in, .targets = no_targets, .statistics = write_to(statistics)}, VocabularyShard{0, in.cols()});
   emit_map(mesh, "softmax", formulas::Softmax{},
            {in, statistics.columns({0, 1}), statistics.columns({1, 2}), write_to(out)});
 

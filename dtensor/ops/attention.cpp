@@ -125,7 +125,7 @@ DTensor attention(const DTensor& q, const DTensor& k, const DTensor& v, const At
   const bool in_place = table && settings.in_place && can_rotate_in_place(op, q, k);
   if (in_place) rotate_in_place(op.mesh(), in[0], in[1], table, false);
   const Tensor kernel_table = in_place ? Tensor{} : table;
-  emit_kernel(op.mesh(), {"attention", 2 * flops}, &Kernels::attention,
+  emit_kernel(op.mesh(), {"attention", InstructionKind::attention, 2 * flops}, &Kernels::attention,
               {.q = in[0],
                .k = in[1],
                .v = in[2],
@@ -136,7 +136,7 @@ DTensor attention(const DTensor& q, const DTensor& k, const DTensor& v, const At
 
   return op.finish([=](OpBackward& back) {
     const std::array grads{back.scratch(0, out.dtype()), back.scratch(1, out.dtype()), back.scratch(2, out.dtype())};
-    emit_kernel(back.mesh(), {"attention.backward", 4 * flops}, &Kernels::attention_backward,
+    emit_kernel(back.mesh(), {"attention.backward", InstructionKind::attention, 4 * flops}, &Kernels::attention_backward,
                 {.grad_out = back.grad(),
                  .q = in[0],
                  .k = in[1],

@@ -43,7 +43,7 @@ bool any(const DimMask& dims) { return std::ranges::count(dims, true) > 0; }
 Tensor gathered(const DeviceMesh& mesh, const char* name, const Tensor& in, const Shape& shape,
                 const std::vector<int64_t>& strides) {
   Tensor out = Tensor::empty(mesh.device(), shape, in.dtype());
-  emit_kernel(mesh, name, &Kernels::gather, {contiguous(mesh, in), write_to(out)}, walk(shape, strides));
+  emit_kernel(mesh, name, &Kernels::gather, {.in = contiguous(mesh, in), .out = write_to(out)}, walk(shape, strides));
   return out;
 }
 

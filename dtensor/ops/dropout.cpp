@@ -31,7 +31,7 @@ DTensor dropout(const DTensor& x, float probability) {
 
   const auto emit = [mesh = op.mesh(), counter = source->counter, numbers = source->samples, options](
                         const char* name, const Tensor& in, const Operand& out) {
-    emit_kernel(mesh, name, &Kernels::dropout, {in, counter, numbers, out}, options);
+    emit_kernel(mesh, name, &Kernels::dropout, {.x = in, .counter = counter, .samples = numbers, .out = out}, options);
   };
   emit("dropout", op.input(0), write_to(op.output(0, op.common_type({0}))));
   return op.finish([emit](OpBackward& back) { emit("dropout.backward", back.grad(), back.into(0)); })[0];

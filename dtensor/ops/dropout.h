@@ -1,6 +1,8 @@
 #pragma once
 
+#include <map>
 #include <span>
+#include <string>
 
 #include "weft/dtensor/dtensor.h"
 
@@ -29,6 +31,13 @@ class Generator {
 
   DTensor counter_;
   Tensor skipped_;
+};
+
+/// What the random ops of one forward pass draw on.
+struct RandomSource {
+  Tensor counter;
+  Tensor samples;
+  std::map<std::string, uint64_t> calls;  ///< How many there have been so far, by the module's path.
 };
 
 /// Turns dropout on for one forward pass, which is for as long as it lives.

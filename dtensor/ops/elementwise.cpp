@@ -37,7 +37,15 @@ void emit_derivative(OpBackward& back, const Arithmetic& arithmetic, size_t inde
   broadcast ? emit_sum_over(mesh, grad, dims, back.into(index)) : back.pass(index, grad);
 }
 
-DTensor combine(const Arithmetic& arithmetic, const DTensor& a, const DTensor& b) {
+/// A count, which is an i32 with no dimensions, takes part in arithmetic as an f32.
+DTensor as_number(const DTensor& x) { return x.dtype() == DType::i32 && x.ndim() == 0 ? cast(x, DType::f32) : x; }
+
+void report_constant(const DTensor& tensor, float value) {
+  if (OpObserver* observer = tensor.mesh().device().recorder().op_observer()) observer->observe_constant(tensor, value);
+}
+
+DTensor combine(const Arithmetic& arithmetic, const DTensor& left, const DTensor& right) {
+  const DTensor a = as_number(left), b = as_number(right);
   const char* const name = arithmetic.name;
   const Shape shape = broadcast_shapes(name, a.shape(), b.shape());
   const std::array dims{repeated_dims(a.shape(), shape), repeated_dims(b.shape(), shape)};
@@ -90,7 +98,8 @@ DTensor operator/(const DTensor& a, const DTensor& b) {
 }
 
 DTensor affine(const DTensor& x, float scale, float shift) {
-  OpCall op("affine", {.factors = "... -> ...", .linear = shift == 0}, {x});
+  OpCall op("affine", {.factors = "... -> ...", .linear = shift == 0}, {as_number(x)});
+  for (const float constant : {scale, shift}) report_constant(op.inputs()[0], constant);
   emit_map(op.mesh(), "affine", formulas::Affine{scale, shift},
            {op.input(0), write_to(op.output(0, op.common_type({0})))});
   return op.finish([scale](OpBackward& back) {
@@ -101,12 +110,15 @@ DTensor affine(const DTensor& x, float scale, float shift) {
 DTensor scalar(const DeviceMesh& mesh, float value) {
   const Tensor local = Tensor::empty(mesh.device(), {}, DType::f32);
   emit_map(mesh, "fill", formulas::Fill{value}, {write_to(local)});
-  return {local, mesh, {}, {}};
+  DTensor result(local, mesh, {}, {});
+  report_constant(result, value);
+  return result;
 }
 
 DTensor cast(const DTensor& x, DType dtype) {
   if (x.dtype() == dtype) return x;
-  check(x.dtype() != DType::i32 && dtype != DType::i32, "cast: it converts between f32 and bf16 only.");
+  check(dtype != DType::i32 && (x.dtype() != DType::i32 || x.ndim() == 0),
+        "cast: it converts between f32 and bf16 only, or a count with no dimensions to either.");
   OpCall op("cast", {.factors = "... -> ...", .linear = dtype == DType::f32}, {x});
   emit_copy(op.mesh(), op.input(0), write_to(op.output(0, dtype)));
   return op.finish([](OpBackward& back) { back.pass(0, back.grad()); })[0];

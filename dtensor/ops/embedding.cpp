@@ -9,7 +9,7 @@ namespace weft {
 
 DTensor embedding(const DTensor& ids, const DTensor& table, int64_t padding_id) {
   check(ids.dtype() == DType::i32, "embedding: ids must be i32, not {}.", name_of(ids.dtype()));
-  OpCall op("embedding", {.factors = "..., v d -> ... d", .weights = {1}}, {ids, table});
+  OpCall op("embedding", embedding_signature(), {ids, table});
   const Tensor column = contiguous(op.mesh(), op.input(0)).reshape({op.input(0).size(), 1});
   const VocabularyShard shard{op.input_range(1, 0).begin, table.shape()[0], padding_id};
   emit_kernel(op.mesh(), "embedding", &Kernels::embedding,

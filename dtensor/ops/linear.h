@@ -11,11 +11,18 @@ struct LinearWeights {
   DTensor bias;    ///< [out], optional.
 };
 
+/// What follows a linear layer. Where TrainerOptions::fuse and the layouts allow, the GEMM's own kernel does it.
+struct LinearEpilogue {
+  bool swiglu = false;  ///< There are two projections, gate and up, and the one result is swiglu(gate, up).
+  DTensor residual;     ///< If it is not null, there is one projection, and this is added to it.
+};
+
 /// x weightᵀ + bias. A weight sharded on `out` makes it column parallel, and on `in` row parallel.
 DTensor linear(const DTensor& x, const DTensor& weight, const DTensor& bias = {});
 
 /// Several projections of one input, such as Q, K and V. Those that are sharded alike are views of one tensor, and
 /// take one GEMM in each direction where their weights lie side by side.
-std::vector<DTensor> linear(const DTensor& x, const std::vector<LinearWeights>& projections);
+std::vector<DTensor> linear(const DTensor& x, const std::vector<LinearWeights>& projections,
+                            const LinearEpilogue& epilogue = {});
 
 }  // namespace weft

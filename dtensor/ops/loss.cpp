@@ -8,6 +8,7 @@
 #include "weft/dtensor/ops/reshape.h"
 #include "weft/dtensor/relocate.h"
 #include "weft/runtime/error.h"
+#include "weft/runtime/rematerializer.h"
 
 namespace weft {
 namespace {
@@ -31,11 +32,13 @@ struct LossShard {
 
   Tensor new_losses() const { return Tensor::empty(mesh.device(), targets.shape(), DType::f32); }
 
-  /// Of every vocabulary shard, for the logits of `rows`.
+  /// Of every vocabulary shard, for the logits of `rows`. There are none if this rank has the whole vocabulary, since
+  /// the loss's kernel then finds them in the same pass.
   Tensor gather_statistics(const Tensor& logits, Range rows) const {
+    if (vocabulary_splits.empty()) return {};
     const Tensor local = Tensor::empty(mesh.device(), {logits.rows(), 3}, DType::f32);
-    emit_kernel(mesh, "logit_statistics", &Kernels::logit_statistics, {logits, targets.slice(rows), write_to(local)},
-                shard);
+    emit_kernel(mesh, "logit_statistics", &Kernels::logit_statistics,
+                {.logits = logits, .targets = targets.slice(rows), .statistics = write_to(local)}, shard);
     Move move{local, local.shape(), Layout::replicated(2), Layout::replicated(2)};
     for (const Split& split : vocabulary_splits) {
       move.from.dims[0].push_back({split.axis});
@@ -46,10 +49,14 @@ struct LossShard {
 
   void emit_rows(const Tensor& logits, Range rows, const Tensor& statistics, const Tensor& losses,
                  const Tensor& grad_total = {}, const Tensor& grad_logits = {}) const {
-    emit_kernel(
-        mesh, "cross_entropy", &Kernels::cross_entropy,
-        {logits, targets.slice(rows), statistics, grad_total, write_to(losses.slice(rows)), write_to(grad_logits)},
-        shard);
+    emit_kernel(mesh, "cross_entropy", &Kernels::cross_entropy,
+                {.logits = logits,
+                 .targets = targets.slice(rows),
+                 .statistics = statistics,
+                 .grad_loss = grad_total,
+                 .losses = write_to(losses.slice(rows)),
+                 .grad_logits = write_to(grad_logits)},
+                shard);
   }
 
   void emit_total(const Tensor& losses) const {
@@ -104,10 +111,11 @@ DTensor rows_for(std::string_view op, const DTensor& x, const DTensor& targets) 
 }
 
 DTensor count_targets(const DTensor& targets) {
+  check(product(targets.shape()) <= INT32_MAX, "a loss takes at most {} targets, not {}.", INT32_MAX,
+        product(targets.shape()));
   OpCall op("count_targets", {"... -> "}, {targets});
-  const Tensor counted = Tensor::empty(op.mesh().device(), op.input(0).shape(), DType::f32);
-  emit_map(op.mesh(), "is_counted", formulas::IsCounted{}, {op.input(0), write_to(counted)});
-  emit_sum(op.mesh(), counted, write_to(op.output(0, DType::f32)));
+  emit_kernel(op.mesh(), "count", &Kernels::count, {.in = op.input(0), .out = write_to(op.output(0, DType::i32))},
+              {.non_negative = true});
   return op.finish()[0];
 }
 
@@ -118,14 +126,16 @@ Loss linear_cross_entropy(const DTensor& x, const DTensor& weight, const DTensor
             {rows_for("linear_cross_entropy", x, targets), weight, flatten(targets)});
   op.common_type({0, 1});
   const ChunkedHead head{LossShard(op, 2, {1, 0}), op.input(0), op.input(1)};
-  head.emit();
-  // Backward needs the logits again, and gets the loss with them. It puts that in place of the forward pass's, which
-  // a recording then drops as dead code if nothing has read it: a training step computes the logits once.
-  const DTensor sum = op.finish([head](OpBackward& back) {
-    back.mesh().device().recorder().allocate(head.loss.total.buffer());
+  // The backward pass makes the logits again, and gets the loss along with the gradients. So a recording holds this
+  // draft back, and a training step makes the logits only once.
+  Recorder& recorder = op.mesh().device().recorder();
+  for (const Tensor& input : {head.x, head.weight, head.loss.targets}) restore(*input.buffer());
+  const uint64_t draft = recorder.emit_draft([&] { head.emit(); });
+  const DTensor sum = op.finish([head, draft](OpBackward& back) {
     const Tensor& grad_total = back.grad();
-    const Operand grad_x = back.into(0);
-    head.emit(grad_total, grad_x, back.into(1));
+    const Operand grad_x = back.into(0), grad_weight = back.into(1);
+    back.mesh().device().recorder().replace_draft(draft, head.loss.total,
+                                                  [&] { head.emit(grad_total, grad_x, grad_weight); });
   })[0];
   return {sum, count_targets(targets)};
 }

@@ -7,10 +7,10 @@ namespace weft {
 /// Any negative target is left out of the loss.
 inline constexpr int32_t kIgnoredTarget = -100;
 
-/// A mean, kept as two f32 scalars so that shards and micro-batches of any size add up to the right one.
+/// A mean, kept as two scalars so that shards and micro-batches of any size add up to the right one.
 struct Loss {
   DTensor sum;
-  DTensor count;
+  DTensor count;  ///< An i32, which is added up exactly, or a float, such as a sum of weights.
 
   /// For use outside a Trainer, which divides by the count of a whole step.
   DTensor mean() const;

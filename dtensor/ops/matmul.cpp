@@ -24,12 +24,13 @@ void emit_gemms(const DeviceMesh& mesh, const char* name, int64_t count, const T
     for (int64_t i = 0; i < count; ++i) {
       kernels.gemm({.a = matrix_of(views[0], i, count),
                     .b = matrix_of(views[1], i, count),
-                    .out = matrix_of(views[2], i, count)},
+                    .out = matrix_of(views[3], i, count)},
                    options);
     }
   };
-  const double flops = 2.0 * static_cast<double>(a.size()) * static_cast<double>(out.tensor.cols());
-  mesh.device().recorder().emit({.name = name, .run = run, .flops = flops}, std::vector<Operand>{a, b, out});
+  const GemmOperands<Operand> operands{.a = a, .b = b, .out = out};
+  mesh.device().recorder().emit({name, run, InstructionKind::gemm, gemm_label(name, a.size(), out.tensor.cols()).flops},
+                                operands.flat(), operands.names());
 }
 
 /// `b` is one matrix, or has the leading dimensions of `a`.

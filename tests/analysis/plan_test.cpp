@@ -89,7 +89,7 @@ TEST(Plan, CountsTheFlopsAndTrafficOfAllMicroBatches) {
   // The embedding stays sharded: 16 ids go instead, and 16 rows in bf16 each way.
   const auto half = static_cast<double>(run.config.parameter_count() - 512 * 512) / 2;
   const double ids = 16 * 4, rows = 16 * 512 * 2;
-  EXPECT_DOUBLE_EQ(totals["all_gather"].bytes, 4 * (2 * half + ids + rows));
+  EXPECT_DOUBLE_EQ(totals["all_gather"].bytes, 4 * (2 * half + ids + rows) + 4) << "the last 4 are the count";
   EXPECT_DOUBLE_EQ(totals["reduce_scatter"].bytes, 4 * (4 * half + rows));
   EXPECT_EQ(totals["reduce_scatter"].count, 4 * 7);
 }

@@ -40,7 +40,7 @@ std::map<std::string, std::vector<Slice>> read_tracks(const Timeline& timeline) 
 TEST_P(Tracing, ShowsEveryInstructionOfReplayedStepsWithCollectivesBesideCompute) {
   const Plan plan = plan_step({{"dp", 2}}, workload_of({}), {{.device = GetParam().device}});
   size_t instructions = 0;
-  for (const PlannedProgram& program : plan[1].programs) instructions += program.instructions.size();
+  for (const PlannedProgram& program : plan[1].programs) instructions += program.instructions->size();
 
   Timeline timeline;
   Floats traced_losses;

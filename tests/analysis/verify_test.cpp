@@ -104,19 +104,19 @@ TEST(VerifyOnCpu, RefusesAStepThatIsNotFiniteOnOneDevice) {
   EXPECT_TRUE(fails_with({"affine", "not finite"}, [] { verify_with([](const DTensor& x) { return x * NAN; }); }));
 }
 
-TEST(Sketch, KeepsDistancesAndAddsUpOverShards) {
+TEST(CountSketch, KeepsDistancesAndAddsUpOverShards) {
   const std::shared_ptr<Device> device = make_cpu_device();
   const Shape shape{4, 5, 60};
   std::vector<float> values(product(shape));
   for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(i % 17);
   const Tensor tensor = Tensor::from_values(*device, shape, values);
-  const Sketch whole = Sketch::of(*device, tensor.view(), shape, {{0, 4}, {0, 5}, {0, 60}});
+  const CountSketch whole = CountSketch::of(*device, tensor.view(), shape, {{0, 4}, {0, 5}, {0, 60}});
   EXPECT_NEAR(whole.distance_to({}) / std::sqrt(whole.squares), 1, 0.25);
 
-  Sketch parts;
+  CountSketch parts;
   for (const Range first : {Range{0, 1}, Range{1, 4}}) {
     for (const Range last : {Range{0, 7}, Range{7, 60}}) {
-      parts += Sketch::of(*device, tensor.slice(first).columns(last).view(), shape, {first, {0, 5}, last});
+      parts += CountSketch::of(*device, tensor.slice(first).columns(last).view(), shape, {first, {0, 5}, last});
     }
   }
   EXPECT_EQ(parts.distance_to(whole), 0);

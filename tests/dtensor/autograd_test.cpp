@@ -44,13 +44,14 @@ TEST(Tape, ConsumersShareOneGatherWhichBackwardRepeatsAndOneReduction) {
     const DTensor weight = x.detach(true);
     const Program program = mesh.device().recorder().record([&] {
       const auto forward = [&](const DTensor& h) { return linear(h, weight) + linear(h, weight); };
-      const DTensor y = forward(x * 2);
+      DTensor y = forward(x * 2);
+      for (int i = 0; i < 2; ++i) y = y + linear(x.detach() * 3, weight);  // Only the latest two gathers are kept.
       sum(y).backward();
     });
     std::string collectives;
     for (const Instruction& instruction : program)
       collectives += instruction.asynchronous() ? instruction.action.name + ' ' : "";
-    EXPECT_EQ(collectives, "all_gather(tp) all_gather(tp) reduce_scatter(tp) ");
+    EXPECT_EQ(collectives, "all_gather(tp) all_gather(tp) all_gather(tp) all_gather(tp) reduce_scatter(tp) ");
   });
 }
 

@@ -86,7 +86,7 @@ TEST_P(MapKernel, RoundsToNearestEvenAndKeepsInfinitiesAndNaN) {
   });
 }
 
-TEST_P(MapKernel, CopiesFillsAndCountsIntegers) {
+TEST_P(MapKernel, CopiesAndFillsIntegers) {
   for_each_rig(launch_options(), [](Rig& rig) {
     const Array ids = rig.array(row_of({16777217, -100, 0, INT32_MAX}), DType::i32);
     const Array copies = rig.output(2, 4, DType::i32);
@@ -94,7 +94,6 @@ TEST_P(MapKernel, CopiesFillsAndCountsIntegers) {
     EXPECT_TRUE(is_near(copies, Matrix(2, 4) + ids.initial(), 0));
     map(rig, formulas::Fill{-100}, {copies});
     EXPECT_TRUE(is_near(copies, Matrix(2, 4, -100), 0));
-    expect_map(rig, formulas::IsCounted{}, {ids}, [](Inputs x) { return x[0] == -100 ? 0 : 1; });
   });
 }
 

@@ -7,7 +7,7 @@
 #include "weft/mesh/collective_checks.h"
 #include "weft/mesh/collectives.h"
 #include "weft/mesh/host_exchange.h"
-#include "weft/runtime/recorder.h"
+#include "weft/mesh/step_agreement.h"
 
 namespace weft::testing {
 namespace {
@@ -61,20 +61,64 @@ TEST_P(Communicators, TextsThatDifferGiveEveryRankTheFirstDifferingLines) {
   });
 }
 
+/// Records `body` on this rank, and checks it against the other ranks'.
+void check_recording(const DeviceMesh& mesh, const std::function<void()>& body) {
+  CommunicationLog log;
+  log.add(mesh.device().recorder().record(body), "the step", 1);
+  check_step_agreement(mesh, log);
+}
+
+void emit_sum_of(const DeviceMesh& group, int64_t count) {
+  const Tensor x = Tensor::empty(group.device(), {count}, DType::f32);
+  emit_collective(group, Collective::Kind::all_reduce, {{{x, x, {count}}}});
+}
+
 TEST_P(Communicators, ProgramsAreComparedAlongEachAxisBeforeTheyRun) {
   run({{"dp", 2}, {"tp", 2}}, [](const DeviceMesh& mesh) {
-    const Tensor x = Tensor::zeros(mesh.device(), {8}, DType::f32);
-    const auto record = [&](int64_t dp_count, int64_t tp_count) {
-      return mesh.device().recorder().record([&] {
-        emit_collective(mesh["dp"], Collective::Kind::all_reduce, std::array{TensorTransfer{x, x, {dp_count}}});
-        emit_collective(mesh["tp"], Collective::Kind::all_reduce, std::array{TensorTransfer{x, x, {tp_count}}});
+    const auto check_counts = [&](int64_t dp_count, int64_t tp_count) {
+      check_recording(mesh, [&] {
+        emit_sum_of(mesh["dp"], dp_count);
+        emit_sum_of(mesh["tp"], tp_count);
       });
     };
-    EXPECT_EQ(list_collectives(record(8, 6), mesh["tp"]), "all_reduce of 6 f32\n");
     const int by_tp = 8 - 2 * mesh["tp"].rank();
-    check_same_collectives(mesh, record(by_tp, 8));
-    EXPECT_TRUE(fails_with({"over tp=2", "`all_reduce of 8 f32`", "`all_reduce of 6 f32`"},
-                           [&] { check_same_collectives(mesh, record(8, by_tp)); }));
+    check_counts(by_tp, 8);
+    EXPECT_TRUE(
+        fails_with({"over tp=2", "`all_reduce of 8 f32", "`all_reduce of 6 f32"}, [&] { check_counts(8, by_tp); }));
+  });
+}
+
+TEST(StepAgreement, RanksThatTakeTheAxesInDifferentOrdersAreRefused) {
+  launch({{"dp", 3}, {"tp", 2}}, {.device = DeviceKind::cpu}, [](const DeviceMesh& mesh) {
+    const bool dp_first = mesh["dp"].rank() == 2 ? mesh["tp"].rank() == 0 : mesh["tp"].rank() == 1;
+    EXPECT_TRUE(fails_with({"deadlock", "rank 0 waits over tp=2", "rank 1 waits over dp=3"}, [&] {
+      check_recording(mesh, [&] {
+        for (const char* axis : {dp_first ? "dp" : "tp", dp_first ? "tp" : "dp"}) emit_sum_of(mesh[axis], 1);
+      });
+    }));
+  });
+}
+
+TEST(StepAgreement, SendsMustMeetReceivesOfTheSameContents) {
+  launch({{"pp", 2}, {"dp", 2}}, {.device = DeviceKind::cpu}, [](const DeviceMesh& mesh) {
+    const DeviceMesh stages = mesh["pp"];
+    const Tensor x = Tensor::zeros(mesh.device(), {4}, DType::f32);
+    const auto send = [&](const char* contents) {
+      emit_collective(stages, Collective::Kind::send, {{{x, {}, {4}}}}, 1 - stages.rank(), contents);
+    };
+    const auto receive = [&](const char* contents) {
+      emit_collective(stages, Collective::Kind::receive, {{{{}, x, {4}}}}, 1 - stages.rank(), contents);
+    };
+    check_recording(mesh, [&] { stages.rank() == 0 ? send("rows") : receive("rows"); });
+    EXPECT_TRUE(fails_with({"rank 0 sends rows, where rank 2 expects columns"}, [&] {
+      check_recording(mesh, [&] { stages.rank() == 0 ? send("rows") : receive("columns"); });
+    }));
+    EXPECT_TRUE(fails_with({"rank 0 waits to send to rank 2", "rank 2 waits to send to rank 0"}, [&] {
+      check_recording(mesh, [&] {
+        send("");
+        receive("");
+      });
+    }));
   });
 }
 

@@ -118,7 +118,7 @@ TEST_P(MeshLayouts, EveryAxisAndPairOfAxesGathersItsOwnRanksInOrder) {
   }
 }
 
-TEST(Collectives, AreNamedByAxisShareALanePerCommunicatorAndVanishOnOneRank) {
+TEST(Collectives, AreNamedByAxisKnowTheirCommunicatorAndVanishOnOneRank) {
   on_cpu({{"pp", 1}, {"dp", 2}, {"tp", 2}}, [](const DeviceMesh& mesh) {
     const Tensor tensor = tensor_of(mesh, {1});
     const Program program = mesh.device().recorder().record([&] {
@@ -128,18 +128,20 @@ TEST(Collectives, AreNamedByAxisShareALanePerCommunicatorAndVanishOnOneRank) {
       }
     });
     ASSERT_EQ(to_string(program), "all_reduce(dp) in head\nall_reduce(pp,dp) in head\nall_reduce(tp) in head\n");
-    EXPECT_EQ(program[0].action.lane, program[1].action.lane);
-    EXPECT_NE(program[0].action.lane, program[2].action.lane);
+    EXPECT_EQ(program[0].communication()->communicator, program[1].communication()->communicator);
+    EXPECT_NE(program[0].communication()->communicator, program[2].communication()->communicator);
   });
 }
 
-TEST(Collectives, OneActionCanBeInFlightTwice) {
+TEST(Collectives, ACallAndItsDuplicateCanBeInFlightTogetherAndFinishInAnyOrder) {
   on_cpu({{"dp", 2}}, [](const DeviceMesh& mesh) {
     const Tensor first = tensor_of(mesh, {1}), second = tensor_of(mesh, {10});
-    const Action action = mesh.device().recorder().record([&] { all_reduce(mesh, first); })[0].action;
-    for (const Tensor& tensor : {first, second}) action.run(std::vector{tensor.view(), tensor.view()});
-    action.wait();
-    action.wait();
+    const auto call = mesh.device().recorder().record([&] { all_reduce(mesh, first); })[0].action.collective;
+    const auto duplicate = call->duplicate();
+    call->start(std::vector{first.view(), first.view()});
+    duplicate->start(std::vector{second.view(), second.view()});
+    duplicate->wait();
+    call->wait();
     EXPECT_EQ(first.values(), Floats{2});
     EXPECT_EQ(second.values(), Floats{20});
   });

@@ -6,7 +6,7 @@
 #include "weft/fsdp/fully_shard.h"
 #include "weft/nn/layers.h"
 #include "weft/nn/recompute.h"
-#include "weft/pipeline/stages.h"
+#include "weft/pipeline/split.h"
 #include "weft/train/trainer.h"
 
 namespace weft::testing {

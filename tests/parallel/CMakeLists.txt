@@ -1,8 +1,7 @@
 weft_test(parallel
-  SOURCES any_mesh_test.cpp fsdp_test.cpp fuse_test.cpp llama_run.cpp pipeline_test.cpp tp_test.cpp trainer_test.cpp
-          ../support/allocations.cpp
-  LIBRARIES weft_models)
-target_sources(parallel_test PRIVATE rope_test.cpp)
+  SOURCES any_mesh_test.cpp any_model_test.cpp fsdp_test.cpp fuse_test.cpp llama_run.cpp pipeline_test.cpp
+          rope_test.cpp tp_test.cpp trainer_test.cpp ../support/allocations.cpp
+  LIBRARIES weft::weft)
 if(WEFT_CUDA_HOST)
   target_sources(parallel_test PRIVATE fallback_test.cpp)
 endif()

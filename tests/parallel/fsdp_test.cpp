@@ -223,14 +223,38 @@ TEST(FsdpProgram, ATableLargerThanTheBatchStaysShardedAndMatchesOneDevice) {
   run.config.padding_token = 1;
   launch({{"dp", 2}}, {.device = DeviceKind::cpu}, [&](const DeviceMesh& mesh) {
     LlamaRank rank(run, mesh);
+    int64_t largest = 0;
     for (const Instruction& instruction : rank.trainer.segments(rank.batch(0))[0].executable->program()) {
       if (instruction.context.scope != "embed_tokens" || !instruction.asynchronous()) continue;
-      for (const Use& use : instruction.uses) EXPECT_LE(use.view.size(), run.batch * run.seq * run.config.hidden_size);
+      for (const Use& use : instruction.uses) largest = std::max(largest, use.view.size());
     }
+    EXPECT_EQ(largest, run.batch * run.seq * run.config.hidden_size);
   });
   expect_same_as_one_device(train(run, {{"pp", 2}, {"dp", 3}}), run);
-  run.options = {.micro_batch = 1, .reduce_every_micro_batch = false, .poison_memory = true};
+  run.options = {.micro_batch = 1, .reduce_every_micro_batch = false};
   expect_same_as_one_device(train(run, {{"replicate", 2}, {"dp", 2}, {"tp", 2}}), run);
+}
+
+TEST_P(Fsdp, UnevenShardsMatchOneDeviceAndOnAGpuTravelAsEqualCounts) {
+  LlamaRun run{.batch = 5, .steps = 2};
+  run.config.layers = 1;
+  run.config.qkv_bias = run.config.qk_norm = true;
+  run.options.micro_batch = 1;
+  for (const MeshShape& shape : {MeshShape{{"dp", 5}}, MeshShape{{"dp", 3}, {"tp", 2}}}) {
+    expect_same_as_one_device(train(run, shape, launch_options()), run);
+  }
+  on_mesh({{"dp", 5}}, [&](const DeviceMesh& mesh) {
+    LlamaRank rank(run, mesh);
+    std::string described;
+    for (const Instruction& instruction : rank.trainer.segments(rank.batch(0))[0].executable->program()) {
+      if (!instruction.starts_collective() || instruction.context.scope != "layers.0") continue;
+      described += instruction.communication()->description + '\n';
+    }
+    // A list of counts that differ is written in brackets. A block has seven matrices and seven vectors.
+    const bool on_gpu = GetParam().device == DeviceKind::cuda;
+    EXPECT_EQ(described.find('[') == std::string::npos, on_gpu) << described;
+    EXPECT_EQ(occurrences(described, " f32"), 2U * (on_gpu ? 8 : 14)) << described;
+  });
 }
 
 TEST(FsdpProgram, PostponedGradientsAreReducedOnlyInTheLastMicroBatch) {
@@ -254,8 +278,9 @@ TEST(FsdpProgram, DdpReducesBucketsBehindTheRestOfBackward) {
     const Executable step(mesh.device(), mesh.device().recorder().record([&] { model(x).backward(x); }));
     const std::string text = to_string(step.program());
     EXPECT_EQ(occurrences(text, "start all_reduce"), 2U);
-    EXPECT_LT(text.find("start all_reduce"), text.find("grad_weight in layers.1"));
-    EXPECT_GT(text.find("wait all_reduce"), text.find("grad_weight in layers.0"));
+    const std::vector order{text.find("start all_reduce"), text.find("grad_weight in layers.1"),
+                            text.find("grad_weight in layers.0"), text.find("wait all_reduce")};
+    EXPECT_TRUE(std::ranges::is_sorted(order) && order.back() != std::string::npos) << text;
   });
 }
 

@@ -8,10 +8,16 @@ WEFT_DEVICE_SUITE(Fusion);
 
 using Counts = std::map<std::string, int>;
 
-/// How often each fused kernel is in the first program of a step of two layers.
-Counts fused_kernels(LlamaRun run, const MeshShape& shape, const LaunchOptions& options = {.device = DeviceKind::cpu}) {
+/// Two layers, with an MLP so wide that no padding comes between the shards of gate and up.
+LlamaRun fusable(LlamaRun run) {
   run.config.layers = 2;
-  run.config.intermediate_size = 16;  // No padding comes between the shards of gate and up.
+  run.config.intermediate_size = 24;
+  return run;
+}
+
+/// How often each fused kernel is in the first program of a step.
+Counts fused_kernels(const LlamaRun& run, const MeshShape& shape,
+                     const LaunchOptions& options = {.device = DeviceKind::cpu}) {
   Counts counts;
   launch(shape, options, [&](const DeviceMesh& mesh) {
     LlamaRank rank(run, mesh);
@@ -24,15 +30,16 @@ Counts fused_kernels(LlamaRun run, const MeshShape& shape, const LaunchOptions& 
 
 void expect_unchanged_by_fusion(LlamaRun run, const MeshShape& shape,
                                 const LaunchOptions& options = {.device = DeviceKind::cpu}) {
-  run.options.poison_memory = true;
   run.options.fuse = true;
+  Counts counts = fused_kernels(run, shape, options);
+  EXPECT_GT(counts["linear+swiglu"] + counts["linear.grad_input+swiglu.backward"], 0) << to_string(shape);
   const Outcome fused = train(run, shape, options);
   run.options.fuse = false;
   EXPECT_TRUE(fused == train(run, shape, options)) << to_string(shape);
 }
 
 TEST_P(Fusion, IsTheDefaultOnCuda) {
-  EXPECT_EQ(fused_kernels({}, {{"dp", 1}}, launch_options()).empty(), GetParam().device != DeviceKind::cuda);
+  EXPECT_EQ(fused_kernels(fusable({}), {{"dp", 1}}, launch_options()).empty(), GetParam().device != DeviceKind::cuda);
 }
 
 TEST_P(Fusion, ChangesNoBitAtSizesThatHopperTakes) {
@@ -50,19 +57,19 @@ TEST_P(Fusion, ChangesNoBitAtSizesThatHopperTakes) {
   expect_unchanged_by_fusion(run, {{"tp", 2}}, launch_options());
 }
 
-TEST(FusedProgram, WithoutTensorParallelSwiGluAndBothResidualsAreEpilogues) {
-  const Counts expected{{"linear+add", 4}, {"linear+swiglu", 2}, {"linear.grad_input+swiglu.backward", 2}};
-  EXPECT_EQ(fused_kernels({.options = {.fuse = true}}, {{"one", 1}}), expected);
-  EXPECT_EQ(fused_kernels({.options = {.fuse = true}}, {{"dp", 2}}), expected);
+TEST(FusedProgram, WithoutTensorParallelSwiGluAndTheResidualAreEpilogues) {
+  const Counts expected{{"linear+add", 2}, {"linear+swiglu", 2}, {"linear.grad_input+swiglu.backward", 2}};
+  EXPECT_EQ(fused_kernels(fusable({.options = {.fuse = true}}), {{"one", 1}}), expected);
+  EXPECT_EQ(fused_kernels(fusable({.options = {.fuse = true}}), {{"dp", 2}}), expected);
 }
 
 TEST(FusedProgram, UnderTensorParallelEveryPieceHasItsEpilogue) {
   const Counts expected{{"linear+swiglu", 4}, {"linear.grad_input+swiglu.backward", 4}};
-  EXPECT_EQ(fused_kernels({.options = {.async_tp = AsyncTp::always, .fuse = true}}, {{"dp", 2}, {"tp", 2}}), expected);
+  EXPECT_EQ(fused_kernels(fusable({.options = {.async_tp = AsyncTp::always, .fuse = true}}), {{"dp", 2}, {"tp", 2}}), expected);
 }
 
 TEST(FusedProgram, AnInputGradientWaitsForTheRecomputedGateAndUp) {
-  Counts counts = fused_kernels({.plan = {.recompute = Recompute::block}, .options = {.fuse = true}}, {{"dp", 2}});
+  Counts counts = fused_kernels(fusable({.plan = {.recompute = Recompute::block}, .options = {.fuse = true}}), {{"dp", 2}});
   EXPECT_EQ(counts["linear+swiglu"], 4);
   EXPECT_EQ(counts["linear.grad_input+swiglu.backward"], 2);
 }
@@ -70,8 +77,7 @@ TEST(FusedProgram, AnInputGradientWaitsForTheRecomputedGateAndUp) {
 TEST(FusedProgram, GivesTheSameBitsOnEveryKindOfMesh) {
   for (const Recompute recompute : {Recompute::none, Recompute::cheap, Recompute::block}) {
     LlamaRun run{.plan = {.recompute = recompute}, .options = {.dtype = DType::bf16, .async_tp = AsyncTp::always}};
-    run.config.layers = 2;
-    run.config.intermediate_size = 16;
+    run = fusable(run);
     run.config.qk_norm = run.config.mlp_bias = run.config.output_bias = recompute == Recompute::cheap;
     expect_unchanged_by_fusion(run, {{"dp", 2}});
     expect_unchanged_by_fusion(run, {{recompute == Recompute::none ? "pp" : "dp", 2}, {"tp", 2}});
@@ -85,7 +91,7 @@ TEST(FusedProgram, GivesTheSameBitsOnEveryKindOfMesh) {
 
 TEST(FusedProgram, GivesTheSameBitsWithFrozenWeights) {
   for (const char* frozen : {"**.up_proj.weight", "**.down_proj.weight", "layers.0.**"}) {
-    expect_unchanged_by_fusion({.options = {.async_tp = AsyncTp::always}, .frozen = frozen}, {{"tp", 2}});
+    expect_unchanged_by_fusion(fusable({.options = {.async_tp = AsyncTp::always}, .frozen = frozen}), {{"tp", 2}});
   }
 }
 

@@ -16,6 +16,11 @@ Llama& planned(Llama& model, const LlamaRun& run, const DeviceMesh& mesh) {
   return model;
 }
 
+TrainerOptions poisoned(TrainerOptions options) {
+  options.poison_memory = true;
+  return options;
+}
+
 MeshShape draw_mesh(Draws& draws, int most_ranks) {
   MeshShape shape;
   for (const char* axis : {"tp", "dp", "pp", "replicate"}) {
@@ -52,6 +57,7 @@ LlamaRun draw_run(Draws& draws, const MeshShape& mesh) {
   run.options.micro_batch = draws.between(0, 3);
   run.options.reduce_every_micro_batch = draws.one_in(2);
   run.options.async_tp = draws.one_in(2) ? AsyncTp::always : AsyncTp::never;
+  if (draws.one_in(2)) run.options.fuse = draws.one_in(2);
   return run;
 }
 
@@ -74,7 +80,7 @@ LlamaRank::LlamaRank(const LlamaRun& run, const DeviceMesh& mesh)
       model(run.config),
       trainer(
           planned(model, run, mesh), mesh, Sgd{.lr = 0.1, .momentum = 0.5},
-          [this](const Batch& batch) { return model.loss(batch.tokens, batch.targets); }, run.options) {}
+          [this](const Batch& batch) { return model.loss(batch.tokens, batch.targets); }, poisoned(run.options)) {}
 
 Batch LlamaRank::batch(int step) const {
   Draws draws(step);

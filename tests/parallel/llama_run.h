@@ -16,7 +16,7 @@ LlamaConfig small_llama();
 struct LlamaRun {
   LlamaConfig config = small_llama();
   LlamaPlanOptions plan;
-  TrainerOptions options{.poison_memory = true};
+  TrainerOptions options;       ///< Dead memory is poisoned whatever these say.
   std::string frozen = "none";  ///< A pattern of parameters.
   int64_t batch = 4;
   int64_t seq = 6;

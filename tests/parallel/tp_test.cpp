@@ -61,7 +61,7 @@ TEST(TensorParallelProgram, AStepMakesTheLogitsOnceAndOneGemmForQkv) {
 }
 
 TEST_P(TensorParallel, CutIntoPiecesItMatchesOneDeviceOnUnevenRanks) {
-  LlamaRun run{.options = {.async_tp = AsyncTp::always, .poison_memory = true}, .batch = 1, .seq = 7};
+  LlamaRun run{.options = {.async_tp = AsyncTp::always}, .batch = 1, .seq = 7};
   run.config.layers = 1;
   run.config.output_bias = true;
   expect_same_as_one_device(train(run, {{"tp", 3}}, launch_options()), run);
@@ -70,12 +70,12 @@ TEST_P(TensorParallel, CutIntoPiecesItMatchesOneDeviceOnUnevenRanks) {
 TEST(TensorParallelProgram, EveryCollectiveOfABlockRunsBehindAGemm) {
   launch({{"dp", 2}, {"tp", 2}}, {.device = DeviceKind::cpu}, [](const DeviceMesh& mesh) {
     LlamaRank rank({.options = {.async_tp = AsyncTp::always}}, mesh);
-    std::map<const Allocation*, bool> has_met_a_gemm;
+    std::map<uint64_t, bool> has_met_a_gemm;
     int hidden = 0;
     for (const Instruction& instruction : rank.trainer.segments(rank.batch(0))[0].executable->program()) {
-      for (auto& entry : has_met_a_gemm) entry.second |= instruction.action.flops.has_value();
+      for (auto& entry : has_met_a_gemm) entry.second |= instruction.action.flops > 0;
       if (!instruction.action.name.ends_with("(tp)") || !instruction.context.scope.starts_with("layers.1.")) continue;
-      bool& met = has_met_a_gemm[instruction.uses[1].allocation.get()];
+      bool& met = has_met_a_gemm[instruction.id];
       if (instruction.phase != Instruction::Phase::wait) met = false;
       if (instruction.phase == Instruction::Phase::start) continue;
       EXPECT_TRUE(met) << instruction.action.name << " in " << instruction.context.scope;

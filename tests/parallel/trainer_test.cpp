@@ -126,7 +126,7 @@ TEST_P(Training, ARankWithNoDataAddsNothingAndWithNoneAnywhereNothingChanges) {
 TEST_P(Training, TwoRunsGiveTheSameBitsWithOrWithoutRecompute) {
   LaunchOptions options = launch_options();
   options.kernels.deterministic = true;
-  LlamaRun run{.options = {.dtype = DType::bf16, .poison_memory = true}, .steps = 2};
+  LlamaRun run{.options = {.dtype = DType::bf16}, .steps = 2};
   run.config.layers = 2;
   const MeshShape mesh{{"dp", 2}, {"tp", 2}};
   const Outcome first = train(run, mesh, options);

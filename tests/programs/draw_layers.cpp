@@ -41,6 +41,10 @@ Values add_and_norm(Builder& b, Value x, Value branch) {
 /// The layer that ends a branch, and most often the residual connection around the branch.
 Value project_back(Builder& b, Value hidden, Value residual, int64_t grain) {
   const DrawnModule layer = b.linear_layer(hidden.width, residual.width, RowwiseParallel{.grain = grain});
+  if (b.random.chance(0.3)) {
+    return b.call(layer.path + "($0, $1)", {hidden, residual}, residual,
+                  [path = layer.path](In in) { return in.model.at<Linear>(path)(in[0], in[1]); });
+  }
   const Value branch = b.call_layer(layer, hidden);
   switch (b.random.between(0, 4)) {
     case 0: return branch;
@@ -95,6 +99,14 @@ Value draw_mlp(Builder& b) {
   const int64_t width = b.random.one_of({2, 7, 8, 16, 24});
   const DrawnModule gate = b.linear_layer(x.width, width, ColwiseParallel{});
   const DrawnModule up = b.linear_layer(x.width, width, ColwiseParallel{});
+  if (b.random.chance(0.4)) {
+    const Value hidden = b.call(fmt::format("project_swiglu($0, {}, {})", gate.path, up.path), {x}, {width, x.ndim},
+                                [gate = gate.path, up = up.path](In in) {
+                                  return project_swiglu(in[0], in.model.at<Linear>(gate), in.model.at<Linear>(up));
+                                });
+    if (b.random.chance(0.3)) b.scope.pool.push_back(hidden);
+    return project_back(b, hidden, residual, 0);
+  }
   const Values halves = call_projections(b, x, {gate, up});
   const Value hidden = b.call("swiglu($0, $1)", halves, halves[0], [](In in) { return swiglu(in[0], in[1]); });
   // A fused kernel must still leave these for a later statement that reads them.

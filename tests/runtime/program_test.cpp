@@ -1,48 +1,10 @@
+#include "tests/runtime/programs.h"
 #include "tests/support/errors.h"
 #include "weft/runtime/executable.h"
-#include "weft/runtime/recipe.h"
+#include "weft/runtime/rematerializer.h"
 
 namespace weft::testing {
 namespace {
-
-/// Programs over tensors of one number, with an op that adds one and a "collective" that does so at its wait.
-class Programs : public ::testing::Test {
- protected:
-  Tensor constant(float value) { return Tensor::from_values(*device, {1}, std::vector{value}); }
-  Tensor temporary(int64_t size = 1) { return Tensor::empty(*device, {size}, DType::f32); }
-
-  Tensor increment(const std::string& name, const Tensor& in, Tensor out = {}) {
-    if (!out) out = temporary();
-    const auto run = [this](std::span<const View> views) {
-      *views[1].row<float>(0) = *views[0].row<float>(0) + 1;
-      ++kernels_run;
-    };
-    recorder.emit({name, run}, std::vector<Operand>{in, write_to(out)});
-    return out;
-  }
-
-  Tensor collective(const std::string& name, const Tensor& in, Tensor out = {}) {
-    if (!out) out = temporary();
-    const auto held = std::make_shared<std::vector<View>>();
-    recorder.emit({.name = name,
-                   .run = [held](std::span<const View> views) { held->assign(views.begin(), views.end()); },
-                   .wait = [held] { *(*held)[1].row<float>(0) = *(*held)[0].row<float>(0) + 1; }},
-                  std::vector<Operand>{in, write_to(out)});
-    return out;
-  }
-
-  /// Runs the optimised program with dead memory poisoned, and lists it.
-  std::string compile_and_run(const std::function<void()>& body) {
-    Executable executable(*device, recorder.record(body));
-    executable.bind(device->allocate(executable.arena_bytes()), true);
-    executable.run();
-    return to_string(executable.program());
-  }
-
-  std::shared_ptr<Device> device = make_cpu_device();
-  Recorder& recorder = device->recorder();
-  int kernels_run = 0;
-};
 
 TEST_F(Programs, OpsRunAtOnceOutsideARecording) { EXPECT_EQ(increment("a", constant(1)).values()[0], 2); }
 
@@ -98,7 +60,7 @@ TEST_F(Programs, PrefetchStopsAtTheWriterOfItsInput) {
   EXPECT_EQ(result.values()[0], 2);
 }
 
-TEST_F(Programs, DeferredBatchesAdvanceBehindLaterWorkAndFinishBeforeTheirReaders) {
+TEST_F(Programs, DeferredGroupsAdvanceBehindLaterWorkAndFinishBeforeTheirReaders) {
   const Tensor zero = constant(0), total = constant(0);
   const std::vector results{constant(0), constant(0)};
   EXPECT_EQ(compile_and_run([&] {
@@ -141,12 +103,12 @@ TEST_F(Programs, ThePlannerSharesMemoryOnlyBetweenLifetimesThatNeverMeet) {
 TEST_F(Programs, AnEvictedBufferIsFreedAndThenRefilledByOnlyTheStepsThatItNeeds) {
   const Tensor zero = constant(0);
   Tensor saved, output;
-  const auto recipe = Recipe::note(recorder, [&] {
+  const auto captured = Rematerializer::capture(recorder, [&] {
     saved = increment("b", increment("a", zero));
     output = increment("c", saved);
   });
   const size_t before = device->allocated_bytes();
-  recipe->evict(std::vector{output});
+  captured->evict(std::vector{output});
   EXPECT_EQ(device->allocated_bytes(), before - Device::kAlignment);
 
   kernels_run = 0;
@@ -158,25 +120,86 @@ TEST_F(Programs, AnEvictedBufferIsFreedAndThenRefilledByOnlyTheStepsThatItNeeds)
   EXPECT_EQ(kernels_run, 2);
 }
 
-TEST_F(Programs, ACheapRecipeLeavesWhatACollectiveWrote) {
+TEST_F(Programs, ACheapCaptureLeavesWhatACollectiveWrote) {
   const Tensor result = constant(0), zero = constant(0);
   EXPECT_EQ(compile_and_run([&] {
               Tensor saved;
-              const auto recipe =
-                  Recipe::note(recorder, [&] { saved = increment("cheap", collective("costly", zero)); }, true);
+              const auto captured = Rematerializer::capture(
+                  recorder, [&] { saved = increment("cheap", collective("costly", zero)); },
+                  Rematerializer::Mode::cheap);
               increment("forward", saved, result);
-              recipe->evict();
+              captured->evict();
               increment("backward", saved, result);
             }),
             "costly\ncheap\nforward\ncheap\nbackward\n");
   EXPECT_EQ(result.values()[0], 3);
 }
 
+TEST_F(Programs, WhatIsReplayedDoesNotDependOnWhichTensorsAreStillHeld) {
+  const Tensor zero = constant(0);
+  const auto replayed = [&](bool hold_the_last) {
+    Tensor saved, last;
+    Rematerializer::capture(recorder, [&] { last = increment("b", saved = increment("a", zero)); })->evict();
+    if (!hold_the_last) last = {};
+    kernels_run = 0;
+    restore(*saved.buffer());
+    return kernels_run;
+  };
+  EXPECT_EQ(replayed(false), 1);
+  EXPECT_EQ(replayed(true), 1);
+}
+
+TEST_F(Programs, AReplayedCollectiveMayBeInFlightWithItsOriginal) {
+  const Tensor zero = constant(0), first = constant(0), second = constant(0);
+  const std::string listing = compile_and_run([&] {
+    const Tensor input = increment("a", zero);
+    Tensor gathered;
+    const auto captured = Rematerializer::capture(recorder, [&] { gathered = collective("gather", input); });
+    product("forward", gathered, first);
+    captured->evict();
+    increment("backward", gathered, second);
+  });
+  EXPECT_EQ(listing, "a\nstart gather\ngather\nforward\nwait gather\nbackward\n");
+  EXPECT_EQ(first.values()[0], 3);
+  EXPECT_EQ(second.values()[0], 3);
+}
+
+TEST_F(Programs, DeferredGroupsWithOneTargetFinishInOrder) {
+  const Tensor zero = constant(0), total = constant(0);
+  compile_and_run([&] {
+    for (const int collectives : {3, 1}) {
+      const ContextGuard context(recorder, Overlap::defer, &total);
+      Tensor value = zero;
+      for (int i = 0; i < collectives; ++i) value = collective("reduce", value);
+      increment("store", value, total);
+    }
+  });
+  EXPECT_EQ(total.values()[0], 2);
+}
+
+TEST_F(Programs, ADraftIsReplacedUnlessItsResultIsNeededFirst) {
+  const Tensor zero = constant(0), result = constant(0), early = constant(0);
+  const auto listing = [&](bool needed_first) {
+    return compile_and_run([&] {
+      const Tensor loss = temporary();
+      const uint64_t draft = recorder.emit_draft([&] { increment("draft", zero, loss); });
+      const Tensor total = increment("dependent", loss);
+      if (needed_first) increment("early", total, early);
+      recorder.replace_draft(draft, loss, [&] { increment("replacement", zero, loss); });
+      increment("late", total, result);
+    });
+  };
+  EXPECT_EQ(listing(false), "replacement\ndependent\nlate\n");
+  EXPECT_EQ(result.values()[0], 3);
+  EXPECT_EQ(listing(true), "draft\ndependent\nearly\nlate\n");
+  EXPECT_EQ(early.values()[0], 3);
+}
+
 TEST_F(Programs, AnEvictedBufferThatIsNeverNeededLeaksNothing) {
   {
     Tensor saved;
     const Tensor zero = constant(0);
-    Recipe::note(recorder, [&] { saved = increment("b", increment("a", zero)); })->evict();
+    Rematerializer::capture(recorder, [&] { saved = increment("b", increment("a", zero)); })->evict();
   }
   EXPECT_EQ(device->allocated_bytes(), 0U);
 }

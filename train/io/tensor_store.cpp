@@ -115,6 +115,7 @@ void TensorStore::read(const std::string& name, const Region& region, const Tens
     destination.device().upload(next, elements.data(), elements.size());
     next += elements.size();
   });
+  ++destination.buffer()->writes;
 }
 
 std::string TensorStore::fingerprint(const std::vector<std::string>& names) const {

@@ -7,7 +7,7 @@
 namespace weft {
 
 /// What a Trainer does for the micro-batches of one step, which are known by index.
-struct Passes {
+struct MicroBatchSteps {
   size_t count = 0;
   bool training = false;
   std::function<Loss(size_t)> forward;
@@ -18,13 +18,13 @@ struct Passes {
 };
 
 /// Interleaves the forward and backward passes of a step, which are then recorded as one program.
-class PassSchedule {
+class MicroBatchSchedule {
  public:
-  virtual ~PassSchedule() = default;
+  virtual ~MicroBatchSchedule() = default;
 
   /// How many micro-batches to aim for when the user has not chosen their size.
   virtual int64_t preferred_count() const = 0;
-  virtual void emit(const Passes& passes) = 0;
+  virtual void emit(const MicroBatchSteps& steps) = 0;
 };
 
 }  // namespace weft

@@ -1,11 +1,11 @@
-#include "weft/pipeline/stages.h"
+#include "weft/pipeline/split.h"
 
 #include <algorithm>
 
 #include "weft/nn/layers.h"
 #include "weft/nn/parameter_state.h"
 #include "weft/pipeline/balance.h"
-#include "weft/pipeline/stage.h"
+#include "weft/pipeline/schedule.h"
 #include "weft/runtime/error.h"
 
 namespace weft {
@@ -55,8 +55,9 @@ std::vector<size_t> named_cuts(const Modules& modules, const std::vector<std::st
 }
 
 /// Gives each parameter to the first stage that has it, and returns those that later stages have too.
-std::vector<Loan> assign_parameters(const Modules& modules, const std::vector<size_t>& cuts, const DeviceMesh& mesh) {
-  std::vector<Loan> loans;
+std::vector<SharedWeight> assign_parameters(const Modules& modules, const std::vector<size_t>& cuts,
+                                            const DeviceMesh& mesh) {
+  std::vector<SharedWeight> shared_weights;
   for (size_t i = 0; i < modules.size(); ++i) {
     const auto stage = static_cast<int>(std::ranges::upper_bound(cuts, i) - cuts.begin());
     for (const Parameter& parameter : modules[i].item->own_parameters()) {
@@ -70,11 +71,12 @@ std::vector<Loan> assign_parameters(const Modules& modules, const std::vector<si
         state.used_here = false;
       }
       state.used_here |= stage == mesh.rank();
-      const Loan loan{parameter, state.stage->owner, stage};
-      if (loan.owner != loan.borrower && std::ranges::count(loans, loan) == 0) loans.push_back(loan);
+      const SharedWeight shared{parameter, state.stage->owner, stage};
+      if (shared.owner != shared.borrower && std::ranges::count(shared_weights, shared) == 0)
+        shared_weights.push_back(shared);
     }
   }
-  return loans;
+  return shared_weights;
 }
 
 }  // namespace

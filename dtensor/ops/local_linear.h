@@ -1,0 +1,69 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "weft/dtensor/op.h"
+#include "weft/dtensor/ops/linear.h"
+
+// The parts of the op `linear`. The column and row parallel layers of tp/ are built from the same ones.
+
+namespace weft {
+
+/// Projections that need their input in the same layout, and so are one op.
+struct LinearGroup {
+  Sharding sharding;
+  std::vector<DTensor> inputs;  ///< x, then each projection's weight and bias, and last any absorbed residual.
+  LinearEpilogue epilogue;      ///< What the op may do in its GEMM.
+  bool residual_absorbed = false;
+  Tensor activation;  ///< Set by an op that has computed the epilogue's SwiGLU.
+};
+
+/// Sorts the projections into groups, and calls `run` for the outputs of each. Then does what is left of the epilogue.
+std::vector<DTensor> run_linear_groups(const DTensor& x, const std::vector<LinearWeights>& projections,
+                                       const LinearEpilogue& epilogue,
+                                       const std::function<std::vector<DTensor>(LinearGroup&)>& run);
+
+/// The ordinary op, which communicates before and after its GEMMs as its signature asks.
+std::vector<DTensor> run_whole_linear(LinearGroup& group);
+
+/// This rank's GEMMs for a LinearGroup, on all of its rows or on some of them. Tensors that lie side by side in memory
+/// share one GEMM.
+class LocalLinear {
+ public:
+  LocalLinear(const OpCall& op, const LinearGroup& group);
+
+  const Tensor& x() const { return x_; }
+
+  /// Makes the op's outputs, and in due course their gradients, neighbouring columns of one tensor. Also makes
+  /// `group.activation`, if SwiGLU can be the GEMM's epilogue.
+  void allocate_outputs(OpCall& op, LinearGroup& group) const;
+
+  /// Computes `rows` of the result into `outputs`, which hold only those rows, as `residual` and `activation` do.
+  void emit_forward(Rows rows, const std::vector<Tensor>& outputs, const Tensor& residual = {},
+                    const Tensor& activation = {}) const;
+
+  /// An output that nothing used has a null one, and its weights then get no gradient, as if it had not been made.
+  std::vector<Tensor> output_gradients(OpBackward& back) const;
+  /// `grads` and `out` hold the same rows.
+  void emit_input_gradient(const std::vector<Tensor>& grads, Operand out) const;
+  /// Returns a function that computes rows of x's gradient from all of `grads`, and gives them to the op that made x.
+  std::function<void(Rows)> input_gradient(OpBackward& back, const std::vector<Tensor>& grads) const;
+  void emit_parameter_gradients(OpBackward& back, const std::vector<Tensor>& grads) const;
+
+  /// The index of an absorbed residual among the op's inputs.
+  size_t residual_input() const { return 1 + 2 * weights_.size(); }
+
+ private:
+  /// Whether one GEMM makes all the outputs.
+  bool is_joint(const std::vector<Tensor>& outputs) const;
+
+  DeviceMesh mesh_;
+  Tensor x_;
+  std::vector<Tensor> weights_, biases_;
+  Tensor all_weights_, all_biases_;  ///< Null unless they lie side by side.
+};
+
+std::vector<Tensor> rows_of(std::vector<Tensor> tensors, Rows rows);
+
+}  // namespace weft

@@ -1,0 +1,47 @@
+#include "weft/fsdp/unit.h"
+
+#include <bit>
+
+#include "weft/fsdp/equal_shards.h"
+#include "weft/nn/parameter_state.h"
+
+namespace weft {
+
+FsdpUnit::FsdpUnit(std::string name, DeviceMesh shard_axis)
+    : ParameterUnit(std::move(name)),
+      axis_(std::move(shard_axis)),
+      equal_shards_(axis_.device().kind() == DeviceKind::cuda && std::has_single_bit(axes_of(axis_))) {
+  if (!equal_shards_) return;
+  axis_ = axis_.root_axis(std::countr_zero(axes_of(axis_)));
+  const auto reduce = [axis = axis_](const DeviceMesh& mesh, std::vector<Move> moves) {
+    relocate(mesh, reduce_scatter_equal_shards(axis, std::move(moves)));
+  };
+  set_reduction({reduce, axis_.size()});
+}
+
+std::vector<Tensor> FsdpUnit::emit_gather() const {
+  if (equal_shards_) return all_gather_equal_shards(axis_, members());
+  const std::vector<Tensor> gathered = side_by_side(members(), members()[0]->compute.dtype(),
+                                                    [&](size_t i) { return members()[i]->is_fully_sharded(); });
+  std::vector<Move> moves;
+  for (size_t i = 0; i < gathered.size(); ++i) {
+    const ParameterState& member = *members()[i];
+    moves.push_back({member.compute, member.shape, member.layout, member.compute_layout, write_to(gathered[i])});
+  }
+  return relocate(axis_.root(), moves);
+}
+
+std::vector<Tensor> FsdpUnit::local_values() {
+  Recorder& recorder = axis_.device().recorder();
+  const ContextGuard overlap(recorder, Overlap::prefetch);
+  std::vector<Tensor> locals;
+  gather_ = Rematerializer::capture(recorder, [&] { locals = emit_gather(); });
+  return locals;
+}
+
+void FsdpUnit::release() {
+  ParameterUnit::release();
+  if (const auto gather = std::exchange(gather_, nullptr)) gather->evict();
+}
+
+}  // namespace weft

@@ -1,0 +1,28 @@
+#include "weft/nn/parameter_state.h"
+
+#include "weft/dtensor/emit.h"
+
+namespace weft {
+
+void Slabs::sync(const DeviceMesh& mesh) {
+  if (synced_writes == master.buffer()->writes || mesh.device().recorder().recording()) return;
+  if (compute.dtype() != master.dtype()) emit_copy(mesh, master, write_to(compute));
+  mark_synced();
+}
+
+Layout ParameterPlacement::master_layout() const {
+  Layout result = layout;
+  if (stage) result.dims[0].push_back(*stage);
+  return result;
+}
+
+int64_t ParameterPlacement::padded_size(const DeviceMesh& mesh) const {
+  Shape local = compute_layout.local_shape(mesh, shape);
+  if (!is_fully_sharded()) return product(local);
+  for (const Split& split : std::span(layout.dims[0]).subspan(compute_layout.dims[0].size())) {
+    local[0] = ceil_div<int64_t>(local[0], mesh.root_axis(split.axis).size());
+  }
+  return product(local);
+}
+
+}  // namespace weft
