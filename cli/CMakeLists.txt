@@ -8,10 +8,9 @@ add_executable(weft_cli commands.cpp console.cpp loss_plot.cpp main.cpp memory_c
                         verify_command.cpp)
 target_sources(weft_cli PRIVATE data_files.cpp token_cache.cpp tokenizer.cpp)
 target_sources(weft_cli PRIVATE options/data_names.cpp options/layers.cpp options/suggest.cpp options/toml_options.cpp)
-target_sources(weft_cli PRIVATE run/banner.cpp run/events.cpp run/exports.cpp run/health.cpp run/interruptions.cpp
-                                run/logs.cpp run/metrics_file.cpp run/outputs.cpp run/progress.cpp run/rank_run.cpp
-                                run/rank_run_saving.cpp run/results.cpp run/run_file.cpp run/saver.cpp
-                                run/validation.cpp)
+target_sources(weft_cli PRIVATE run/assessment.cpp run/banner.cpp run/events.cpp run/exports.cpp run/health.cpp
+                                run/interruptions.cpp run/logs.cpp run/metrics_file.cpp run/outputs.cpp run/progress.cpp
+                                run/rank_run.cpp run/results.cpp run/run_file.cpp run/saver.cpp run/validation.cpp)
 target_sources(weft_cli PRIVATE launcher/child.cpp launcher/supervisor.cpp)
 set_target_properties(weft_cli PROPERTIES OUTPUT_NAME weft)
 target_compile_definitions(weft_cli PRIVATE WEFT_VERSION="${PROJECT_VERSION}")

@@ -7,23 +7,24 @@
 #include "weft/nn/parameter_state.h"
 #include "weft/runtime/bytes.h"
 #include "weft/runtime/error.h"
+#include "weft/runtime/host.h"
 
 namespace weft {
+namespace {
 
-std::optional<MemoryShortfall> find_shortfall(const DeviceMesh& mesh, size_t bytes) {
-  struct Claim {
-    size_t memory, needed, free;
-  };
-  Device& device = mesh.device();
-  const DeviceMesh whole = mesh.root();
-  const Claim own{std::hash<std::string>()(device.memory_name()), bytes, device.free_bytes()};
-  const std::vector<Claim> claims = all_gather_values(whole, own, "the check of memory");
+/// What a rank is about to take of a GPU's or a host's memory, which it names by a hash.
+struct MemoryNeed {
+  size_t memory, needed, free;
+};
+
+std::optional<MemoryShortfall> worst_shortfall(const DeviceMesh& whole, DeviceKind kind, const MemoryNeed& own) {
+  const std::vector<MemoryNeed> claims = all_gather_values(whole, own, "the check of memory");
 
   std::map<size_t, MemoryShortfall> memories;
   for (int rank = 0; rank < whole.size(); ++rank) {
-    const Claim& claim = claims[rank];
+    const MemoryNeed& claim = claims[rank];
     MemoryShortfall& memory =
-        memories.try_emplace(claim.memory, MemoryShortfall{device.kind(), rank, 0, 0, SIZE_MAX}).first->second;
+        memories.try_emplace(claim.memory, MemoryShortfall{kind, rank, 0, 0, SIZE_MAX}).first->second;
     ++memory.ranks;
     memory.needed += claim.needed;
     memory.free = std::min(memory.free, claim.free);
@@ -34,6 +35,19 @@ std::optional<MemoryShortfall> find_shortfall(const DeviceMesh& mesh, size_t byt
     if (!worst || memory.needed - memory.free > worst->needed - worst->free) worst = memory;
   }
   return worst;
+}
+
+}  // namespace
+
+std::optional<MemoryShortfall> find_shortfall(const DeviceMesh& mesh, size_t bytes) {
+  Device& device = mesh.device();
+  return worst_shortfall(mesh.root(), device.kind(),
+                         {std::hash<std::string>()(device.memory_name()), bytes, device.free_bytes()});
+}
+
+std::optional<MemoryShortfall> find_host_shortfall(const DeviceMesh& mesh, size_t bytes) {
+  return worst_shortfall(mesh.root(), DeviceKind::cpu,
+                         {std::hash<std::string>()(host_memory_name()), bytes, available_memory()});
 }
 
 std::string describe(const MemoryShortfall& shortfall, std::string_view what) {

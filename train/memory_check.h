@@ -23,6 +23,8 @@ struct MemoryShortfall {
 /// Every rank of the whole mesh calls this with the `bytes` that it is about to allocate, and all get the same answer:
 /// the GPU or host that lacks the most memory, or nothing if there is room everywhere.
 std::optional<MemoryShortfall> find_shortfall(const DeviceMesh& mesh, size_t bytes);
+/// The same for host memory, whatever the ranks compute on.
+std::optional<MemoryShortfall> find_host_shortfall(const DeviceMesh& mesh, size_t bytes);
 
 /// "out of memory: `what` needs 9.00 GiB on the GPU of rank 3, and 7.50 GiB is free."
 std::string describe(const MemoryShortfall& shortfall, std::string_view what);

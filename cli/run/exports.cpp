@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "weft/cli/model_source.h"
+#include "weft/cli/run/health.h"
 #include "weft/cli/run/run_file.h"
 #include "weft/models/config_json.h"
 #include "weft/train/io/json.h"
@@ -62,11 +63,12 @@ void export_checkpoint(const std::string& path, const std::string& folder, std::
   const LlamaSource model = model_in(checkpoint);
   if (!dtype) dtype = checkpoint.attribute("dtype") == name_of(DType::f32) ? DType::f32 : DType::bf16;
   const std::string run = RunFile::read(resolved_path(checkpoint.folder() + "/..")).value_or(RunFile{}).id;
-  const bool is_good = checkpoint.manifest().standing() == Standing::good;
-  check(
-      is_good || is_checkpoint(path),
-      "the loss had risen far above its best by {}. Name an earlier checkpoint, or name that one to export it anyway.",
-      checkpoint.folder());
+  const Standing standing = checkpoint.manifest().standing();
+  check(standing == Standing::good || is_checkpoint(path) ||
+            !Health(model.config.vocab_size, checkpoint.attribute("health")).has_exploded(),
+        "the loss had blown up, and not recovered, by {}. Name an earlier checkpoint, or name that one to export it "
+        "anyway.",
+        checkpoint.folder());
 
   Outputs outputs({});
   claim_export(outputs, {"the export", folder}, model.config, *dtype,

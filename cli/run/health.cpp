@@ -38,18 +38,4 @@ Standing Health::judge(double loss) const {
   return loss > tolerated() ? Standing::doubtful : Standing::good;
 }
 
-bool are_in_range(const StateDict& weights) {
-  // The largest weights of published models are in the hundreds. An update that blows up moves every weight alike,
-  // so a few of each tensor will do.
-  constexpr float kLargest = 1e4;
-  static constexpr int64_t kSampled = 256;
-  return std::ranges::all_of(weights, [](const auto& named) {
-    const Tensor local = named.second.to_local();
-    if (local.size() == 0) return true;
-    const std::vector<float> values =
-        local.reshape({local.size()}).slice({0, std::min(kSampled, local.size())}).values();
-    return std::ranges::all_of(values, [](float value) { return std::abs(value) < kLargest; });
-  });
-}
-
 }  // namespace weft::cli

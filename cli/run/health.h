@@ -41,8 +41,4 @@ class Health {
   int64_t bad_gradients_ = 0;
 };
 
-/// Whether this rank's part of each weight starts with numbers of a sane size. Weights that are large enough overflow
-/// the norms, whose outputs become zero, and then the loss looks no worse than a fresh model's.
-bool are_in_range(const StateDict& weights);
-
 }  // namespace weft::cli

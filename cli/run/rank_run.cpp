@@ -3,6 +3,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+#include <utility>
+
 #include "weft/cli/loss_plot.h"
 #include "weft/cli/profile.h"
 #include "weft/cli/run/banner.h"
@@ -69,29 +72,16 @@ std::optional<Checkpoint> RankRun::find_start(const std::optional<Checkpoint>& r
         options_.epochs ? ", or more --epochs" : "");
   health_ = Health(setup_.source.config.vocab_size, progress_.health);
   judged_step_ = progress_.step;
-  standing_ = start->manifest().standing();
-  symptom_ = "the loss had risen far above its best";
+  assessment_ = {start->manifest().standing(), "the loss had risen far above its best"};
   return start;
 }
 
 std::optional<std::string> RankRun::run() {
   progress_.step < course_.steps ? train_to_the_end() : score_only();
 
-  std::vector<std::string> problems{interruptions_.failure(), describe_bad_gradients()};
-  const bool exports = !options_.export_folder.empty() && !interruptions_.has_stopped() && problems.back().empty();
-  const std::string blow_up = exports || !saver_.folder().empty() ? describe_blow_up() : "";
-  problems.push_back(blow_up);
-  if (!saver_.folder().empty()) problems.push_back(save_at_the_end());
-  if (exports) {
-    if (blow_up.empty()) problems.push_back(export_weights());
-    // Weights that were to be exported, and weren't, would otherwise be nowhere.
-    const bool are_lost = saver_.folder().empty() && !problems.back().empty() && batch_ != nullptr;
-    if (are_lost && !options_.no_save && blow_up.empty() && ensure_folder()) problems.push_back(save_at_the_end());
-  }
-  std::erase(problems, "");
-
+  std::vector<std::string> problems = keep_the_weights();
   const std::string resume = fmt::format("`weft train --out {}`", shell_word(saver_.folder()));
-  const bool is_saved = saver_.saved_step() == progress_.step && standing_ != Standing::blown_up;
+  const bool is_saved = saver_.saved_step() == progress_.step && assessment_.standing != Standing::blown_up;
   if (!problems.empty() && is_saved) {
     problems.push_back(fmt::format("Step {} is saved, and {} goes on from there.", progress_.step, resume));
   }
@@ -102,6 +92,27 @@ std::optional<std::string> RankRun::run() {
   if (!interruptions_.has_stopped()) return std::nullopt;
   return fmt::format("stopped by a signal at step {}; {} resumes.", progress_.step,
                      options_.out.empty() ? resume : "the same command");
+}
+
+std::vector<std::string> RankRun::keep_the_weights() {
+  std::vector<std::string> problems;
+  const auto note = [&](std::string problem) {
+    if (!problem.empty()) problems.push_back(std::move(problem));
+  };
+  note(interruptions_.failure());
+  note(describe_bad_gradients());
+  const bool had_folder = !saver_.folder().empty();
+  const bool exports = !options_.export_folder.empty() && !interruptions_.has_stopped() && problems.empty();
+  const std::string blow_up = had_folder || exports ? describe_blow_up() : "";
+  note(blow_up);
+  if (had_folder) note(save_at_the_end());
+  if (exports && blow_up.empty()) note(export_weights());
+
+  // A run that fails before it has a folder makes one, since its weights would otherwise be nowhere.
+  if (had_folder || problems.empty() || options_.no_save || batch_ == nullptr) return problems;
+  if ((standing() != Standing::blown_up || (exports && assessment_.in_range)) && ensure_folder())
+    note(save_at_the_end());
+  return problems;
 }
 
 void RankRun::score_only() {
@@ -140,9 +151,8 @@ void RankRun::train_to_the_end() {
     if (results_) results_->logs().write(record);
 
     if (step < last_step && saver_.is_due(step, interruptions_.take_alarm())) {
-      if (standing() != Standing::blown_up && ensure_folder()) save();
+      if (ensure_folder()) save();
       saver_.report_failure();
-      saver_.restart_clock();
     }
   }
   profile.after(progress_.step, /*run_ends=*/true);
@@ -180,6 +190,91 @@ Record RankRun::record_of(const StepReport& report) const {
            {kWallSecondsKey, (results_ ? results_->logs().earlier_seconds() : 0) + seconds_since(started_)},
            {"flops_per_second", targets * setup_.source.config.flops_per_token(options_.seq) / report.seconds}},
           has_bad_gradient(report.result)};
+}
+
+Standing RankRun::standing() {
+  if (std::exchange(judged_step_, progress_.step) == progress_.step) return assessment_.standing;
+  const Standing before = std::exchange(assessment_, assess_weights(setup_, mesh_, *rank_, health_, *batch_)).standing;
+  // Weights that have blown up by the end are an error, which says all this.
+  const bool ends =
+      progress_.step == course_.steps || interruptions_.has_stopped() || !describe_bad_gradients().empty();
+  if (assessment_.standing > before && !(ends && assessment_.standing == Standing::blown_up)) {
+    const std::string good = last_good_checkpoint(saver_.folder());
+    console_.warn(fmt::format("the weights of step {} {}: {}.{}", progress_.step,
+                              assessment_.standing == Standing::doubtful ? "are doubtful" : "have blown up",
+                              assessment_.symptom,
+                              good.empty() ? "" : fmt::format(" {} stays until the loss recovers.", good)));
+  }
+  return assessment_.standing;
+}
+
+bool RankRun::ensure_folder() {
+  if (!saver_.folder().empty()) return true;
+  if (!saver_.make_own_folder()) return false;
+  console_.say(fmt::format("Saving in {0}; `weft train --out {0}` resumes from there.", saver_.folder()));
+  if (!results_) return true;
+  results_->logs().add_folder(saver_.folder());
+  try {
+    results_->write_run_file(saver_.folder());
+  } catch (const Error& error) {
+    console_.warn(error.what());  // Each checkpoint has the options too.
+  }
+  return true;
+}
+
+void RankRun::save() {
+  progress_.health = health_.to_string();
+  saver_.save(progress_.step, rank_->state(), checkpoint_attributes(setup_, course_, progress_), standing());
+}
+
+std::string RankRun::describe_bad_gradients() const {
+  constexpr int64_t kMostInARow = 10;
+  // A run that ends in the middle of a streak mustn't pass for a success.
+  const int64_t limit = progress_.step < course_.steps ? kMostInARow : std::clamp<int64_t>(progress_.step, 1, 2);
+  if (health_.bad_gradients() < limit) return {};
+  return fmt::format(
+      "the gradient has not been finite since step {}, and none of it has reached the weights. Lower --lr, or check "
+      "the model's weights.",
+      progress_.step + 1 - health_.bad_gradients());
+}
+
+std::string RankRun::describe_blow_up() {
+  const Standing verdict = standing();
+  if (verdict == Standing::good) return {};
+  // After an explosion, weights that are on their way back may go on training, but are not a result.
+  if (verdict == Standing::doubtful && (!health_.has_exploded() || interruptions_.has_stopped())) return {};
+  std::string good = last_good_checkpoint(saver_.folder());
+  if (good.empty()) good = options_.parent;
+  return fmt::format("the weights of step {} have blown up{}: {}. {}", progress_.step,
+                     options_.export_folder.empty() ? "" : ", and are not exported", assessment_.symptom,
+                     good.empty()
+                         ? "Start again with a lower --lr, or a longer --warmup."
+                         : fmt::format("The last checkpoint before that is kept: go on with --resume-from {}, a "
+                                       "new --out, and a lower --lr or --skip-batches.",
+                                       shell_word(good)));
+}
+
+std::string RankRun::save_at_the_end() {
+  saver_.finish();
+  if (saver_.saved_step() != progress_.step) {
+    save();
+    saver_.finish();
+  }
+  if (saver_.saved_step() != progress_.step)
+    return fmt::format("step {} is not saved: {}", progress_.step, saver_.failure());
+  console_.say(fmt::format("Step {} is {} in {}.", progress_.step,
+                           assessment_.standing == Standing::blown_up ? "set aside as blown up" : "saved",
+                           saver_.folder()));
+  return {};
+}
+
+std::string RankRun::export_weights() try {
+  export_llama(setup_.source.config, rank_->model.state_dict(), options_.export_folder,
+               results_ ? results_->export_options(progress_.step) : ExportOptions{.dtype = setup_.dtype});
+  console_.say(fmt::format("Exported to {}.", options_.export_folder));
+  return {};
+} catch (const SharedError& error) {
+  return fmt::format("the export failed: {}", error.what());
 }
 
 }  // namespace weft::cli

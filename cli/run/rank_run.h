@@ -1,6 +1,6 @@
 #pragma once
 
-#include "weft/cli/run/health.h"
+#include "weft/cli/run/assessment.h"
 #include "weft/cli/run/interruptions.h"
 #include "weft/cli/run/progress.h"
 #include "weft/cli/run/results.h"
@@ -28,12 +28,13 @@ class RankRun {
   Record record_of(const StepReport& report) const;
   void score_only();
 
-  /// What the weights are worth now. The losses so far can't tell, since each is from before its step's update.
+  /// Judges the weights, once for each step, and warns if they have become worse.
   Standing standing();
-  double loss_on_other_data();
   bool ensure_folder();
   void save();
 
+  /// Saves and exports as far as it can, and returns all that has gone wrong with the run.
+  std::vector<std::string> keep_the_weights();
   /// Each returns what went wrong, or an empty string.
   std::string describe_bad_gradients() const;
   std::string describe_blow_up();
@@ -57,8 +58,7 @@ class RankRun {
 
   const Batch* batch_ = nullptr;  ///< The last that was read.
   int64_t judged_step_ = 0;
-  Standing standing_ = Standing::good;  ///< Of that step.
-  std::string symptom_;                 ///< Why it isn't good.
+  Assessment assessment_;  ///< On the weights of that step.
 };
 
 }  // namespace weft::cli

@@ -3,6 +3,7 @@
 #include <random>
 
 #include "weft/analysis/trace.h"
+#include "weft/cli/model_source.h"
 #include "weft/cli/run/progress.h"
 #include "weft/cli/run/run_file.h"
 #include "weft/models/config_json.h"
@@ -31,7 +32,7 @@ std::string run_id(const RunSetup& setup, const Course& course) {
 std::vector<NamedPath> inputs_of(const RunSetup& setup) {
   const TrainOptions& options = setup.options;
   std::vector<NamedPath> inputs;
-  if (setup.source.weights || is_file(options.model)) inputs.push_back({"--model", options.model});
+  if (!names_preset(options.model)) inputs.push_back({"--model", options.model});
   if (!options.tokenizer.empty()) inputs.push_back({"--tokenizer", options.tokenizer});
   for (const std::string& path : options.config) inputs.push_back({"--config", path});
   for (const auto& [option, sets] : {std::pair{"--data", &setup.data}, {"--validation", &setup.validation}}) {

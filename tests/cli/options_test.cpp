@@ -13,7 +13,8 @@ using Options = Runs;
 
 TEST_F(Options, TheFolderAloneResumesFromAnywhereAndALaterOptionStays) {
   const std::string recipe =
-      "--schedule wsd --cooldown 3 --decay-steps 6 --min-lr 1e-4 --betas 0.8 0.9 --eps 1e-6 --seed 7 --clip 0.5 ";
+      "--schedule wsd --cooldown 3 --decay-steps 6 --min-lr 1e-4 --betas 0.8 0.9 --eps 1e-6 --seed 7 --clip 0.5 "
+      "--no-cudnn --no-shuffle=false ";
   ASSERT_TRUE(ok(train(recipe + "--steps 6 --out whole")));
   ASSERT_TRUE(ok(train(recipe + "--steps 2 --out parts --metrics log.jsonl --export model")));
   remove_path(scratch / "model.json");
@@ -21,12 +22,18 @@ TEST_F(Options, TheFolderAloneResumesFromAnywhereAndALaterOptionStays) {
   EXPECT_EQ(logged("parts", "loss"), logged("whole", "loss"));
   EXPECT_EQ(contents_of(scratch / "log.jsonl"), contents_of(scratch / "parts/metrics.jsonl"));
   EXPECT_THAT(contents_of(scratch / "model/config.json"), HasSubstr(R"("step": "6")"));
+  EXPECT_THAT(contents_of(scratch / "parts/weft-run.toml"), HasSubstr("no-cudnn = true\nno-shuffle = false"));
   EXPECT_THAT(weft("train --out parts").out, HasSubstr("The run has ended"));
 
   ASSERT_TRUE(ok(weft("train --out parts --steps 7 --unset metrics")));
   EXPECT_EQ(metric(scratch / "log.jsonl", "step").size(), 6U);
   EXPECT_THAT(logged("parts", "tokens_seen"), ElementsAre(32, 64, 96, 128, 160, 192, 224));
   EXPECT_TRUE(std::ranges::is_sorted(logged("parts", "wall_seconds")));
+}
+
+TEST_F(Options, ARunMayHaveTheNameOfItsPreset) {
+  ASSERT_TRUE(ok(train("--model tiny --steps 0 --out tiny")));
+  EXPECT_TRUE(ok(weft("train --out tiny --steps 1")));
 }
 
 TEST_F(Options, ScoringARunChangesNothingThatItResumesWith) {

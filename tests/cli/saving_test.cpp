@@ -90,6 +90,8 @@ TEST_F(Saving, ABadTokenOnOneRankStopsTheRunSavedAndABranchSkipsIt) {
                          {"tokens.bin", "offset 16500", "Step 2 is saved"}));
   EXPECT_THAT(saved("run"), ElementsAre(2));
   EXPECT_TRUE(ok(weft("train --resume-from run/step-00000002 --skip-batches 1 --out past")));
+  EXPECT_TRUE(
+      is_refusal(weft("train --resume-from start --skip-batches 514 --steps 9"), {"weft train --out weft-run-"}));
 }
 
 TEST_F(Saving, AFailedSaveCancelsNeitherTrainingNorTheExport) {

@@ -132,9 +132,10 @@ TEST(CheckpointFolder, OnlyAGoodCheckpointDisplacesAGoodOne) {
     EXPECT_THAT(after_saving(2, Standing::doubtful), ElementsAre(2, 1));
     EXPECT_THAT(after_saving(3, Standing::doubtful), ElementsAre(3, 1));
     EXPECT_THAT(after_saving(4, Standing::blown_up), ElementsAre(3, 1));
+    EXPECT_EQ(open_checkpoint(scratch / "blown-up-step-00000004").step(), 4);
     EXPECT_THAT(after_saving(5, Standing::good), ElementsAre(5));
   });
-  EXPECT_EQ(open_checkpoint(scratch / "step-00000004.blown-up").step(), 4);
+  EXPECT_THAT(list_folder(scratch.path()), ElementsAre("step-00000005"));
 }
 
 TEST(CheckpointFolder, OneFlippedBitAnywhereIsFound) {

@@ -20,7 +20,7 @@ class NewerCheckpointError : public Error {
 enum class Standing {
   good,
   doubtful,  ///< They are worse than they have been, so the checkpoint never displaces a good one.
-  blown_up,  ///< They are useless. The checkpoint is named step-N.blown-up, and no run resumes from it by itself.
+  blown_up,  ///< They are useless. The checkpoint is named blown-up-step-N, and no run resumes from it by itself.
 };
 
 /// What a checkpoint's manifest.json says. docs/checkpoints.md describes the format.

@@ -11,6 +11,7 @@
 #include "weft/train/checkpoint/snapshot.h"
 #include "weft/train/io/checksum.h"
 #include "weft/train/io/json.h"
+#include "weft/train/memory_check.h"
 
 // A communicator belongs to its rank's thread, so the threads that save meet in the folder instead: each rank leaves a
 // receipt beside its finished file, and rank 0 commits once it has collected them all.
@@ -138,6 +139,10 @@ void Checkpointer::save(int64_t step, const StateDict& state, StringMap attribut
   wait();
   Impl& impl = *impl_;
   const int rank = impl.mesh.rank();
+  // The ranks of a host add up their copies, or the system might end the job for the sake of a save.
+  if (const auto shortfall = find_host_shortfall(impl.mesh, impl.snapshot.extra_bytes(state))) {
+    throw SharedError(describe(*shortfall, "the copy of the state that a save writes from") + " Use more machines.");
+  }
   share_errors(impl.mesh, fmt::format("saving step {}", step), [&] {
     if (rank == 0) {
       for (const std::string& folder : std::exchange(impl.damaged, {})) impl.folder.set_aside(folder);

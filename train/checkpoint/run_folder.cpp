@@ -1,5 +1,7 @@
 #include "weft/train/checkpoint/run_folder.h"
 
+#include <utility>
+
 #include "weft/mesh/host_exchange.h"
 #include "weft/train/io/checksum.h"
 #include "weft/train/shared_error.h"
@@ -27,17 +29,17 @@ std::string RunFolder::staging(int64_t step) const {
   return fmt::format("{}/{}.{}.partial", path_, checkpoint_name(step), job_);
 }
 
-void RunFolder::commit(const Manifest& manifest) const {
+void RunFolder::commit(const Manifest& manifest) {
   const std::string staged = staging(manifest.step);
   write_file(staged + "/" + Manifest::kFileName, manifest.to_json());
   sync_folder(staged);
-  std::string name = path_ + "/" + checkpoint_name(manifest.step);
-  if (manifest.standing() == Standing::blown_up) {
-    name += ".blown-up";
-    remove_path(name);
-  }
+  const bool blown_up = manifest.standing() == Standing::blown_up;
+  const std::string name = fmt::format("{}/{}{}", path_, blown_up ? "blown-up-" : "", checkpoint_name(manifest.step));
+  if (blown_up) remove_path(name);
   rename_path(staged, name);
   sync_folder(path_);
+  const std::string superseded = std::exchange(blown_up_, blown_up ? name : "");
+  if (!superseded.empty() && superseded != name) remove_path(superseded);
 }
 
 void RunFolder::prune() {

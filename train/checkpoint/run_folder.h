@@ -21,7 +21,7 @@ class RunFolder {
   std::string staging(int64_t step) const;
 
   /// Turns the staging folder, whose files are on the disk, into a checkpoint, atomically and durably.
-  void commit(const Manifest& manifest) const;
+  void commit(const Manifest& manifest);
   /// Removes each checkpoint that enough newer ones have displaced, by the policy in its own manifest.
   void prune();
   /// Takes a checkpoint out of the count, and keeps its files under a name that ends in ".damaged".
@@ -31,7 +31,8 @@ class RunFolder {
 
  private:
   std::string path_;
-  std::string job_;  ///< A name that no other job has.
+  std::string job_;       ///< A name that no other job has.
+  std::string blown_up_;  ///< This job's last save, if that had blown up. The next one replaces it.
   std::optional<Claim> claim_;
   std::set<int64_t> permanent_;  ///< Good checkpoints that are never pruned, whose manifests need no second reading.
 };

@@ -4,17 +4,13 @@
 
 #include <cstring>
 
-#include "weft/runtime/host.h"
-
 namespace weft {
 
 void Snapshot::reserve(size_t bytes) {
   if (bytes <= capacity_) return;
   memory_.reset();
   capacity_ = 0;
-  void* memory = bytes > available_memory()
-                     ? MAP_FAILED
-                     : mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   check(memory != MAP_FAILED,
         "the host has no room for the {} MiB copy of this rank's shards that a save needs; use more machines.",
         bytes >> 20);
@@ -22,6 +18,15 @@ void Snapshot::reserve(size_t bytes) {
   madvise(memory, bytes, MADV_HUGEPAGE);
   memory_.reset(static_cast<std::byte*>(memory), [bytes](std::byte* data) { munmap(data, bytes); });
   capacity_ = bytes;
+}
+
+size_t Snapshot::extra_bytes(const StateDict& state) const {
+  size_t bytes = 0;
+  int64_t turn = 0;
+  for (const auto& [name, tensor] : state) {
+    if (saves_part(tensor, turn++)) bytes += tensor.to_local().size() * size_of(tensor.dtype());
+  }
+  return bytes > capacity_ ? bytes - capacity_ : 0;
 }
 
 void Snapshot::take(const StateDict& state) {

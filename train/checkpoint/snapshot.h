@@ -10,6 +10,8 @@ namespace weft {
 /// A rank's share of a checkpoint, as the bytes of a safetensors file in host memory. The memory is reused.
 class Snapshot {
  public:
+  /// The memory that taking `state` would add to what is already held, apart from a header.
+  size_t extra_bytes(const StateDict& state) const;
   void take(const StateDict& state);
   std::span<const std::byte> bytes() const { return {memory_.get(), size_}; }
 
