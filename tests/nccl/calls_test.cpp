@@ -23,10 +23,15 @@ ptrdiff_t groups_with(const std::vector<cuda_host::NcclLog::Group>& groups, Nccl
   return std::ranges::count_if(groups, [&](const auto& group) { return group.count(kind) > 0; });
 }
 
-TEST(NcclCalls, FsdpsCollectivesAreCapturedAndGiveOneDevicesResult) {
-  const auto groups = groups_of_a_step({{"dp", 2}});
-  EXPECT_GT(groups_with(groups, NcclKind::all_gather), 0);
-  EXPECT_GT(groups_with(groups, NcclKind::reduce_scatter), 0);
+TEST(NcclCalls, FsdpTakesNoBroadcastOrReduceWhetherOrNotItsShardsAreEven) {
+  const auto even = groups_of_a_step({{"dp", 2}});
+  for (const auto& groups : {even, groups_of_a_step({{"dp", 3}}), groups_of_a_step({{"dp", 5}})}) {
+    EXPECT_EQ(groups_with(groups, NcclKind::broadcast), 0);
+    EXPECT_EQ(groups_with(groups, NcclKind::reduce), 0);
+    EXPECT_GT(groups_with(groups, NcclKind::all_gather), 0);
+    EXPECT_EQ(groups_with(groups, NcclKind::all_gather), groups_with(even, NcclKind::all_gather));
+    EXPECT_EQ(groups_with(groups, NcclKind::reduce_scatter), groups_with(even, NcclKind::reduce_scatter));
+  }
 }
 
 }  // namespace
