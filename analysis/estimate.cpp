@@ -101,12 +101,14 @@ class Player {
   Estimate spent;
 
  private:
-  /// Each communicator has a stream of its own, but those that use the same kind of link take turns on it. NCCL also
-  /// launches collectives in the order they were issued, so none begins before an earlier one has.
+  /// Each communicator has a stream of its own, and a second for its reduce-scatters, but streams that use the same
+  /// kind of link take turns on it. NCCL launches collectives in the order they were issued, so none is launched before
+  /// an earlier one has been.
   void run_collective(const Instruction& instruction, Costs& costs) {
     if (instruction.starts_collective()) {
       double& link_free = link_free_[costs.overlaps() && costs.crosses_hosts(instruction) ? 1 : 0];
-      double& stream_free = stream_free_[instruction.communication()->communicator];
+      const Communication& communication = *instruction.communication();
+      double& stream_free = stream_free_[{communication.communicator, communication.kind == CollectiveKind::reduce_scatter}];
       last_launch_ = std::max({last_launch_, stream_free, spent.seconds()});
       ends_[instruction.id] = stream_free = link_free =
           std::max(link_free, last_launch_) + costs.collective(instruction);
@@ -132,7 +134,7 @@ class Player {
   int rank_;
   const Program& program_;
   std::unordered_map<uint64_t, double> ends_;  ///< Of each collective, by its id.
-  std::map<const void*, double> stream_free_;  ///< By communicator.
+  std::map<std::pair<const void*, bool>, double> stream_free_;  ///< By communicator, and whether for reduce-scatters.
   double link_free_[2] = {};                   ///< Within a host, and between hosts.
   double last_launch_ = 0;
   size_t next_ = 0;

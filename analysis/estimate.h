@@ -17,6 +17,7 @@ struct Estimate {
 
 /// Plays through the programs of rank 0 and its pipeline. A kernel takes as long as its FLOPs or its bytes need, and a
 /// collective as long as a ring needs on its slowest link: beside the kernels on a GPU, and in turn with them on a CPU.
+/// Collectives within a host and between hosts may run at the same time.
 Estimate estimate_step(const Plan& plan, const Hardware& hardware);
 
 /// The share of a step that a pipeline's stages spend waiting for each other, if only matrix products take time.

@@ -176,7 +176,6 @@ RankTrainer::RankTrainer(const RunSetup& setup, const DeviceMesh& mesh, const st
   } else if (setup.source.weights) {
     load_state(*setup.source.weights, model.state_dict());
   }
-  model.refresh();
 }
 
 StateDict RankTrainer::state() const {
