@@ -87,7 +87,7 @@ class TcpStore final : public Store {
 
   template <class Number>
   Number receive() {
-    Number number;
+    Number number{};
     receive_bytes(sizeof number).copy(reinterpret_cast<char*>(&number), sizeof number);
     return number;
   }

@@ -35,7 +35,7 @@ class Address {
   /// This host's own address on the interface through which it reaches this address. Sends nothing.
   Address route() const;
 
-  bool is_named() const { return host_.starts_with('@'); }
+  bool is_named() const { return host_.starts_with("@"); }
   bool is_on_this_host_only() const { return is_named() || host_.starts_with("127.") || host_ == "::1"; }
   /// The numeric address, without the port.
   const std::string& host() const { return host_; }
