@@ -130,7 +130,8 @@ void Stage::collect_gradients() const {
     Accumulator& grad = parameter.state().grad;
     const DTensor gradient = as_stored(parameter, grad.local);
     if (mesh_.rank() == owner) {
-      emit_copy(mesh_, receive_like(gradient, gradient.layout(), borrower).to_local(), grad.claim());
+      // As in `backward`, a send that the borrower may still need must finish before this receive begins.
+      emit_copy(mesh_, receive_like(gradient, gradient.layout(), borrower, Overlap::defer).to_local(), grad.claim());
       continue;
     }
     if (!grad.filled) emit_map(mesh_, "zero", formulas::Fill{}, {grad.claim()});

@@ -218,6 +218,19 @@ TEST(AnyModelOnCpu, WeightsThatTheLossDoesNotReachAreNotDecayed) {
   });
 }
 
+TEST(AnyModelOnCpu, ATiedWeightGetsItsGradientWhereNoneCrossesTheCut) {
+  const auto loss = [](const Small& model, const Batch& batch) {
+    return linear_cross_entropy(model(batch.tokens).detach(), model.head, batch.targets);
+  };
+  const auto plan = [](Small& model, const DeviceMesh& mesh) {
+    model.head.weight = model.embed.weight;
+    split_stages(model, mesh["pp"],
+                 {.cuts = mesh.size() > 1 ? std::vector<std::string>{"mix"} : std::vector<std::string>{}});
+  };
+  const StepResult expected = step_on({{"pp", 1}, {"dp", 1}}, {loss, plan}).result;
+  EXPECT_NEAR(step_on({{"pp", 2}, {"dp", 1}}, {loss, plan}).result.grad_norm, expected.grad_norm, 1e-6);
+}
+
 TEST(AnyModelOnCpu, RecomputeMayBeNestedInCheapRecompute) {
   struct Scores : Layer<Scores> {
     DTensor forward(const DTensor& x) const { return matmul(softmax(linear(x, x) * 0.25F), x); }
