@@ -8,11 +8,12 @@
 namespace weft {
 namespace {
 
-/// Calls copy(part of `whole`, the same part in `shards`) for the full shards and then for a short one. Each row of
+/// Calls copy(part of `whole`, the same part in `shards`) once or twice, for all of `whole`. Each row of
 /// `shards` is one rank's padded shard of the contiguous `whole`.
 template <class Copy>
 void for_each_part(const Tensor& whole, const Tensor& shards, Copy copy) {
   const Tensor flat = whole.reshape({whole.size()});
+  if (shards.contiguous()) return copy(flat, shards.reshape({shards.size()}).slice({0, flat.size()}));
   const int64_t width = shards.cols(), full = width > 0 ? flat.size() / width : 0, rest = flat.size() - full * width;
   copy(flat.slice({0, full * width}).reshape({full, width}), shards.slice({0, full}));
   if (rest > 0) copy(flat.slice({full * width, flat.size()}), shards.slice({full, full + 1}).columns({0, rest}));
@@ -86,7 +87,8 @@ std::vector<Tensor> all_gather_equal_shards(const DeviceMesh& axis, const Parame
       continue;
     }
     for (size_t i = first; i <= last && !lands_in_place; ++i) {
-      to_copy_out.emplace_back(i, received.columns({offset_of(i), offset_of(i) + members[i]->padded_size(axis)}));
+      const Range place{offset_of(i), offset_of(i) + members[i]->padded_size(axis)};
+      to_copy_out.emplace_back(i, first == last ? received : received.columns(place));
     }
   }
   transfers.emit(Collective::Kind::all_gather);

@@ -115,6 +115,29 @@ TEST(Plan, NeedsNeitherTheMemoryNorTheGpus) {
   EXPECT_THAT(to_string(plan), HasSubstr("allowance: NCCL buffers"));
 }
 
+TEST(Plan, HidesTheNetworksTrafficBehindWorkThatHasCollectivesOfItsOwn) {
+  LlamaRun run{.options = {.dtype = DType::bf16}, .batch = 32, .seq = 8192};
+  run.config = open_llama("llama3-8b").config;
+  const Plan plan = plan_step({{"dp", 8}, {"tp", 8}}, blank_workload_of(run), {{DeviceKind::cuda}});
+  Hardware hardware = *hardware_preset("h100");
+  const double seconds = estimate_step(plan, hardware).seconds();
+  hardware.between_hosts.bytes_per_second = INFINITY;
+  const double ideal = estimate_step(plan, hardware).seconds();
+  EXPECT_GT(seconds, ideal);
+  EXPECT_LT(seconds, 1.08 * ideal);
+}
+
+TEST(Plan, OnGpusABlocksGatherHasEqualCountsThoughItsShardsAreUneven) {
+  LlamaRun run{.batch = 24, .seq = 16};
+  run.config = open_llama("llama3-8b").config;
+  run.config.layers = 1;
+  const RankPlan plan = plan_rank({{"dp", 24}}, 23, blank_workload_of(run), {DeviceKind::cuda});
+  const Instruction& gather = *std::ranges::find(*plan.programs[0].instructions, "layers.0",
+                                                 [](const Instruction& each) { return each.context.scope; });
+  EXPECT_THAT(gather.communication()->description,
+              ::testing::MatchesRegex("all_gather of (24 x [0-9]+ f32,? ){8}for \"layers.0\""));
+}
+
 TEST(Plan, ListsEachCollectiveWithItsSourceLine) {
   const std::string text = list_programs(plan_rank({{"tp", 2}}, 1, blank_workload_of({}), {}));
   EXPECT_THAT(text,
