@@ -156,8 +156,9 @@ void complete_options(CLI::App& command, TrainOptions& options) {
     for (const std::string& name : options.unset) layers.settle(name, "--unset");
   };
   apply_unset();
-  for (auto path = options.config.rbegin(); path != options.config.rend(); ++path)
-    layers.add(read_config(*path), *path);
+  for (const std::string& path : std::vector(options.config.rbegin(), options.config.rend())) {
+    layers.add(read_config(path), path);
+  }
   apply_unset();
   check_usage(!options.no_save || options.out.empty(), "--no-save and --out contradict each other; give one.");
   check_usage(options.skip_batches == 0 || !options.resume_from.empty(),

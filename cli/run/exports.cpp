@@ -49,7 +49,7 @@ void claim_export(Outputs& outputs, const NamedPath& folder, const LlamaConfig& 
   check(may_replace(folder.path, config, rights),
         "{} holds a model that another run exported. Choose another folder, or give --overwrite to replace it.",
         folder.path);
-  outputs.reserve(folder, config.parameter_count() * static_cast<int64_t>(size_of(dtype)));
+  outputs.reserve(folder, config.parameter_count() * size_of(dtype));
 }
 
 ExportOptions marked_export(DType dtype, StringMap files, const ExportMark& mark) {

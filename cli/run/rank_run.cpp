@@ -198,7 +198,7 @@ Standing RankRun::standing() {
   // Weights that have blown up by the end are an error, which says all this.
   const bool ends =
       progress_.step == course_.steps || interruptions_.has_stopped() || !describe_bad_gradients().empty();
-  if (assessment_.standing > before && !(ends && assessment_.standing == Standing::blown_up)) {
+  if (assessment_.standing > before && (!ends || assessment_.standing == Standing::doubtful)) {
     const std::string good = last_good_checkpoint(saver_.folder());
     console_.warn(fmt::format("the weights of step {} {}: {}.{}", progress_.step,
                               assessment_.standing == Standing::doubtful ? "are doubtful" : "have blown up",

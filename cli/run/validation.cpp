@@ -1,5 +1,10 @@
 #include "weft/cli/run/validation.h"
 
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
 #include "weft/models/llama_plan.h"
 
 namespace weft::cli {
