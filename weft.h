@@ -25,6 +25,7 @@
 #include "weft/nn/recompute.h"
 #include "weft/pipeline/split.h"
 #include "weft/runtime/error.h"
+#include "weft/tp/linear.h"
 #include "weft/tp/parallelize.h"
 #include "weft/train/checkpoint/checkpointer.h"
 #include "weft/train/data/token_loader.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-namespace weft {
+namespace weft::detail {
 
 void Cuts::add(const Layout& layout, const Shape& shape) {
   for (size_t dim = 0; dim < layout.dims.size(); ++dim) {
@@ -37,4 +37,4 @@ std::vector<int> Cuts::first_alike(const MeshShape& mesh) const {
   return firsts;
 }
 
-}  // namespace weft
+}  // namespace weft::detail

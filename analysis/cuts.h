@@ -4,7 +4,7 @@
 
 #include "weft/dtensor/op.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// Every way in which one rank's step cuts a dimension over the mesh. Ranks whose pieces are of the same sizes under
 /// all of them record programs that differ only in offsets.
@@ -20,4 +20,4 @@ class Cuts final : public OpObserver {
   std::vector<std::pair<int64_t, std::vector<Split>>> cuts_;  ///< Each is an extent and its splits.
 };
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -64,7 +64,7 @@ class DryCommunicator final : public Communicator {
 
 }  // namespace
 
-DeviceMesh make_dry_mesh(const MeshShape& shape, int rank, Platform platform) {
+DeviceMesh detail::make_dry_mesh(const MeshShape& shape, int rank, Platform platform) {
   const int ranks = rank_count(shape);
   check(rank >= 0 && rank < ranks, R"(mesh "{}" has the ranks 0 to {}, and no rank {}.)", to_string(shape), ranks - 1,
         rank);

@@ -16,8 +16,12 @@ struct Platform {
   }
 };
 
+namespace detail {
+
 /// Rank `rank` of a mesh that isn't there. Its device counts allocations without making them, runs no instruction and
 /// has no peers. Every tensor reads as zeros, and its address must not be used.
 DeviceMesh make_dry_mesh(const MeshShape& shape, int rank, Platform platform);
+
+}  // namespace detail
 
 }  // namespace weft

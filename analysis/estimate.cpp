@@ -9,6 +9,9 @@
 #include "weft/runtime/error.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 /// How long single instructions take.
@@ -108,7 +111,8 @@ class Player {
     if (instruction.starts_collective()) {
       double& link_free = link_free_[costs.overlaps() && costs.crosses_hosts(instruction) ? 1 : 0];
       const Communication& communication = *instruction.communication();
-      double& stream_free = stream_free_[{communication.communicator, communication.kind == CollectiveKind::reduce_scatter}];
+      double& stream_free =
+          stream_free_[{communication.communicator, communication.kind == CollectiveKind::reduce_scatter}];
       last_launch_ = std::max({last_launch_, stream_free, spent.seconds()});
       ends_[instruction.id] = stream_free = link_free =
           std::max(link_free, last_launch_) + costs.collective(instruction);
@@ -133,9 +137,9 @@ class Player {
 
   int rank_;
   const Program& program_;
-  std::unordered_map<uint64_t, double> ends_;  ///< Of each collective, by its id.
+  std::unordered_map<uint64_t, double> ends_;                   ///< Of each collective, by its id.
   std::map<std::pair<const void*, bool>, double> stream_free_;  ///< By communicator, and whether for reduce-scatters.
-  double link_free_[2] = {};                   ///< Within a host, and between hosts.
+  double link_free_[2] = {};                                    ///< Within a host, and between hosts.
   double last_launch_ = 0;
   size_t next_ = 0;
 };

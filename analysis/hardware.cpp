@@ -8,6 +8,9 @@
 #include "weft/train/io/json.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 /// The rate of several cases run in turn.

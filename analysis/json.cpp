@@ -6,6 +6,9 @@
 #include "weft/analysis/report.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 using Json = nlohmann::json;
@@ -41,7 +44,7 @@ Json rank_json(const Plan& plan, size_t index) {
 
 }  // namespace
 
-std::string json_string(std::string_view text) { return dump(text, -1); }
+std::string detail::json_string(std::string_view text) { return dump(text, -1); }
 
 std::string to_json(const Plan& plan, const std::optional<Estimate>& estimate) {
   Json json{{"mesh", to_string(plan.mesh)},

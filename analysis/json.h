@@ -8,8 +8,12 @@
 
 namespace weft {
 
+namespace detail {
+
 /// `text` in quotes, escaped.
 std::string json_string(std::string_view text);
+
+}  // namespace detail
 
 std::string to_json(const Plan& plan, const std::optional<Estimate>& estimate = {});
 /// `command` is how to run the first.

@@ -7,6 +7,9 @@
 #include "weft/nn/parameter_state.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 using Allocations = std::unordered_set<const Allocation*>;
@@ -65,7 +68,7 @@ void classify_arena(const Executable& executable, Allocations weights, Allocatio
 
 }  // namespace
 
-MemoryUse classify_memory(Trainer& trainer, const Batch& batch) {
+MemoryUse detail::classify_memory(Trainer& trainer, const Batch& batch) {
   MemoryUse memory;
   Allocations weights, gradients;
   for (const auto& [name, parameter] : trainer.model().named_parameters()) {

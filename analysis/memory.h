@@ -24,7 +24,11 @@ struct MemoryUse {
   size_t total() const { return state() + inputs + arena(); }
 };
 
+namespace detail {
+
 /// Sorts out the peak of the trainer's device, after a step on `batch`.
 MemoryUse classify_memory(Trainer& trainer, const Batch& batch);
+
+}  // namespace detail
 
 }  // namespace weft

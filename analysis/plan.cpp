@@ -8,6 +8,9 @@
 #include "weft/mesh/step_agreement.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 std::optional<int> pipeline_axis(const Plan& plan) {

@@ -5,7 +5,7 @@
 #include "weft/runtime/error.h"
 #include "weft/runtime/scope_exit.h"
 
-namespace weft {
+namespace weft::detail {
 
 Probe::Probe(Trainer& trainer, const Batch& batch) : mesh_(batch.tokens.mesh()) {
   Recorder& recorder = mesh_.device().recorder();
@@ -86,4 +86,4 @@ void Probe::add_reading(Site site, const CountSketch& sketch, const Layout& layo
   sites_.push_back(std::move(site));
 }
 
-}  // namespace weft
+}  // namespace weft::detail

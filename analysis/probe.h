@@ -8,7 +8,7 @@
 #include "weft/dtensor/op.h"
 #include "weft/train/trainer.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// A tensor in a step, as the same code names it on any mesh.
 struct Site {
@@ -56,4 +56,4 @@ class Probe final : public OpObserver {
   std::vector<Site> sites_;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -8,6 +8,8 @@
 
 namespace weft {
 
+using namespace detail;
+
 double RankPlan::flops() const {
   double total = 0;
   for (const auto& [name, repeats, instructions] : programs) {

@@ -11,7 +11,9 @@
 
 namespace weft {
 
+namespace detail {
 class Cuts;
+}  // namespace detail
 
 /// One of a step's programs, and how often the step runs it.
 struct PlannedProgram {
@@ -45,6 +47,7 @@ struct RankPlan {
 
 /// Records the step of one rank of any mesh, for any kind of device, without allocating or running it. If `cuts` is
 /// given, it learns how the step's tensors are sharded.
-RankPlan plan_rank(const MeshShape& mesh, int rank, const Workload& workload, Platform platform, Cuts* cuts = nullptr);
+RankPlan plan_rank(const MeshShape& mesh, int rank, const Workload& workload, Platform platform,
+                   detail::Cuts* cuts = nullptr);
 
 }  // namespace weft

@@ -8,6 +8,9 @@
 #include "weft/runtime/error.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 constexpr size_t kMostColumns = 4;

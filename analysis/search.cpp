@@ -8,6 +8,9 @@
 #include "weft/runtime/host.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 int size_of_axis(const MeshShape& mesh, std::string_view name) {

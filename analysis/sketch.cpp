@@ -5,7 +5,7 @@
 
 #include "weft/runtime/custom_kernel.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// The global index of the first element of a local row.
@@ -58,4 +58,4 @@ double CountSketch::distance_to(const CountSketch& other) const {
   return std::sqrt(total);
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -7,7 +7,7 @@
 #include "weft/runtime/shape.h"
 #include "weft/runtime/view.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// A tensor of any size in a few numbers: each element goes, with a sign, into one of the sums, both chosen by a hash
 /// of its global index. So the sketches of shards and of partial values add up to that of the whole, and the distance
@@ -24,4 +24,4 @@ struct CountSketch {
   double distance_to(const CountSketch& other) const;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -14,6 +14,8 @@
 
 namespace weft {
 
+using namespace detail;
+
 struct TracedSpan {
   std::string name;
   std::string scope;

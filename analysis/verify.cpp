@@ -11,8 +11,12 @@
 #include "weft/analysis/report.h"
 #include "weft/mesh/host_exchange.h"
 #include "weft/runtime/error.h"
+#include "weft/train/micro_batches.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 constexpr double kF32Tolerance = 2e-4, kBf16Tolerance = 0.1;

@@ -4,7 +4,7 @@
 
 namespace weft {
 
-void run_workload(const Workload& workload, const DeviceMesh& mesh, const StepFunction& step) {
+void detail::run_workload(const Workload& workload, const DeviceMesh& mesh, const StepFunction& step) {
   int calls = 0;
   workload(mesh, [&](Trainer& trainer, const Batch& batch) {
     check(++calls == 1, "the workload called its step function twice; one step is all that is looked at.");

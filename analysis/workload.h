@@ -12,7 +12,11 @@ using StepFunction = std::function<void(Trainer&, const Batch&)>;
 /// and a batch, and calls `step` with those once, in place of Trainer::step. Several threads may call it at once.
 using Workload = std::function<void(const DeviceMesh& mesh, const StepFunction& step)>;
 
+namespace detail {
+
 /// Calls `workload`, and throws unless that calls `step` exactly once.
 void run_workload(const Workload& workload, const DeviceMesh& mesh, const StepFunction& step);
+
+}  // namespace detail
 
 }  // namespace weft

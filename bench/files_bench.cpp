@@ -10,6 +10,9 @@
 #include "weft/weft.h"
 
 namespace weft::bench {
+
+using namespace detail;
+
 namespace {
 
 struct FileOptions {

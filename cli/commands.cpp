@@ -9,6 +9,9 @@
 #include "weft/cli/verify_command.h"
 
 namespace weft::cli {
+
+using namespace detail;
+
 namespace {
 
 void add_planning(CLI::App& command, PlanCommandOptions& options) {

@@ -13,6 +13,8 @@
 
 namespace weft::cli {
 
+using namespace detail;
+
 std::vector<std::string> files_of_the_run(const TrainOptions& options) {
   std::vector<std::string> paths{options.out, options.export_folder, options.metrics, options.trace,
                                  options.tensorboard};

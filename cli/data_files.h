@@ -10,6 +10,8 @@
 
 namespace weft::cli {
 
+using namespace detail;
+
 /// Its data, options and outputs, which are no part of the model even if they lie in its folder.
 std::vector<std::string> files_of_the_run(const TrainOptions& options);
 

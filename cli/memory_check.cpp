@@ -10,6 +10,9 @@
 #include "weft/train/memory_check.h"
 
 namespace weft::cli {
+
+using namespace detail;
+
 namespace {
 
 constexpr size_t kMostAdvisedRanks = 1024;

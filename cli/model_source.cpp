@@ -7,6 +7,8 @@
 
 namespace weft::cli {
 
+using namespace detail;
+
 bool names_preset(const std::string& name) {
   return preset_config_json(name) && !is_file(name) && !is_file(name + "/" + kConfigFile);
 }

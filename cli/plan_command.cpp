@@ -10,6 +10,9 @@
 #include "weft/train/io/file.h"
 
 namespace weft::cli {
+
+using namespace detail;
+
 namespace {
 
 std::optional<Hardware> preset_of(const PlanCommandOptions& options) {

@@ -7,6 +7,9 @@
 #include "weft/train/io/file.h"
 
 namespace weft::cli {
+
+using namespace detail;
+
 namespace {
 
 /// The first step records the programs, and on a GPU the second captures them.

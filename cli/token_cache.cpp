@@ -20,6 +20,9 @@
 #include "weft/train/io/claim.h"
 
 namespace weft::cli {
+
+using namespace detail;
+
 namespace {
 
 /// Raise it when weft-tokenize starts to give other results for the same files.

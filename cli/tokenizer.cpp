@@ -11,6 +11,9 @@
 #include "weft/train/io/json.h"
 
 namespace weft::cli {
+
+using namespace detail;
+
 namespace {
 
 constexpr int kOtherTokenizerStatus = 3;

@@ -11,6 +11,8 @@
 /// `model` is what messages call the model.
 namespace weft::cli {
 
+using namespace detail;
+
 /// What a file from weft-tokenize says of its tokenizer.
 JsonField record_of(const TokenFile& file);
 

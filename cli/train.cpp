@@ -11,6 +11,9 @@
 #include "weft/models/config_json.h"
 
 namespace weft::cli {
+
+using namespace detail;
+
 namespace {
 
 /// What every process must have the same, a line for each thing. Files may lie in different places.

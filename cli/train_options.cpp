@@ -8,6 +8,9 @@
 #include "weft/runtime/error.h"
 
 namespace weft::cli {
+
+using namespace detail;
+
 namespace {
 
 constexpr int64_t kMostSteps = 1'000'000'000, kMostEpochs = 1'000'000, kMostSequences = 1 << 24;

@@ -8,6 +8,9 @@
 #include "weft/train/memory_check.h"
 
 namespace weft::cli {
+
+using namespace detail;
+
 namespace {
 
 /// The same on every mesh, and spread over the whole vocabulary.

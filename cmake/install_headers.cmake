@@ -1,16 +1,32 @@
-# Run by `cmake --install`. The public headers are weft.h and all that it leads to.
+# Run by `cmake --install`, which installs these headers and no others. What a header here needs from the inside of the
+# library is in the namespace weft::detail, like everything in the headers that are not installed.
+
+set(headers
+  weft.h
+  runtime/buffer.h runtime/collective_kind.h runtime/custom_kernel.h runtime/device.h runtime/dtype.h runtime/error.h
+  runtime/executable.h runtime/planner.h runtime/program.h runtime/recorder.h runtime/shape.h runtime/tensor.h
+  runtime/view.h
+  kernels/activations.h kernels/exponential.h kernels/formulas.h kernels/kernels.h kernels/operands.h
+  mesh/collectives.h mesh/communicator.h mesh/coordinates.h mesh/device_mesh.h
+  launch/launch.h
+  dtensor/autograd.h dtensor/check_op.h dtensor/custom_op.h dtensor/dtensor.h dtensor/emit.h dtensor/layout.h
+  dtensor/op.h dtensor/ops.h dtensor/ops/activation.h dtensor/ops/attention.h dtensor/ops/dropout.h
+  dtensor/ops/elementwise.h dtensor/ops/embedding.h dtensor/ops/linear.h dtensor/ops/loss.h dtensor/ops/matmul.h
+  dtensor/ops/norm.h dtensor/ops/rearrange.h dtensor/ops/reduce.h dtensor/ops/reshape.h dtensor/signature.h
+  nn/layers.h nn/materialize.h nn/module.h nn/parameter.h nn/recompute.h
+  fsdp/fully_shard.h fsdp/replicate.h
+  tp/linear.h tp/parallelize.h
+  pipeline/split.h
+  train/allowances.h train/batch.h train/checkpoint/checkpoint.h train/checkpoint/checkpointer.h
+  train/checkpoint/state.h train/data/mix_order.h train/data/token_file.h train/data/token_loader.h
+  train/data/token_stream.h train/io/file.h train/io/region.h train/io/safetensors.h train/io/tensor_store.h
+  train/optimizer.h train/schedule.h train/shared_error.h train/trainer.h
+  models/export.h models/hugging_face.h models/llama.h models/llama_config.h models/llama_plan.h
+  analysis/dry_mesh.h analysis/estimate.h analysis/hardware.h analysis/json.h analysis/memory.h analysis/plan.h
+  analysis/rank_plan.h analysis/report.h analysis/search.h analysis/trace.h analysis/verify.h analysis/workload.h)
 
 get_filename_component(includes "${includes}" ABSOLUTE BASE_DIR "${CMAKE_INSTALL_PREFIX}")
-set(pending weft.h)
-set(installed "")
-while(pending)
-  list(POP_FRONT pending header)
-  list(APPEND installed ${header})
+foreach(header IN LISTS headers)
   get_filename_component(folder "${includes}/weft/${header}" DIRECTORY)
   file(INSTALL "${source}/${header}" DESTINATION "${folder}")
-  file(STRINGS "${source}/${header}" named REGEX "^#include \"weft/")
-  list(TRANSFORM named REPLACE "^#include \"weft/([^\"]+)\".*" "\\1")
-  list(APPEND pending ${named})
-  list(REMOVE_DUPLICATES pending)
-  list(REMOVE_ITEM pending ${installed})
-endwhile()
+endforeach()

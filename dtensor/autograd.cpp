@@ -8,7 +8,7 @@
 #include "weft/dtensor/relocate.h"
 #include "weft/runtime/error.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// Whether an addition may go into the term's own memory. This saves a copy, and changes neither values nor layouts.
@@ -114,4 +114,4 @@ void run_backward(Recorder& recorder, const Edge& root) {
   recorder.begin_forward_pass();
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -8,7 +8,7 @@
 #include "weft/dtensor/layout.h"
 #include "weft/runtime/recorder.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// A range of a tensor's first dimension, or by default all of the tensor.
 using Rows = std::optional<Range>;
@@ -97,4 +97,4 @@ bool reaches(const Edge& root, const Edge& target);
 /// Runs the tape behind `root`, whose gradient has been seeded.
 void run_backward(Recorder& recorder, const Edge& root);
 
-}  // namespace weft
+}  // namespace weft::detail

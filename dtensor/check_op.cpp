@@ -11,6 +11,9 @@
 #include "weft/runtime/error.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 /// Random choices that come out the same on every rank.

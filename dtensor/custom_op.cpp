@@ -7,6 +7,8 @@
 
 namespace weft {
 
+using namespace detail;
+
 void emit_custom(const DeviceMesh& mesh, const std::string& name, const CustomKernel& kernel,
                  const std::vector<Operand>& operands) {
   Device& device = mesh.device();

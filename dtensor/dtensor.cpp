@@ -10,6 +10,8 @@
 
 namespace weft {
 
+using namespace detail;
+
 struct DTensor::State {
   Tensor local;
   DeviceMesh mesh;

@@ -15,7 +15,7 @@ namespace weft {
 class DTensor {
  public:
   DTensor() = default;
-  DTensor(Tensor local, const DeviceMesh& mesh, Shape shape, Layout layout, Edge edge = {});
+  DTensor(Tensor local, const DeviceMesh& mesh, Shape shape, Layout layout, detail::Edge edge = {});
 
   /// Makes each rank's `local` its part, without a copy. Axes outside `mesh` are taken to be replicated.
   /// If the global shape isn't given, the ranks add up their extents, which they can't do inside a recording.
@@ -59,7 +59,7 @@ class DTensor {
   /// Backpropagates `gradient`, which for a tensor of one element defaults to 1.
   void backward(const DTensor& gradient = {}) const;
 
-  const Edge& edge() const;
+  const detail::Edge& edge() const;
   /// Marks the result of an op, which nothing will overwrite.
   DTensor& mark_constant();
   /// The same for handles to the same values on this rank, whatever their layouts.

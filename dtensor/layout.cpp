@@ -6,6 +6,8 @@
 
 namespace weft {
 
+using namespace detail;
+
 Range Split::piece(Range whole, int index, int parts) const {
   const auto boundary = [&](int64_t i) {
     if (owner >= 0) return i > owner ? whole.size() : 0;

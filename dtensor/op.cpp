@@ -6,6 +6,8 @@
 
 namespace weft {
 
+using namespace detail;
+
 const Tensor& OpBackward::grad(size_t output) {
   if (!taken_[output]) taken_[output] = node_.outputs[output].take(sharding_.outputs[output].gradient);
   return taken_[output];

@@ -12,7 +12,7 @@ namespace weft {
 /// What an op's backward function works with. Its tensors are local and laid out as in the forward pass.
 class OpBackward {
  public:
-  OpBackward(const DeviceMesh& mesh, const Sharding& sharding, Node& node)
+  OpBackward(const DeviceMesh& mesh, const Sharding& sharding, detail::Node& node)
       : mesh_(mesh), sharding_(sharding), node_(node), taken_(node.outputs.size()) {}
 
   const DeviceMesh& mesh() const { return mesh_; }
@@ -32,12 +32,12 @@ class OpBackward {
   /// Where to add to an output's gradient before `grad` takes it, if the op made another output from that one.
   Operand into_output(size_t output);
   /// Takes an input's gradient as a matrix product, if the op that made the input offers to. Otherwise it is null.
-  Gradient::ProductSink product_sink(size_t input) const;
+  detail::Gradient::ProductSink product_sink(size_t input) const;
 
  private:
   const DeviceMesh& mesh_;
   const Sharding& sharding_;
-  Node& node_;
+  detail::Node& node_;
   std::vector<Tensor> taken_;
   std::vector<bool> delivered_ = std::vector<bool>(node_.inputs.size());
 };
@@ -72,7 +72,7 @@ class OpCall {
   /// Allocates this rank's part of an output, by default of the first input's type.
   Tensor output(size_t index, std::optional<DType> dtype = {});
   /// Uses `local` as an output. `hint` may offer memory for its gradient.
-  void set_output(size_t index, Tensor local, Gradient::DestinationHint hint = {});
+  void set_output(size_t index, Tensor local, detail::Gradient::DestinationHint hint = {});
   const std::vector<Tensor>& outputs() const { return outputs_; }
 
   /// Returns the outputs. `backward` keeps what it captures, which should be local tensors, until it has run.
@@ -85,8 +85,10 @@ class OpCall {
   std::vector<DTensor> inputs_;
   std::vector<Tensor> moved_;  ///< The inputs that were redistributed into new memory.
   std::vector<Tensor> outputs_;
-  std::vector<Gradient::DestinationHint> hints_;
+  std::vector<detail::Gradient::DestinationHint> hints_;
 };
+
+namespace detail {
 
 /// Sees every op of a rank, for plans and checks. See Recorder::set_op_observer.
 class OpObserver {
@@ -102,5 +104,7 @@ class OpObserver {
   /// Whether it reads every op's outputs, so that no op may be folded into another.
   virtual bool reads_outputs() const { return false; }
 };
+
+}  // namespace detail
 
 }  // namespace weft

@@ -8,6 +8,9 @@
 #include "weft/runtime/error.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 using Bounds = std::pair<int64_t, int64_t>;

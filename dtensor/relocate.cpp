@@ -7,7 +7,7 @@
 #include "weft/dtensor/route.h"
 #include "weft/mesh/collectives.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// A local block cut along one dimension into a piece for each rank of an axis.
@@ -196,4 +196,4 @@ std::vector<Tensor> relocate(const DeviceMesh& mesh, const std::vector<Move>& mo
   return locals;
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -5,7 +5,7 @@
 #include "weft/dtensor/layout.h"
 #include "weft/runtime/recorder.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// A change of one tensor's layout.
 struct Move {
@@ -23,4 +23,4 @@ std::vector<Tensor> relocate(const DeviceMesh& mesh, const std::vector<Move>& mo
 
 inline Tensor relocate(const DeviceMesh& mesh, const Move& move) { return relocate(mesh, std::vector{move}).front(); }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -4,7 +4,7 @@
 #include <bit>
 #include <set>
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// How many leading splits of the two lists cut `extent` at the same places, whatever grains they name.
@@ -79,4 +79,4 @@ std::vector<Hop> route(const MeshShape& mesh, const Shape& shape, const Layout& 
   return hops;
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -4,7 +4,7 @@
 
 #include "weft/dtensor/layout.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// A change of placement on one mesh axis.
 struct Hop {
@@ -27,4 +27,4 @@ struct Hop {
 /// It depends on no rank's coordinates. Hops that shrink the local tensor come first, and those that grow it last.
 std::vector<Hop> route(const MeshShape& mesh, const Shape& shape, const Layout& from, const Layout& to);
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -7,6 +7,9 @@
 #include "weft/runtime/error.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 constexpr char kNoFactor = '_';

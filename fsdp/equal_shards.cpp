@@ -5,7 +5,7 @@
 #include "weft/mesh/collectives.h"
 #include "weft/nn/parameter_state.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// Calls copy(part of `whole`, the same part in `shards`) once or twice, for all of `whole`. Each row of
@@ -157,4 +157,4 @@ std::vector<Move> reduce_scatter_equal_shards(const DeviceMesh& axis, std::vecto
   return moves;
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -11,7 +11,7 @@
 // Shards are cut by ceiling division, so all the padding comes at the end of a gathered tensor: 10 rows over 4 ranks
 // are 3, 3, 3 and 1, followed by 2 rows of padding. Nothing ever uses what the padding holds.
 
-namespace weft {
+namespace weft::detail {
 
 /// Gathers the members over the 1-D `axis` in one collective. Returns their tensors as ops see them.
 std::vector<Tensor> all_gather_equal_shards(const DeviceMesh& axis, const ParameterUnit::Members& members);
@@ -20,4 +20,4 @@ std::vector<Tensor> all_gather_equal_shards(const DeviceMesh& axis, const Parame
 /// what is left to do, in the same order.
 std::vector<Move> reduce_scatter_equal_shards(const DeviceMesh& axis, std::vector<Move> moves);
 
-}  // namespace weft
+}  // namespace weft::detail

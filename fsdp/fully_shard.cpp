@@ -7,6 +7,8 @@
 
 namespace weft {
 
+using namespace detail;
+
 void fully_shard(Module& module, const DeviceMesh& mesh, const FsdpOptions& options) {
   check(mesh.ndim() == 1 || mesh.ndim() == 2,
         "fully_shard: the mesh {} has {} axes; give it one to shard over, or one to replicate over and then that.",

@@ -6,6 +6,8 @@
 
 namespace weft {
 
+using namespace detail;
+
 void replicate(const Module& module, int64_t bucket_bytes) {
   std::vector<Parameter> bucket;
   std::string first_name;

@@ -4,7 +4,7 @@
 #include "weft/nn/parameter_state.h"
 #include "weft/nn/parameter_unit.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// Compares the bytes for each column: rows out and their gradients back, against the table out and its f32 gradient
@@ -37,4 +37,4 @@ void look_up_in_shards(Embedding& table) {
   table.set_lookup([&table](const DTensor& ids, int64_t padding_id) { return look_up(table.weight, ids, padding_id); });
 }
 
-}  // namespace weft
+}  // namespace weft::detail

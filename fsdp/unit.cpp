@@ -5,7 +5,7 @@
 #include "weft/fsdp/equal_shards.h"
 #include "weft/nn/parameter_state.h"
 
-namespace weft {
+namespace weft::detail {
 
 FsdpUnit::FsdpUnit(std::string name, DeviceMesh shard_axis)
     : ParameterUnit(std::move(name)),
@@ -44,4 +44,4 @@ void FsdpUnit::release() {
   if (const auto gather = std::exchange(gather_, nullptr)) gather->evict();
 }
 
-}  // namespace weft
+}  // namespace weft::detail

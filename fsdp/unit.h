@@ -7,7 +7,7 @@
 #include "weft/nn/parameter_unit.h"
 #include "weft/runtime/rematerializer.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// The parameters of one `fully_shard` call. One all-gather takes them from their shards to the layouts that ops use,
 /// and the `prefetch` pass starts it during the unit before. One reduce-scatter takes their gradients back, and the
@@ -29,4 +29,4 @@ class FsdpUnit final : public ParameterUnit {
   std::shared_ptr<Rematerializer> gather_;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

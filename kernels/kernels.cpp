@@ -9,6 +9,8 @@
 
 namespace weft {
 
+using namespace detail;
+
 Formula FusedGemm::formula() const {
   switch (epilogue) {
     case Epilogue::none: break;

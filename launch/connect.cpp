@@ -6,7 +6,7 @@
 #include "weft/mesh/tcp/connect_peers.h"
 #include "weft/mesh/tcp/tcp_communicator.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 namespace {
 
 std::unique_ptr<Communicator> connect_cpu(ProcessGroup& group, Device& device) {
@@ -81,4 +81,4 @@ std::string describe_layout(const MeshShape& shape, const std::vector<Member>& m
   return text;
 }
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

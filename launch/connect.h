@@ -3,7 +3,7 @@
 #include "weft/launch/process_group.h"
 #include "weft/mesh/device_mesh.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 
 /// Makes this process's device, and its communicator with the rest of `group`: over TCP on the CPU, NCCL on a GPU.
 /// Rank 0 says on standard error how the mesh lies over the hosts.
@@ -16,4 +16,4 @@ void keep_nccl_on_loopback();
 /// A line on which ranks are where, and a warning if tensor parallelism has to cross hosts.
 std::string describe_layout(const MeshShape& shape, const std::vector<Member>& members);
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

@@ -4,7 +4,7 @@
 
 #include "weft/launch/store/store.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 namespace {
 
 constexpr int kMaxRanks = 1 << 20;
@@ -157,4 +157,4 @@ std::string reachable_host(const std::string& host) {
       host_name(), host, address->host(), choices.empty() ? "" : choices + ")");
 }
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

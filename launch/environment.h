@@ -7,7 +7,7 @@
 
 #include "weft/mesh/tcp/socket.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 
 /// This process's part in a job, as its launcher tells it.
 struct Assignment {
@@ -53,4 +53,4 @@ std::string reachable_host(const std::string& host);
 /// PyTorch's default too.
 inline constexpr int kDefaultMasterPort = 29500;
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

@@ -10,6 +10,9 @@
 #include "weft/runtime/host.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 static_assert(kMaxThreadRanks <= CopyEngine::kMaxSummands);

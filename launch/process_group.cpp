@@ -6,7 +6,7 @@
 
 #include "weft/mesh/agreement.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 namespace {
 
 /// How often the store is asked whether another rank has failed.
@@ -177,4 +177,4 @@ void ProcessGroup::find_dead_ranks(bool from_another_rank) {
   }
 }
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

@@ -11,7 +11,7 @@
 #include "weft/launch/store/store_server.h"
 #include "weft/mesh/job.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 
 /// This process's membership of a job of processes, from the rendezvous until it leaves.
 ///
@@ -68,4 +68,4 @@ class ProcessGroup {
   std::jthread watcher_;
 };
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

@@ -14,7 +14,7 @@
 // 3. Each rank reads the answer to its own name, which can only be from this attempt, and registers under the prefix.
 // 4. Once all have registered, rank 0 writes the list of them all, the roster, and the others read it.
 
-namespace weft::process {
+namespace weft::detail::process {
 namespace {
 
 /// If some ranks never arrive, rank 0 writes this character and an error message in place of the roster.
@@ -189,4 +189,4 @@ std::string unique_name() {
   return fmt::format("{:016x}", bits);
 }
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

@@ -6,7 +6,7 @@
 #include "weft/launch/environment.h"
 #include "weft/launch/store/store.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 
 /// What one process tells the others about itself. Each field is one line of text.
 struct Member {
@@ -39,4 +39,4 @@ std::string name_ranks(const std::vector<int>& ranks);
 /// Letters and digits that no other call, in any process, returns.
 std::string unique_name();
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

@@ -5,7 +5,7 @@
 #include "weft/mesh/host_exchange.h"
 #include "weft/runtime/error.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 const char* const kComparison = "a comparison of the ranks";
@@ -45,4 +45,4 @@ std::string describe_difference(std::string_view name, int rank, std::string_vie
       name, rank, quote_line(text, line), other_rank, quote_line(other_text, line));
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -7,7 +7,7 @@
 
 // Checks that ranks are about to do the same thing. Every rank of the mesh calls them, and all get the same error.
 
-namespace weft {
+namespace weft::detail {
 
 /// Throws unless `text` is the same on all ranks of `mesh`, quoting the first line that differs on two of them.
 /// `name` says what it is, as in "the model". It communicates at once, even inside a recording.
@@ -17,4 +17,4 @@ void check_same_on_all_ranks(const DeviceMesh& mesh, std::string_view name, std:
 std::string describe_difference(std::string_view name, int rank, std::string_view text, int other_rank,
                                 std::string_view other_text);
 
-}  // namespace weft
+}  // namespace weft::detail

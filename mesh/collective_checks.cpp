@@ -6,7 +6,7 @@
 #include "weft/runtime/hash.h"
 #include "weft/runtime/shape.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 using Kind = Collective::Kind;
@@ -100,4 +100,4 @@ std::string describe_early_return(int returned_rank, int rank, const std::string
                      returned_rank, rank, started);
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -9,7 +9,7 @@
 // The checks that every back end makes on a collective, and the errors that they all word alike. The ranks that
 // an error names are those of the whole mesh.
 
-namespace weft {
+namespace weft::detail {
 
 /// Throws unless the counts, types and peer make sense for `rank` in a group of `size`.
 void check_well_formed(const Collective& collective, int rank, int size);
@@ -41,4 +41,4 @@ std::string describe_timeout(int rank, std::span<const int> awaited, const std::
 /// The error for when `rank` has `started` a collective with a peer that has already finished its work.
 std::string describe_early_return(int returned_rank, int rank, const std::string& started);
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -12,6 +12,9 @@
 #include "weft/runtime/recorder.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 /// Its operands are each transfer's input and output in turn.
@@ -149,7 +152,8 @@ void emit_collective(const DeviceMesh& mesh, Collective::Kind kind, std::span<co
   mesh.device().recorder().emit(std::move(prepared.action), prepared.operands);
 }
 
-Emitted start_collective(const DeviceMesh& mesh, Collective::Kind kind, std::span<const TensorTransfer> transfers) {
+Emitted detail::start_collective(const DeviceMesh& mesh, Collective::Kind kind,
+                                 std::span<const TensorTransfer> transfers) {
   Prepared prepared(mesh, kind, transfers, 0, {});
   return mesh.device().recorder().start(std::move(prepared.action), prepared.operands);
 }

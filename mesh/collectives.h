@@ -22,8 +22,12 @@ struct TensorTransfer {
 void emit_collective(const DeviceMesh& mesh, Collective::Kind kind, std::span<const TensorTransfer> transfers,
                      int peer = 0, std::string_view contents = {});
 
+namespace detail {
+
 /// Emits only the start of a collective over two ranks or more. Pass the result to Recorder::wait.
 [[nodiscard]] Emitted start_collective(const DeviceMesh& mesh, Collective::Kind kind,
                                        std::span<const TensorTransfer> transfers);
+
+}  // namespace detail
 
 }  // namespace weft

@@ -6,6 +6,9 @@
 #include "weft/runtime/device.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 class SoloCommunicator final : public Communicator {

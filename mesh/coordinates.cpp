@@ -2,7 +2,9 @@
 
 namespace weft {
 
-AxisSet axes_of(const DeviceMesh& mesh) {
+using namespace detail;
+
+AxisSet detail::axes_of(const DeviceMesh& mesh) {
   AxisSet axes = 0;
   for (int dim = 0; dim < mesh.ndim(); ++dim) {
     for (const int axis : mesh.root_axes(dim)) {
@@ -12,19 +14,19 @@ AxisSet axes_of(const DeviceMesh& mesh) {
   return axes;
 }
 
-std::vector<int> coordinates_of(const MeshShape& mesh, int rank) {
+std::vector<int> detail::coordinates_of(const MeshShape& mesh, int rank) {
   std::vector<int> coordinates(mesh.size());
   for (size_t axis = mesh.size(); axis-- > 0; rank /= mesh[axis].size) coordinates[axis] = rank % mesh[axis].size;
   return coordinates;
 }
 
-int rank_at(const MeshShape& mesh, const std::vector<int>& coordinates) {
+int detail::rank_at(const MeshShape& mesh, const std::vector<int>& coordinates) {
   int rank = 0;
   for (size_t axis = 0; axis < mesh.size(); ++axis) rank = rank * mesh[axis].size + coordinates[axis];
   return rank;
 }
 
-int first_along(const MeshShape& mesh, int rank, AxisSet axes) {
+int detail::first_along(const MeshShape& mesh, int rank, AxisSet axes) {
   std::vector<int> coordinates = coordinates_of(mesh, rank);
   for (int axis = 0; axis < std::ssize(mesh); ++axis) {
     if (axes & axis_bit(axis)) coordinates[axis] = 0;
@@ -32,7 +34,7 @@ int first_along(const MeshShape& mesh, int rank, AxisSet axes) {
   return rank_at(mesh, coordinates);
 }
 
-MeshShape axes_in(const MeshShape& mesh, AxisSet axes) {
+MeshShape detail::axes_in(const MeshShape& mesh, AxisSet axes) {
   MeshShape chosen;
   for (int axis = 0; axis < std::ssize(mesh); ++axis) {
     if (axes & axis_bit(axis)) chosen.push_back(mesh[axis]);
@@ -40,7 +42,7 @@ MeshShape axes_in(const MeshShape& mesh, AxisSet axes) {
   return chosen;
 }
 
-bool is_first_on(const DeviceMesh& mesh, AxisSet axes) {
+bool detail::is_first_on(const DeviceMesh& mesh, AxisSet axes) {
   const DeviceMesh whole = mesh.root();
   return first_along(whole.shape(), whole.rank(), axes) == whole.rank();
 }

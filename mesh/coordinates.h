@@ -12,6 +12,8 @@ namespace weft {
 using AxisSet = uint64_t;
 constexpr AxisSet axis_bit(int axis) { return AxisSet{1} << axis; }
 
+namespace detail {
+
 /// The axes of `mesh` that have more than one rank. The others never appear in a layout, and so cost nothing.
 AxisSet axes_of(const DeviceMesh& mesh);
 /// Those of the mesh's axes that are in `axes`.
@@ -25,5 +27,7 @@ int rank_at(const MeshShape& mesh, const std::vector<int>& coordinates);
 int first_along(const MeshShape& mesh, int rank, AxisSet axes);
 /// Whether this rank is at coordinate 0 on each of `axes`.
 bool is_first_on(const DeviceMesh& mesh, AxisSet axes);
+
+}  // namespace detail
 
 }  // namespace weft

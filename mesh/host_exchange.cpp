@@ -5,7 +5,7 @@
 
 #include "weft/mesh/collectives.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// Collectives have no type of one byte, so bytes travel as 32-bit words.
@@ -94,4 +94,4 @@ bool Poll::any(bool yes) {
   return votes > 0;
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -12,7 +12,7 @@
 // Small exchanges between the ranks' host code, never part of a recording. Every rank of the mesh takes part,
 // unless a function says otherwise. A `label` says what the exchange is for, should the ranks disagree or time out.
 
-namespace weft {
+namespace weft::detail {
 
 /// Returns each rank's `own` bytes, in rank order. All ranks already know the `sizes` of them all.
 std::vector<std::string> all_gather_bytes(const DeviceMesh& mesh, std::string_view own,
@@ -55,4 +55,4 @@ class Poll {
 
 inline void barrier(const DeviceMesh& mesh, std::string label) { Poll(mesh, std::move(label)).any(false); }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -2,7 +2,7 @@
 
 #include "weft/runtime/error.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 std::string message_of(const std::exception_ptr& error) {
@@ -72,4 +72,4 @@ void Job::wake_all() {
   for (int rank = 0; rank < size(); ++rank) wake(rank);
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -9,7 +9,7 @@
 
 #include "weft/mesh/communicator.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// What this process knows about the ranks of one launch: whether any has failed, and which have returned. Every wait
 /// for a peer looks here, so that one rank's error ends them all. Any thread may call it.
@@ -64,4 +64,4 @@ class Job {
   bool takes_context_ = false;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -1,6 +1,6 @@
 #include "weft/mesh/segments.h"
 
-namespace weft {
+namespace weft::detail {
 
 void find_segments(const Collective& collective, int rank, int size, std::vector<TransferSegment>& segments) {
   using Kind = Collective::Kind;
@@ -38,4 +38,4 @@ void find_segments(const Collective& collective, int rank, int size, std::vector
   }
 }
 
-}  // namespace weft
+}  // namespace weft::detail

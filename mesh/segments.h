@@ -6,7 +6,7 @@
 
 // Breaks a collective down into plain copies and sums, so that a back end needs no code for each kind of collective.
 
-namespace weft {
+namespace weft::detail {
 
 /// One copy or sum of `count` consecutive elements. For example, an all-gather has a segment from each rank to
 /// kEveryRank, and a reduce-scatter has one from kEveryRank to each rank.
@@ -25,4 +25,4 @@ struct TransferSegment {
 /// and every rank gets the same list.
 void find_segments(const Collective& collective, int rank, int size, std::vector<TransferSegment>& segments);
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -12,7 +12,7 @@
 #include "weft/mesh/host_exchange.h"
 #include "weft/runtime/error.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// An entry of a log, whose description follows it. It has no padding, so equal logs have equal bytes.
@@ -246,4 +246,4 @@ void check_step_agreement(const DeviceMesh& mesh, const CommunicationLog& log) {
   check(problem.empty(), "{}", problem);
 }
 
-}  // namespace weft
+}  // namespace weft::detail

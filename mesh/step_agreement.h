@@ -8,7 +8,7 @@
 
 // Checks, before a step runs, that its ranks' programs fit together. A Trainer and a plan make the same check.
 
-namespace weft {
+namespace weft::detail {
 
 /// The collectives, sends and receives of one rank's step, in the order that it starts them.
 class CommunicationLog {
@@ -36,4 +36,4 @@ std::string find_disagreement(const MeshShape& mesh, const std::vector<std::stri
 /// Every rank of the whole mesh calls this with its own log, and all throw the same error if the logs don't fit.
 void check_step_agreement(const DeviceMesh& mesh, const CommunicationLog& log);
 
-}  // namespace weft
+}  // namespace weft::detail

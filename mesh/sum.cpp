@@ -10,7 +10,7 @@
 #define WEFT_WIDEST_VECTORS
 #endif
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 inline float widened(float value) { return value; }
@@ -50,4 +50,4 @@ void sum_in_order(std::span<const void* const> inputs, void* output, int64_t cou
   sum_any(inputs, output, count, dtype);
 }
 
-}  // namespace weft
+}  // namespace weft::detail

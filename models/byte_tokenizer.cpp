@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// Byte-level BPE with no merges. Its vocabulary names each byte as GPT-2's does: a printable byte by its own code
@@ -37,4 +37,4 @@ bool has_byte_tokenizer(const StringMap& files) {
   return found != files.end() && found->second == byte_tokenizer_json();
 }
 
-}  // namespace weft
+}  // namespace weft::detail

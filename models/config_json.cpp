@@ -6,7 +6,7 @@
 #include "weft/runtime/error.h"
 #include "weft/train/io/json.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 constexpr int64_t kMaxLayers = 4096, kMaxHeads = 4096, kMaxWidth = 1 << 20, kMaxVocabulary = 1 << 26;
@@ -268,4 +268,4 @@ std::string with_config_map(std::string_view text, const char* key, const std::m
   return root.dump(2) + "\n";
 }
 
-}  // namespace weft
+}  // namespace weft::detail

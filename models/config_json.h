@@ -8,7 +8,7 @@
 #include "weft/models/llama_config.h"
 #include "weft/runtime/dtype.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// Keys of weft's own in a config.json, true where present.
 inline constexpr const char* kExportedKey = "weft_export";         ///< weft wrote the folder, so it may replace it.
@@ -39,4 +39,4 @@ std::string with_config_number(std::string_view text, const char* key, std::opti
 /// Sets the key to an object, or removes it if there are no `members`.
 std::string with_config_map(std::string_view text, const char* key, const std::map<std::string, std::string>& members);
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -18,6 +18,9 @@
 #include "weft/train/shared_error.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 /// Whether an export keeps weights under this name.

@@ -13,6 +13,9 @@
 #include "weft/train/io/json.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 constexpr int64_t kMaxIndexBytes = 64 << 20;

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 struct Preset {
@@ -50,4 +50,4 @@ std::string preset_names() {
   return names;
 }
 
-}  // namespace weft
+}  // namespace weft::detail

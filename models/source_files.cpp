@@ -12,7 +12,7 @@
 #include "weft/runtime/error.h"
 #include "weft/train/io/claim.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// Every process holds these files, and every checkpoint.
@@ -142,4 +142,4 @@ void refuse_adapter_in(const std::string& folder) {
   }
 }
 
-}  // namespace weft
+}  // namespace weft::detail

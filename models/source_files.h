@@ -7,7 +7,7 @@
 #include "weft/train/io/safetensors.h"
 
 /// The files of a Hugging Face folder other than its weights. They go into checkpoints and exports.
-namespace weft {
+namespace weft::detail {
 
 /// Adds all of them to `files`, by path in the folder, but for hidden ones, subfolders that hold weights, and the
 /// paths in `others`. Returns the names of those that were too large or too many to hold, or unreadable.
@@ -28,4 +28,4 @@ void set_special_id(StringMap& files, const std::string& key, std::optional<int6
 /// Throws if the folder holds a PEFT adapter, which transformers would apply to any weights beside it.
 void refuse_adapter_in(const std::string& folder);
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -4,6 +4,8 @@
 
 namespace weft {
 
+using namespace detail;
+
 Linear::Linear(int64_t in, int64_t out, LinearOptions options)
     : weight({out, in}, {.deviation = options.deviation}), bias(options.bias ? Parameter({out}, {}) : Parameter()) {
   register_parameters({{"weight", weight}, {"bias", bias}});

@@ -9,6 +9,9 @@
 #include "weft/runtime/hash.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 void initialize(const ParameterState& state, uint64_t seed) {

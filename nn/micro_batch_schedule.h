@@ -4,7 +4,7 @@
 
 #include "weft/dtensor/ops/loss.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// What a Trainer does for the micro-batches of one step, which are known by index.
 struct MicroBatchSteps {
@@ -27,4 +27,4 @@ class MicroBatchSchedule {
   virtual void emit(const MicroBatchSteps& steps) = 0;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -8,6 +8,9 @@
 #include "weft/runtime/error.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 std::string join_path(const std::string& head, const std::string& tail) {

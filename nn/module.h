@@ -13,7 +13,9 @@
 
 namespace weft {
 
+namespace detail {
 class MicroBatchSchedule;
+}  // namespace detail
 
 template <class T>
 struct Named {
@@ -71,8 +73,8 @@ class Module {
   bool has_hooks() const { return !hooks_.empty(); }
 
   /// On a root module: how a Trainer is to order its micro-batches. Null for one after the other.
-  void set_schedule(std::shared_ptr<MicroBatchSchedule> schedule) { schedule_ = std::move(schedule); }
-  MicroBatchSchedule* schedule() const { return schedule_.get(); }
+  void set_schedule(std::shared_ptr<detail::MicroBatchSchedule> schedule) { schedule_ = std::move(schedule); }
+  detail::MicroBatchSchedule* schedule() const { return schedule_.get(); }
 
   /// Runs `forward` as a call of this module: inside its hooks, and with its path on the instructions.
   Outputs call(const ModuleInput& input, const Forward& forward) const;
@@ -93,7 +95,7 @@ class Module {
   std::vector<Module*> children_;
   std::vector<Named<const Parameter*>> parameters_;
   std::vector<Hook> hooks_;
-  std::shared_ptr<MicroBatchSchedule> schedule_;
+  std::shared_ptr<detail::MicroBatchSchedule> schedule_;
 };
 
 /// A module that can be called. `Self::forward` takes a DTensor and any further arguments, and returns a DTensor, or a

@@ -8,6 +8,9 @@
 #include "weft/runtime/error.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 const ParameterState& state_with_memory(const Parameter& parameter) {

@@ -7,8 +7,10 @@
 
 namespace weft {
 
+namespace detail {
 class ParameterUnit;
 struct ParameterState;
+}  // namespace detail
 
 /// Fresh values are normal with this mean and deviation, and the same on every mesh.
 struct Init {
@@ -46,12 +48,12 @@ class Parameter {
   void freeze() const;
   bool frozen() const;
 
-  /// For parallel styles and optimizers.
-  ParameterState& state() const;
-  const std::shared_ptr<ParameterUnit>& unit() const;
+  /// For weft's own parallel styles and optimizers.
+  detail::ParameterState& state() const;
+  const std::shared_ptr<detail::ParameterUnit>& unit() const;
 
  private:
-  friend class ParameterUnit;
+  friend class detail::ParameterUnit;
   struct Shared;
 
   std::shared_ptr<Shared> shared_;

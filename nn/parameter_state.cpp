@@ -2,7 +2,7 @@
 
 #include "weft/dtensor/emit.h"
 
-namespace weft {
+namespace weft::detail {
 
 void Slabs::sync(const DeviceMesh& mesh) {
   if (synced_writes == master.buffer()->writes || mesh.device().recorder().recording()) return;
@@ -25,4 +25,4 @@ int64_t ParameterPlacement::padded_size(const DeviceMesh& mesh) const {
   return product(local);
 }
 
-}  // namespace weft
+}  // namespace weft::detail

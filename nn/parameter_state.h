@@ -8,7 +8,7 @@
 
 #include "weft/nn/parameter.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// Flat memory for all of a model's parameters on one rank, so that an update is a few long kernels.
 struct Slabs {
@@ -84,9 +84,9 @@ struct ParameterState : ParameterPlacement, ParameterStorage {
   uint64_t version = 0;        ///< Goes up with each update or assignment.
 };
 
-struct Parameter::Shared {
-  std::shared_ptr<ParameterState> state;
-  std::shared_ptr<ParameterUnit> unit;
-};
+}  // namespace weft::detail
 
-}  // namespace weft
+struct weft::Parameter::Shared {
+  std::shared_ptr<detail::ParameterState> state;
+  std::shared_ptr<detail::ParameterUnit> unit;
+};

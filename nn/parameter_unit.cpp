@@ -7,7 +7,7 @@
 #include "weft/runtime/error.h"
 #include "weft/runtime/hash.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// Changes whenever a value that was made for `state` may no longer be used.
@@ -198,4 +198,4 @@ DTensor ParameterUnit::stored_value(const ParameterState& member) {
   return {member.compute, member.mesh, member.shape, member.layout, edge_of(index_of(member))};
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -8,7 +8,7 @@
 #include "weft/dtensor/relocate.h"
 #include "weft/nn/parameter.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// Parameters whose gradients are reduced together, in one collective for each mesh axis. A unit is a single entry on
 /// the tape. That entry is made before any op uses a member, so in backward it runs after the last of those ops.
@@ -70,4 +70,4 @@ class ParameterUnit : public std::enable_shared_from_this<ParameterUnit> {
 std::vector<Tensor> side_by_side(const ParameterUnit::Members& members, DType dtype,
                                  const std::function<bool(size_t index)>& included, int64_t spare = 0);
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -4,6 +4,8 @@
 
 namespace weft {
 
+using namespace detail;
+
 void recompute(Module& module, Recompute what) {
   if (what == Recompute::none) return;
   // Innermost, so that FSDP's gather is not captured, and happens once for both recompute and backward.

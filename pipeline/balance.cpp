@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-namespace weft {
+namespace weft::detail {
 
 std::vector<size_t> balance(std::span<const double> costs, size_t parts) {
   struct Best {
@@ -31,4 +31,4 @@ std::vector<size_t> balance(std::span<const double> costs, size_t parts) {
   return firsts;
 }
 
-}  // namespace weft
+}  // namespace weft::detail

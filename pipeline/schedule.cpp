@@ -8,7 +8,7 @@
 #include "weft/runtime/error.h"
 #include "weft/runtime/scope_exit.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// Each stage works out for itself what crosses a cut. Both ends describe it so, and the Trainer compares the two.
@@ -159,4 +159,4 @@ DTensor Stage::receive_like(const DTensor& example, const Layout& layout, int st
   return tensor;
 }
 
-}  // namespace weft
+}  // namespace weft::detail

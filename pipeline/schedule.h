@@ -6,7 +6,7 @@
 #include "weft/nn/micro_batch_schedule.h"
 #include "weft/pipeline/split.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// A parameter that one stage owns and a later one uses too.
 struct SharedWeight {
@@ -65,4 +65,4 @@ class Stage final : public MicroBatchSchedule {
   int reached_ = -1;  ///< The stage that the model's code is in; negative outside a forward pass.
 };
 
-}  // namespace weft
+}  // namespace weft::detail

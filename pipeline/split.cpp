@@ -9,6 +9,9 @@
 #include "weft/runtime/error.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 using Modules = std::vector<Named<Module*>>;

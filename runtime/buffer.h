@@ -5,8 +5,11 @@
 #include <memory>
 
 namespace weft {
-
 class Device;
+}  // namespace weft
+
+namespace weft::detail {
+
 class Rematerializer;
 
 /// One lifetime of a buffer's contents: device memory, or a claim on the arena of the program being recorded.
@@ -30,4 +33,4 @@ struct Buffer {
   uint64_t writes = 0;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

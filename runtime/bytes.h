@@ -4,7 +4,7 @@
 
 #include <string>
 
-namespace weft {
+namespace weft::detail {
 
 /// "512 B", "3.5 KiB", "78.2 GiB"
 inline std::string format_bytes(size_t bytes) {
@@ -15,4 +15,4 @@ inline std::string format_bytes(size_t bytes) {
   return fmt::format("{:.{}f} {}iB", number, number < 10 ? 2 : 1, *prefix);
 }
 
-}  // namespace weft
+}  // namespace weft::detail

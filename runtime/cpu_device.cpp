@@ -9,6 +9,9 @@
 #include "weft/runtime/host.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 class CpuDevice final : public Device {

@@ -9,6 +9,9 @@
 #include "weft/runtime/stopwatch.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 class HostStopwatch final : public Stopwatch {

@@ -11,8 +11,11 @@
 
 namespace weft {
 
+namespace detail {
 class Recorder;
 class Stopwatch;
+}  // namespace detail
+
 struct Instruction;
 struct View;
 
@@ -65,13 +68,13 @@ class Device : public std::enable_shared_from_this<Device> {
   /// Adds an observer, for as long as the caller keeps it alive.
   void observe(std::weak_ptr<InstructionObserver> observer);
   /// By default it reads the host's clock.
-  virtual std::unique_ptr<Stopwatch> make_stopwatch();
+  virtual std::unique_ptr<detail::Stopwatch> make_stopwatch();
 
   /// Takes a function that queues the same work on every call, and returns the fastest way to repeat it.
   virtual std::function<void()> make_replay(std::function<void()> queue_work) { return queue_work; }
 
   /// Where this rank's ops send their instructions.
-  Recorder& recorder() { return *recorder_; }
+  detail::Recorder& recorder() { return *recorder_; }
 
  protected:
   /// `bytes` is a positive multiple of kAlignment. Throws an Error that gives the size when memory has run out.
@@ -79,7 +82,7 @@ class Device : public std::enable_shared_from_this<Device> {
   virtual void release(void* data, size_t bytes) noexcept = 0;
 
  private:
-  std::unique_ptr<Recorder> recorder_;
+  std::unique_ptr<detail::Recorder> recorder_;
   std::vector<std::weak_ptr<InstructionObserver>> observers_;
   size_t allocated_bytes_ = 0;
   size_t peak_bytes_ = 0;

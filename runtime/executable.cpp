@@ -4,7 +4,7 @@
 #include "weft/runtime/passes.h"
 #include "weft/runtime/recorder.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 constexpr std::byte kNanInEveryType{0xff};
@@ -61,4 +61,4 @@ void Executable::queue_instructions() const {
   }
 }
 
-}  // namespace weft
+}  // namespace weft::detail

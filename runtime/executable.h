@@ -8,7 +8,7 @@
 #include "weft/runtime/planner.h"
 #include "weft/runtime/program.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// A recorded program, optimised, verified and planned, that replays without allocating.
 class Executable {
@@ -43,4 +43,4 @@ class Executable {
   std::function<void()> replay_;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

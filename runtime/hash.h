@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string_view>
 
-namespace weft {
+namespace weft::detail {
 
 /// FNV-1a, which unlike std::hash is the same in every build.
 inline uint64_t hash_name(std::string_view name) {
@@ -18,4 +18,4 @@ inline uint64_t hash_combine(uint64_t first, uint64_t second) {
   return std::hash<std::string_view>()({reinterpret_cast<const char*>(both), sizeof both});
 }
 
-}  // namespace weft
+}  // namespace weft::detail

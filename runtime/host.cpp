@@ -16,7 +16,7 @@
 
 #include "weft/runtime/dtype.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// The number after the word `key` in a file, or the file's first word. Nothing where that is "max" or negative.
@@ -105,4 +105,4 @@ std::string host_memory_name(const std::string& root) {
   return name + host + (address_space_limit() ? std::to_string(getpid()) : "");
 }
 
-}  // namespace weft
+}  // namespace weft::detail

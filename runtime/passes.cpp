@@ -9,7 +9,7 @@
 
 #include "weft/runtime/verifier.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 using Phase = Instruction::Phase;
@@ -160,4 +160,4 @@ void defer(Program& program) {
   program = std::move(output);
 }
 
-}  // namespace weft
+}  // namespace weft::detail

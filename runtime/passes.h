@@ -5,7 +5,7 @@
 // The passes only move or drop instructions. They decide by whole allocations, never by sizes or offsets, so ranks that
 // hold different shards make the same edits and still start their collectives in the same order.
 
-namespace weft {
+namespace weft::detail {
 
 /// Runs the passes below in order, and throws unless the Verifier accepts the result.
 void optimize(Program& program);
@@ -22,4 +22,4 @@ void prefetch(Program& program);
 /// collective whenever a later group begins, and it finishes before anything else touches its memory.
 void defer(Program& program);
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -6,7 +6,7 @@
 
 #include "weft/runtime/device.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// Best-fit allocation of offsets in an address space that grows when nothing fits.
@@ -92,4 +92,4 @@ MemoryPlan plan_memory(const Program& program) {
   return plan;
 }
 
-}  // namespace weft
+}  // namespace weft::detail

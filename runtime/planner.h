@@ -5,7 +5,7 @@
 
 #include "weft/runtime/program.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// Where a program's temporaries lie in its arena. Two share memory only if their lifetimes don't meet.
 struct MemoryPlan {
@@ -22,4 +22,4 @@ struct MemoryPlan {
 /// Takes O(n log n) time in the number of allocations.
 MemoryPlan plan_memory(const Program& program);
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -2,6 +2,8 @@
 
 namespace weft {
 
+using namespace detail;
+
 double Instruction::bytes() const {
   int64_t total = 0;
   for (const Use& use : uses) {

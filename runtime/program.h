@@ -34,6 +34,8 @@ struct Communication {
   std::string description;
 };
 
+namespace detail {
+
 /// One call of a collective, which runs beside the compute stream from its start to its wait.
 class CollectiveCall {
  public:
@@ -78,7 +80,11 @@ struct Context {
   const void* defer_target = nullptr;  ///< If set, deferred groups with the same target never overlap each other.
 };
 
+}  // namespace detail
+
 enum class Access : uint8_t { read, write, accumulate };
+
+namespace detail {
 
 /// An operand of an instruction: a matrix in some allocation, and what the instruction does to it.
 struct Use {
@@ -96,13 +102,15 @@ struct Use {
   }
 };
 
+}  // namespace detail
+
 struct Instruction {
   /// A collective may be split in two. Both halves have all the operands, so memory is held from one to the other.
   enum class Phase : uint8_t { whole, start, wait };
 
-  Action action;
-  Context context;
-  std::vector<Use> uses;
+  detail::Action action;
+  detail::Context context;
+  std::vector<detail::Use> uses;
   Phase phase = Phase::whole;
   uint64_t id = 0;  ///< Unique on its rank, except that a start and its wait share one.
 

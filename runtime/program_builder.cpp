@@ -5,7 +5,7 @@
 
 #include "weft/runtime/scope_exit.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// Whether its only effect is on temporaries, so that nobody outside the program can tell when it runs.
@@ -90,4 +90,4 @@ void ProgramBuilder::release_all() {
   while (!held_.empty()) release_first();
 }
 
-}  // namespace weft
+}  // namespace weft::detail

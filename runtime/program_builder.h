@@ -6,7 +6,7 @@
 
 #include "weft/runtime/program.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// Collects the instructions of a recording. They keep their order, except for drafts.
 ///
@@ -48,4 +48,4 @@ class ProgramBuilder {
   std::unordered_map<const Allocation*, Holds> holds_;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -9,6 +9,8 @@
 
 namespace weft {
 
+using namespace detail;
+
 void Recorder::emit(Action action, std::span<const Operand> operands, std::span<const std::string_view> roles) {
   if (!muted_) submit(prepare(std::move(action), operands, roles));
 }

@@ -11,9 +11,11 @@
 
 namespace weft {
 
+namespace detail {
 class OpObserver;
 class ProgramBuilder;
 struct RandomSource;
+}  // namespace detail
 
 /// A tensor and what an instruction does to it. A plain Tensor is read; a null one is an absent operand.
 struct Operand {
@@ -32,6 +34,8 @@ enum class AsyncTp {
   always,
   never,
 };
+
+namespace detail {
 
 /// How ops are to shape their work. Outside a recording they use the defaults.
 struct EmitOptions {
@@ -144,5 +148,7 @@ class ContextGuard {
   Recorder& recorder_;
   Context outer_;
 };
+
+}  // namespace detail
 
 }  // namespace weft

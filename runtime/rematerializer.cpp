@@ -7,7 +7,7 @@
 
 #include "weft/runtime/scope_exit.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 std::unordered_set<const Buffer*> outputs_of_costly(const std::vector<Emitted>& all) {
@@ -117,4 +117,4 @@ void restore(Buffer& buffer) {
   if (const std::shared_ptr<Rematerializer> refill = buffer.refill) refill->refill(buffer);
 }
 
-}  // namespace weft
+}  // namespace weft::detail

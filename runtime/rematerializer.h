@@ -7,7 +7,7 @@
 
 #include "weft/runtime/recorder.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// Remembers the instructions that filled some buffers, so that the buffers can give up their memory. When an evicted
 /// buffer is next used, the instructions are emitted again first. FSDP's reshard, the second gather of a
@@ -54,4 +54,4 @@ class Rematerializer : public std::enable_shared_from_this<Rematerializer> {
 /// call goes on from there. So what is emitted never depends on which tensors a rank still holds.
 void restore(Buffer& buffer);
 
-}  // namespace weft
+}  // namespace weft::detail

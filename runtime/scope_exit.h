@@ -2,7 +2,7 @@
 
 #include <utility>
 
-namespace weft {
+namespace weft::detail {
 
 /// Calls a function when its scope ends, however it ends.
 template <class Function>
@@ -17,4 +17,4 @@ class ScopeExit {
   Function function_;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

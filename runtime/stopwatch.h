@@ -2,7 +2,7 @@
 
 #include <vector>
 
-namespace weft {
+namespace weft::detail {
 
 /// Tells when a device's compute stream reached certain places. While one lives, the device's observers see every
 /// instruction, also those of a replayed graph.
@@ -16,4 +16,4 @@ class Stopwatch {
   virtual std::vector<double> read() = 0;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

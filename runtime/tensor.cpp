@@ -6,6 +6,9 @@
 #include "weft/runtime/recorder.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 size_t checked_bytes(const Shape& shape, DType dtype) {

@@ -64,14 +64,14 @@ class Tensor {
   std::byte* data() const;
   View view() const { return {data(), rows(), cols(), stride_, dtype_}; }
 
-  const std::shared_ptr<Buffer>& buffer() const { return buffer_; }
+  const std::shared_ptr<detail::Buffer>& buffer() const { return buffer_; }
   size_t byte_offset() const { return static_cast<size_t>(offset_ * size_of(dtype_)); }
 
  private:
   Tensor(Device& device, Shape shape, DType dtype);
   void upload(const void* elements, size_t count) const;
 
-  std::shared_ptr<Buffer> buffer_;
+  std::shared_ptr<detail::Buffer> buffer_;
   Shape shape_;
   int64_t offset_ = 0;
   int64_t stride_ = 0;

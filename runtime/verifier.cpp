@@ -6,7 +6,7 @@
 #include "weft/runtime/error.h"
 #include "weft/runtime/hash.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 template <class... Args>
@@ -163,4 +163,4 @@ void Verifier::check(const Program& optimized) const {
   if (flow.effects != recorded_.effects) refuse("a send, a receive or another instruction with an effect is missing");
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -5,7 +5,7 @@
 
 #include "weft/runtime/program.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// Checks that the passes have kept a program's meaning, so that a fault in one gives an error and never a wrong loss.
 /// It goes through the program once before the passes and once after them.
@@ -35,4 +35,4 @@ class Verifier {
   Dataflow recorded_;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

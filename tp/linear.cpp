@@ -5,6 +5,9 @@
 #include "weft/tp/ring.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 /// Adds the gradient of the gathered x to that of x itself, in `layout`. This layer made the gather, so it is the last

@@ -8,6 +8,9 @@
 #include "weft/tp/linear.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 /// Applies styles to one module.

@@ -3,7 +3,7 @@
 #include "weft/dtensor/emit.h"
 #include "weft/mesh/collectives.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// With fewer rows than this in a piece, its GEMM loses more than the overlap gains.
@@ -89,4 +89,4 @@ Tensor Ring::reduce_scatter(DType dtype, const std::function<void(Range, const T
   return total;
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -7,7 +7,7 @@
 #include "weft/dtensor/route.h"
 #include "weft/dtensor/signature.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// An all-gather or a reduce-scatter of rows, cut into one exchange for each other rank, so that one piece travels
 /// while another is multiplied. This is asynchronous tensor parallelism. In step s, each rank sends a piece to the rank
@@ -27,8 +27,7 @@ class Ring {
 
   /// Calls `multiply` to write this rank's term of each piece into `out`, its own piece last, and sends each term to
   /// its owner. Returns the sum of the terms of this rank's piece, which is taken in f32.
-  Tensor reduce_scatter(DType dtype,
-                        const std::function<void(Range rows, const Tensor& out)>& multiply) const;
+  Tensor reduce_scatter(DType dtype, const std::function<void(Range rows, const Tensor& out)>& multiply) const;
 
  private:
   Ring(DeviceMesh axis, Split split, Shape whole_shape);
@@ -45,4 +44,4 @@ class Ring {
   Shape whole_shape_;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

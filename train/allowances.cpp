@@ -11,7 +11,7 @@ std::vector<Named<size_t>> Allowances::parts() const {
   return parts;
 }
 
-Allowances guess_allowances(const DeviceMesh& mesh, std::span<const Trainer::Segment> segments) {
+Allowances detail::guess_allowances(const DeviceMesh& mesh, std::span<const Trainer::Segment> segments) {
   constexpr size_t kMebibyte = size_t{1} << 20;
   // Attention's backward pass takes the most scratch memory, for f32 sums that are smaller than its operands.
   size_t attention = 0;

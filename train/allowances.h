@@ -18,7 +18,11 @@ struct Allowances {
   std::vector<Named<size_t>> parts() const;
 };
 
+namespace detail {
+
 /// For a rank of the whole `mesh` that runs these programs. On CUDA, it supposes that each rank has a GPU of its own.
 Allowances guess_allowances(const DeviceMesh& mesh, std::span<const Trainer::Segment> segments);
+
+}  // namespace detail
 
 }  // namespace weft

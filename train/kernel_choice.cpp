@@ -5,7 +5,7 @@
 #include "weft/kernels/kernels.h"
 #include "weft/mesh/host_exchange.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// Makes the calls of a program's matrix products. Allocations get addresses that are aligned as the real ones will be
@@ -36,4 +36,4 @@ void choose_kernels(const DeviceMesh& mesh, const std::vector<const Program*>& p
   }
 }
 
-}  // namespace weft
+}  // namespace weft::detail

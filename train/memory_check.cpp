@@ -9,7 +9,7 @@
 #include "weft/runtime/error.h"
 #include "weft/runtime/host.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// What a rank is about to take of a GPU's or a host's memory, which it names by a hash.
@@ -88,4 +88,4 @@ std::optional<MemoryShortfall> find_shortfall(const DeviceMesh& mesh, size_t byt
   return shortfall && shortfall->ranks > 1 ? find_shortfall(mesh, bytes + allowances.workspace) : shortfall;
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -9,7 +9,7 @@
 // Checks that there is enough memory, before it is allocated. Every rank of the mesh takes part, and all get the same
 // error.
 
-namespace weft {
+namespace weft::detail {
 
 /// A GPU or a host that has less memory free than its ranks are about to allocate.
 struct MemoryShortfall {
@@ -38,4 +38,4 @@ void check_arena_fits(const DeviceMesh& mesh, size_t bytes, const Allowances& al
 /// `find_shortfall` for `bytes` and those of the allowances that a rank has yet to take before its first step.
 std::optional<MemoryShortfall> find_shortfall(const DeviceMesh& mesh, size_t bytes, const Allowances& allowances);
 
-}  // namespace weft
+}  // namespace weft::detail

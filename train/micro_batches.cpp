@@ -5,7 +5,7 @@
 #include "weft/dtensor/emit.h"
 #include "weft/runtime/error.h"
 
-namespace weft {
+namespace weft::detail {
 
 Batch by_sample(const Batch& batch) {
   const auto& [tokens, targets] = batch;
@@ -85,4 +85,4 @@ int64_t copy_samples(const Batch& batch, int64_t first, const Batch& part) {
   return first + part.tokens.to_local().shape()[0];
 }
 
-}  // namespace weft
+}  // namespace weft::detail

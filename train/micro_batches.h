@@ -4,7 +4,7 @@
 
 #include "weft/train/batch.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// `batch` with only its samples sharded, by kBySample. It is the same tensors if they are so already.
 Batch by_sample(const Batch& batch);
@@ -25,4 +25,4 @@ std::vector<int64_t> sample_numbers(const Batch& batch, const std::vector<Batch>
 /// recorded, and allocates nothing.
 int64_t copy_samples(const Batch& batch, int64_t first, const Batch& part);
 
-}  // namespace weft
+}  // namespace weft::detail

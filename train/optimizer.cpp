@@ -7,6 +7,9 @@
 #include "weft/runtime/error.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 void check_range(const char* name, double value, double below = INFINITY) {

@@ -8,7 +8,7 @@
 #include "weft/runtime/scope_exit.h"
 #include "weft/train/micro_batches.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// How a tensor depends on the samples. The cases match the placements that it would have on a data-parallel axis.
@@ -127,4 +127,4 @@ bool is_sum_over_samples(const std::function<Loss(const Batch&)>& loss, const Ba
          std::abs(whole.count_per_sample - part.count_per_sample) <= kRoundingOfFloats * whole.count_per_sample;
 }
 
-}  // namespace weft
+}  // namespace weft::detail

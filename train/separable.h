@@ -5,7 +5,7 @@
 #include "weft/dtensor/ops/loss.h"
 #include "weft/train/batch.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// Whether the loss of `batch` is sure to be the same when it is added up over micro-batches of `samples`. That holds
 /// if the loss's sum and count are each a sum over the samples. It doesn't for a contrastive loss, in which samples
@@ -15,4 +15,4 @@ namespace weft {
 /// nothing. When in doubt it is no.
 bool is_sum_over_samples(const std::function<Loss(const Batch&)>& loss, const Batch& batch, int64_t samples);
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -4,7 +4,9 @@
 
 namespace weft {
 
-void share_errors(const DeviceMesh& mesh, const std::string& label, const std::function<void()>& work) {
+using namespace detail;
+
+void detail::share_errors(const DeviceMesh& mesh, const std::string& label, const std::function<void()>& work) {
   std::string own;
   try {
     work();

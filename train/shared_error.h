@@ -14,8 +14,12 @@ class SharedError : public Error {
   using Error::Error;
 };
 
+namespace detail {
+
 /// Every rank calls this with `work` of its own, which must not communicate. If that throws on any rank, all throw a
 /// SharedError with the first such rank's message. `label` says what the work is for.
 void share_errors(const DeviceMesh& mesh, const std::string& label, const std::function<void()>& work);
+
+}  // namespace detail
 
 }  // namespace weft

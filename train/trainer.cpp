@@ -13,9 +13,13 @@
 #include "weft/runtime/scope_exit.h"
 #include "weft/train/kernel_choice.h"
 #include "weft/train/memory_check.h"
+#include "weft/train/micro_batches.h"
 #include "weft/train/separable.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 enum Total { kSum, kCount, kTotals };
@@ -258,6 +262,10 @@ StepResult Trainer::run(const Batch& given, bool training) {
           .count = std::llround(count),
           .grad_norm = report.grad_norm,
           .updated = report.updated};
+}
+
+const std::vector<Trainer::Segment>& Trainer::segments(const Batch& batch) {
+  return recording_for(by_sample(batch), true).segments;
 }
 
 StateDict Trainer::state_dict() const {

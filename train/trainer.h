@@ -9,7 +9,7 @@
 #include "weft/dtensor/ops/loss.h"
 #include "weft/nn/module.h"
 #include "weft/runtime/executable.h"
-#include "weft/train/micro_batches.h"
+#include "weft/train/batch.h"
 #include "weft/train/optimizer.h"
 
 namespace weft {
@@ -54,7 +54,7 @@ class Trainer {
     std::string name;
     std::vector<Batch> inputs;  ///< The micro-batches that it reads, filled before each run.
     int64_t repeats = 1;
-    std::unique_ptr<Executable> executable;
+    std::unique_ptr<detail::Executable> executable;
   };
 
   /// Every rank of `mesh` makes one, and calls its functions in the same order. It asks for the free memory
@@ -84,7 +84,7 @@ class Trainer {
   /// The number of samples, over all ranks, in each micro-batch of a step on `batch`.
   std::vector<int64_t> micro_batches(const Batch& batch) const;
   /// The programs of a step on batches like this one, recorded if need be but not run.
-  const std::vector<Segment>& segments(const Batch& batch) { return recording_for(by_sample(batch), true).segments; }
+  const std::vector<Segment>& segments(const Batch& batch);
   /// The memory that all programs so far share for their temporaries.
   size_t arena_bytes() const { return arena_bytes_; }
 

@@ -10,7 +10,7 @@
 
 #include "weft/runtime/error.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 namespace {
 
 /// A pipe's capacity, and the longest line that is passed on in one piece.
@@ -145,4 +145,4 @@ std::string Child::exit_message() const {
                      last_line);
 }
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

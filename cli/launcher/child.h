@@ -11,7 +11,7 @@
 
 #include "weft/mesh/tcp/descriptor.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 
 /// One rank's process, in a process group of its own, with each line of its output passed on under its rank.
 /// The whole group is killed when the process ends or this object is destroyed. If the launcher dies, the kernel kills
@@ -59,4 +59,4 @@ class Child {
   std::optional<int> status_;
 };
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

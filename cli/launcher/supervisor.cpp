@@ -12,7 +12,7 @@
 #include "weft/launch/rendezvous.h"
 #include "weft/launch/store/store_server.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 namespace {
 
 /// After a failure, the other ranks have this long to notice it and print their own errors. They then get SIGTERM, and
@@ -235,4 +235,4 @@ int supervise(const SupervisorOptions& options) {
   return Supervisor(options).run();
 }
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

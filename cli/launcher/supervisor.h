@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-namespace weft::process {
+namespace weft::detail::process {
 
 struct SupervisorOptions {
   std::vector<std::string> command;
@@ -22,4 +22,4 @@ struct SupervisorOptions {
 /// standard error and returns a status from 1 to 125. Must be called before the process has other threads.
 int supervise(const SupervisorOptions& options);
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

@@ -13,6 +13,9 @@
 #include "weft/runtime/scope_exit.h"
 
 namespace weft::cli {
+
+using namespace detail;
+
 namespace {
 
 bool names_something(const std::string& path) {

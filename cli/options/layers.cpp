@@ -11,6 +11,9 @@
 #include "weft/cli/run/run_file.h"
 
 namespace weft::cli {
+
+using namespace detail;
+
 namespace {
 
 /// These say how to begin or watch one sitting, so a resume doesn't repeat them.

@@ -11,6 +11,9 @@
 #include "weft/train/io/file.h"
 
 namespace weft::cli {
+
+using namespace detail;
+
 namespace {
 
 /// A TOML string must be UTF-8, and a file's name need not be. Such a name is written as {bytes = [47, 255]}.

@@ -7,6 +7,9 @@
 #include "weft/train/shared_error.h"
 
 namespace weft::cli {
+
+using namespace detail;
+
 namespace {
 
 /// Weights that are large enough overflow the norms, whose outputs become zero, and then the loss looks no worse than a

@@ -12,6 +12,9 @@
 #include "weft/train/io/file.h"
 
 namespace weft::cli {
+
+using namespace detail;
+
 namespace {
 
 constexpr std::string_view kEventFileStart = "events.out.tfevents.";

@@ -9,6 +9,9 @@
 #include "weft/train/io/json.h"
 
 namespace weft::cli {
+
+using namespace detail;
+
 namespace {
 
 constexpr const char* kMarkKey = "weft_run";

@@ -5,6 +5,8 @@
 
 namespace weft::cli {
 
+using namespace detail;
+
 bool Interruptions::allow(const std::function<void()>& read, bool alarm) {
   if (has_stopped()) return false;
   std::string failure;

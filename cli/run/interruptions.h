@@ -7,6 +7,8 @@
 
 namespace weft::cli {
 
+using namespace detail;
+
 /// What one rank may notice between two steps, and all must act on together: a signal, data that can't be read, or an
 /// alarm of the caller's. While there is nothing to tell, it costs one all-reduce of one number.
 class Interruptions {

@@ -12,6 +12,9 @@
 #include "weft/runtime/error.h"
 
 namespace weft::cli {
+
+using namespace detail;
+
 namespace {
 
 constexpr size_t kLongestBacklog = 64 << 20;

@@ -10,6 +10,8 @@
 
 namespace weft::cli {
 
+using namespace detail;
+
 /// The logs of a run, on rank 0: the metrics in its folder, --metrics and --tensorboard. No file changes before there
 /// is something to write, and a log that fails costs a warning and never the run.
 class Logs {

@@ -11,6 +11,8 @@
 
 namespace weft::cli {
 
+using namespace detail;
+
 void Outputs::admit(const NamedPath& output, Claim::Kind kind) {
   const auto& [option, path] = output;
   for (const NamedPath& input : inputs_) {

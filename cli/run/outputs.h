@@ -9,6 +9,8 @@
 
 namespace weft::cli {
 
+using namespace detail;
+
 /// A path, and the option that named it.
 struct NamedPath {
   std::string option;

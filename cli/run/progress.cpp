@@ -10,6 +10,9 @@
 #include "weft/train/io/json.h"
 
 namespace weft::cli {
+
+using namespace detail;
+
 namespace {
 
 std::string describe_schedule(const LearningRateSchedule& schedule, const TrainOptions& options) {

@@ -14,6 +14,9 @@
 #include "weft/models/llama_plan.h"
 
 namespace weft::cli {
+
+using namespace detail;
+
 namespace {
 
 double seconds_since(std::chrono::steady_clock::time_point start) {

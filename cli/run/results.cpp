@@ -10,6 +10,9 @@
 #include "weft/train/io/checksum.h"
 
 namespace weft::cli {
+
+using namespace detail;
+
 namespace {
 
 /// A run with a folder is that folder. One without is what it computes, so the same command is the same run.

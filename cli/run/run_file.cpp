@@ -6,6 +6,9 @@
 #include <sstream>
 
 namespace weft::cli {
+
+using namespace detail;
+
 namespace {
 
 constexpr const char *kVersionKey = "weft.version", *kIdKey = "weft.id", *kFolderKey = "weft.folder";

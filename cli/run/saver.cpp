@@ -11,6 +11,9 @@
 #include "weft/mesh/host_exchange.h"
 
 namespace weft::cli {
+
+using namespace detail;
+
 namespace {
 
 /// Those of the checkpoints in `folder` that can be read, newest first.

@@ -3,8 +3,12 @@
 #include "weft/dtensor/op.h"
 #include "weft/dtensor/ops/dimensions.h"
 #include "weft/dtensor/ops/rearrange.h"
+#include "weft/dtensor/ops/swiglu.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 DTensor activate(const DTensor& x, const char* name, const Formula& forward, const char* backward_name,
@@ -30,6 +34,8 @@ DTensor relu(const DTensor& x) {
 DTensor gelu(const DTensor& x, Gelu form) {
   return form == Gelu::tanh ? gelu_with<formulas::TanhCdf>(x) : gelu_with<formulas::NormalCdf>(x);
 }
+
+DTensor swiglu(const DTensor& gate, const DTensor& up) { return finish_swiglu(gate, up, {}); }
 
 DTensor softmax(const DTensor& x, int dim) {
   if (dim_index("softmax", dim, x.ndim()) + 1 != x.ndim()) return transpose(softmax(transpose(x, dim, -1)), dim, -1);

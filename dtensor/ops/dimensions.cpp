@@ -5,7 +5,7 @@
 
 #include "weft/runtime/error.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 void check_ndim(std::string_view op, size_t ndim) {
@@ -173,4 +173,4 @@ void emit_broadcast_map(const DeviceMesh& mesh, const char* name, const Formula&
   keeps_rows ? emit(out) : emit_reshaped(mesh, out, matrix_shape(shape, split), emit);
 }
 
-}  // namespace weft
+}  // namespace weft::detail

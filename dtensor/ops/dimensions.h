@@ -9,7 +9,7 @@
 // Local work on any number of dimensions, in terms of kernels that see matrices. What is emitted depends on which
 // dimensions take part and never on their extents, so it is alike on ranks that hold different shards.
 
-namespace weft {
+namespace weft::detail {
 
 /// A flag for each dimension.
 using DimMask = std::vector<bool>;
@@ -52,4 +52,4 @@ void emit_broadcast_map(const DeviceMesh& mesh, const char* name, const Formula&
 void emit_reshaped(const DeviceMesh& mesh, const Operand& out, const Shape& shape,
                    const std::function<void(const Operand&)>& emit);
 
-}  // namespace weft
+}  // namespace weft::detail

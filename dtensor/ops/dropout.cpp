@@ -12,6 +12,8 @@
 
 namespace weft {
 
+using namespace detail;
+
 DTensor dropout(const DTensor& x, float probability) {
   check(probability >= 0 && probability <= 1, "dropout: the probability must be from 0 to 1, not {}.", probability);
   Recorder& recorder = x.mesh().device().recorder();

@@ -33,12 +33,16 @@ class Generator {
   Tensor skipped_;
 };
 
+namespace detail {
+
 /// What the random ops of one forward pass draw on.
 struct RandomSource {
   Tensor counter;
   Tensor samples;
   std::map<std::string, uint64_t> calls;  ///< How many there have been so far, by the module's path.
 };
+
+}  // namespace detail
 
 /// Turns dropout on for one forward pass, which is for as long as it lives.
 class TrainingMode {
@@ -51,9 +55,9 @@ class TrainingMode {
   ~TrainingMode() { recorder_.set_random_source(outer_); }
 
  private:
-  Recorder& recorder_;
-  RandomSource* outer_;
-  RandomSource source_;
+  detail::Recorder& recorder_;
+  detail::RandomSource* outer_;
+  detail::RandomSource source_;
 };
 
 }  // namespace weft

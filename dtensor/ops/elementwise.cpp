@@ -7,6 +7,9 @@
 #include "weft/runtime/error.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 /// An input's gradient, as a formula of the result's gradient and then of the inputs in `reads`.

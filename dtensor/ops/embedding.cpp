@@ -7,6 +7,8 @@
 
 namespace weft {
 
+using namespace detail;
+
 DTensor embedding(const DTensor& ids, const DTensor& table, int64_t padding_id) {
   check(ids.dtype() == DType::i32, "embedding: ids must be i32, not {}.", name_of(ids.dtype()));
   OpCall op("embedding", embedding_signature(), {ids, table});

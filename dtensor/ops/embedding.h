@@ -8,7 +8,11 @@ namespace weft {
 /// Looking up `padding_id` gives its row no gradient.
 DTensor embedding(const DTensor& ids, const DTensor& table, int64_t padding_id = -1);
 
+namespace detail {
+
 inline Signature embedding_signature() { return {.factors = "..., v d -> ... d", .weights = {1}}; }
+
+}  // namespace detail
 
 /// For learned positions: i32 of the shape and layout of `tokens`, holding each one's index along the last dimension.
 DTensor positions(const DTensor& tokens);

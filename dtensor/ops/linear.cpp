@@ -8,6 +8,9 @@
 #include "weft/runtime/error.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 std::vector<LinearGroup> group_projections(const DTensor& x, const std::vector<LinearWeights>& projections) {
@@ -42,9 +45,9 @@ void absorb_residual(LinearGroup& group) {
 
 }  // namespace
 
-std::vector<DTensor> run_linear_groups(const DTensor& x, const std::vector<LinearWeights>& projections,
-                                       const LinearEpilogue& epilogue,
-                                       const std::function<std::vector<DTensor>(LinearGroup&)>& run) {
+std::vector<DTensor> detail::run_linear_groups(const DTensor& x, const std::vector<LinearWeights>& projections,
+                                               const LinearEpilogue& epilogue,
+                                               const std::function<std::vector<DTensor>(LinearGroup&)>& run) {
   check((!epilogue.swiglu || projections.size() == 2) && (!epilogue.residual || projections.size() == 1),
         "linear: SwiGLU follows two projections and a residual follows one, but there are {}.", projections.size());
   std::vector<LinearGroup> groups = group_projections(x, projections);
@@ -57,7 +60,7 @@ std::vector<DTensor> run_linear_groups(const DTensor& x, const std::vector<Linea
   return results;
 }
 
-std::vector<DTensor> run_whole_linear(LinearGroup& group) {
+std::vector<DTensor> detail::run_whole_linear(LinearGroup& group) {
   absorb_residual(group);
   OpCall op("linear", group.sharding, group.inputs);
   const LocalLinear local(op, group);

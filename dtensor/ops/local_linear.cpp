@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 constexpr size_t weight_input(size_t projection) { return 1 + 2 * projection; }
@@ -148,4 +148,4 @@ void LocalLinear::emit_parameter_gradients(OpBackward& back, const std::vector<T
   });
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -8,7 +8,7 @@
 
 // The parts of the op `linear`. The column and row parallel layers of tp/ are built from the same ones.
 
-namespace weft {
+namespace weft::detail {
 
 /// Projections that need their input in the same layout, and so are one op.
 struct LinearGroup {
@@ -66,4 +66,4 @@ class LocalLinear {
 
 std::vector<Tensor> rows_of(std::vector<Tensor> tensors, Rows rows);
 
-}  // namespace weft
+}  // namespace weft::detail

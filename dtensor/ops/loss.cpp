@@ -11,6 +11,9 @@
 #include "weft/runtime/rematerializer.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 /// Enough rows that reading the weight and accumulating its gradient hide behind a chunk's GEMMs.

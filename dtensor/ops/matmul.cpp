@@ -7,6 +7,9 @@
 #include "weft/runtime/error.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 /// One of the `count` matrices that `stack` has, one below the other.

@@ -8,6 +8,9 @@
 #include "weft/runtime/error.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 std::string letters_without(std::string_view op, size_t ndim, size_t dim) {

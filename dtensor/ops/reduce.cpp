@@ -7,6 +7,8 @@
 
 namespace weft {
 
+using namespace detail;
+
 DTensor sum(const DTensor& x) {
   OpCall op("sum", {.factors = "... -> ", .linear = true}, {x});
   op.common_type({0});

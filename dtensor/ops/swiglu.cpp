@@ -1,9 +1,8 @@
 #include "weft/dtensor/ops/swiglu.h"
 
 #include "weft/dtensor/op.h"
-#include "weft/dtensor/ops/activation.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// Lets a linear layer that takes the result run SwiGLU's backward pass as the epilogue of its input gradient's GEMM.
@@ -53,6 +52,4 @@ DTensor finish_swiglu(const DTensor& gate, const DTensor& up, const Tensor& comp
   return result;
 }
 
-DTensor swiglu(const DTensor& gate, const DTensor& up) { return finish_swiglu(gate, up, {}); }
-
-}  // namespace weft
+}  // namespace weft::detail

@@ -3,7 +3,7 @@
 #include "weft/kernels/cpu/lookahead.h"
 #include "weft/kernels/cpu/simd.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 namespace {
 
 /// The softmax of a block of queries over the keys so far.
@@ -130,4 +130,4 @@ void CpuKernels::attention(const AttentionOperands<>& args, AttentionOptions opt
       });
 }
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

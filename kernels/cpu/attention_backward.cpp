@@ -3,7 +3,7 @@
 #include "weft/kernels/cpu/lookahead.h"
 #include "weft/kernels/cpu/simd.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 namespace {
 
 /// One head's block of queries, in each operand.
@@ -191,4 +191,4 @@ void CpuKernels::attention_backward(const AttentionBackwardOperands<>& args, Att
   });
 }
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

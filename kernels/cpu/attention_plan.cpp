@@ -5,7 +5,7 @@
 #include "weft/kernels/cpu/rope.h"
 #include "weft/kernels/cpu/simd.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 
 AttentionPlan::AttentionPlan(const View& q, const View& k, const View& rope_table, const AttentionOptions& options,
                              int threads)
@@ -66,4 +66,4 @@ void AttentionPlan::store_unrotated(const View& out, const View& gradient, Range
         rope_table_ ? rotate_head(head, rope_table_, {.first_token = positions.begin, .inverse = true}, head) : head);
 }
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

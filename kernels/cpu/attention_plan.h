@@ -7,7 +7,7 @@
 // keys that it sees. A block of scores has a row for each key and a column for each query, so that a query's softmax
 // stays in one lane of a vector.
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 
 inline constexpr int64_t kKeyBlock = 64;
 inline constexpr int64_t kQueryBlock = 64;  ///< At most.
@@ -96,4 +96,4 @@ class AttentionPlan {
   int64_t parts_ = 1;
 };
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

@@ -4,7 +4,7 @@
 #include "weft/kernels/cpu/workers.h"
 #include "weft/kernels/kernels.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 
 /// Each kernel has finished when its call returns. Its bits depend on the number of threads and on the CPU's vectors.
 class CpuKernels final : public Kernels {
@@ -33,4 +33,4 @@ class CpuKernels final : public Kernels {
   std::unique_ptr<LibraryGemm> library_gemm_ = make_library_gemm();
 };
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

@@ -7,7 +7,7 @@
 // A task packs a block of the right factor into the L2 cache, and passes the left factor over it strip by strip.
 // Whatever will be needed next is fetched during the multiplications, which would leave the memory bus idle.
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 namespace {
 
 constexpr int64_t kBand = 64;  ///< Rows of the left factor that are packed at once.
@@ -157,4 +157,4 @@ void CpuKernels::gemm(const GemmOperands<>& args, GemmOptions options) {
       [&](int64_t task, const Gemm::Buffers& buffers) { gemm.run(task, buffers); });
 }
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

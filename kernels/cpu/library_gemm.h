@@ -5,7 +5,7 @@
 #include "weft/kernels/cpu/workers.h"
 #include "weft/kernels/kernels.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 
 /// GEMMs on oneDNN, for the CPUs whose matrix units (AMX) `multiply` can't use. On the vector units `multiply` is as
 /// fast or faster. WEFT_CPU_GEMM=onednn or WEFT_CPU_GEMM=own in the environment overrides the choice.
@@ -20,4 +20,4 @@ class LibraryGemm {
 /// Null where the library is not chosen, and in a build without it.
 std::unique_ptr<LibraryGemm> make_library_gemm();
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

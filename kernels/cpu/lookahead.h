@@ -5,7 +5,7 @@
 
 #include "weft/kernels/cpu/panels.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 
 /// The addresses of cache lines to fetch during a call of `multiply`. What does not fit is left out.
 class Lookahead {
@@ -40,4 +40,4 @@ class Lookahead {
   int64_t size_ = 0;
 };
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

@@ -7,7 +7,7 @@
 #include "weft/kernels/cpu/simd.h"
 #include "weft/runtime/error.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 namespace {
 
 constexpr size_t kMostOperands = 12;
@@ -133,4 +133,4 @@ void CpuKernels::map(const Formula& formula, std::span<const View> operands) {
   });
 }
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

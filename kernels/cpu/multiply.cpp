@@ -8,7 +8,7 @@
 #include "weft/kernels/cpu/panels.h"
 #include "weft/kernels/cpu/simd.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 namespace {
 
 /// A tile of the product, kept in registers, is kRows lines of the left factor by up to three vectors of the right.
@@ -123,4 +123,4 @@ void multiply(const Factor& left, const Factor& right, int64_t depth, const View
   multiply_tiles<BaselineTile>(start, [](auto tile) { on_baseline(tile); });
 }
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

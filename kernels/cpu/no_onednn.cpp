@@ -1,7 +1,7 @@
 #include "weft/kernels/cpu/library_gemm.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 
 std::unique_ptr<LibraryGemm> make_library_gemm() { return nullptr; }
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

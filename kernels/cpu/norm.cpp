@@ -3,7 +3,7 @@
 #include "weft/kernels/cpu/simd.h"
 #include "weft/kernels/row_formulas.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 namespace {
 
 /// Room for one normalised run of each operand.
@@ -111,4 +111,4 @@ void CpuKernels::layer_norm_backward(const NormBackwardOperands<>& args) {
   store(args.grad_weight, first);
 }
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

@@ -10,7 +10,7 @@
 #include "weft/kernels/cpu/tiling.h"
 #include "weft/runtime/error.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 namespace {
 
 /// oneDNN starts as many OpenMP threads as the calling thread allows. Ours are the only ones wanted.
@@ -160,4 +160,4 @@ std::unique_ptr<LibraryGemm> make_library_gemm() {
   return std::make_unique<OneDnnGemm>(choice == "onednn");
 }
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

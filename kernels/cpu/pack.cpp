@@ -8,7 +8,7 @@
 #include "weft/kernels/cpu/panels.h"
 #include "weft/kernels/cpu/simd.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 namespace {
 
 template <int kLanes>
@@ -150,4 +150,4 @@ void pack_columns(const View& source, const Factor& to) {
   vectorized([&] { f32 ? pack_floats<float>(source, to) : pack_floats<uint16_t>(source, to); });
 }
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

@@ -9,7 +9,7 @@
 // over. A line is a sequence of 32-bit *steps*: floats, or pairs of bf16 where the CPU can multiply those.
 // Packed, lines lie in *panels* of 16, step by step, so that one step of a panel is one cache line.
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 
 inline constexpr int64_t kPanel = 16;
 inline constexpr int64_t kStrip = 8;  ///< Lines of a left factor that are multiplied at once.
@@ -61,4 +61,4 @@ void pack_columns(const View& source, const Factor& to);
 /// so it must have room for them. Meanwhile it brings `upcoming` into the L2 cache.
 void multiply(const Factor& left, const Factor& right, int64_t depth, const View& out, Addresses upcoming = {});
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

@@ -4,7 +4,7 @@
 #include "weft/kernels/cpu/runs.h"
 #include "weft/kernels/cpu/simd.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 namespace {
 
 constexpr int64_t kQuads = 32;
@@ -37,4 +37,4 @@ void CpuKernels::random_normal(const RandomOperands<>& args, RandomOptions optio
   });
 }
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

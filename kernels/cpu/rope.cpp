@@ -5,7 +5,7 @@
 #include "weft/kernels/cpu/simd.h"
 #include "weft/kernels/row_formulas.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 
 View rotate_head(const View& head, const View& table, RopeOptions options, const View& buffer) {
   const View values = load(head, buffer);
@@ -44,4 +44,4 @@ void CpuKernels::rope(const RopeOperands<>& args, RopeOptions options) {
       });
 }
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

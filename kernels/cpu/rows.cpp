@@ -8,7 +8,7 @@
 
 #include "weft/kernels/cpu/simd.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 namespace {
 
 void widen(const void* from, DType dtype, int64_t count, float* to) {
@@ -100,4 +100,4 @@ void set_to_zero(const View& view) {
     std::memset(address_of(view, row, 0), 0, view.cols * size_of(view.dtype));
 }
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

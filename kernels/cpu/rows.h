@@ -9,7 +9,7 @@
 // Kernels compute on runs of floats that stay in the L1 cache. These functions move such runs in and out of Views,
 // so that no kernel is compiled once for each type.
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 
 inline constexpr int64_t kCacheLine = 64;
 
@@ -98,4 +98,4 @@ float largest_of(int64_t count, const Term& term) {
   return reduce(count, -INFINITY, [](float a, float b) { return larger(a, b); }, term);
 }
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

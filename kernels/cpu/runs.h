@@ -3,7 +3,7 @@
 #include "weft/kernels/cpu/rows.h"
 #include "weft/kernels/cpu/workers.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 
 /// A matrix cut into runs, numbered row by row, so that one long row shares out as well as many short ones.
 class Runs {
@@ -41,4 +41,4 @@ inline View flattened(View view) {
   return {view.data, 1, view.size(), view.size(), view.dtype, view.accumulate};
 }
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

@@ -5,7 +5,7 @@
 
 #include "weft/runtime/error.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 namespace {
 
 Isa detect_isa() {
@@ -33,4 +33,4 @@ Isa isa() {
   return detected;
 }
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

@@ -3,7 +3,7 @@
 // Run-time choice of instructions. Kernels are plain loops, compiled once for each instruction set by being inlined
 // into a function that has it. Nothing else is built for the wider sets, so the linker can't pick a wrong copy.
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 
 enum class Isa { baseline, avx512, avx512_bf16 };
 
@@ -42,4 +42,4 @@ void vectorized(const Body& body) {
   on_baseline(body);
 }
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

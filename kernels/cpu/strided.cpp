@@ -8,7 +8,7 @@
 #include "weft/kernels/cpu/simd.h"
 #include "weft/kernels/dropout_mask.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 namespace {
 
 /// Goes by squares, so that a transpose uses the whole of each cache line that it reads.
@@ -77,4 +77,4 @@ void CpuKernels::dropout(const DropoutOperands<>& args, DropoutOptions options) 
   });
 }
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

@@ -6,7 +6,7 @@
 
 // A run is summed in floats and the runs in doubles, so that the error does not grow with the size.
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 namespace {
 
 double sum_runs(const View& in, Range part, bool squares) {
@@ -79,4 +79,4 @@ void CpuKernels::count(const UnaryOperands<>& args, CountOptions options) {
   result = static_cast<int32_t>(total);
 }
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

@@ -9,7 +9,7 @@
 
 #include "weft/runtime/error.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 namespace {
 
 /// Long enough to span the gap between two kernels, since waking a thread costs as much as a small kernel.
@@ -103,4 +103,4 @@ void ThreadPool::notify(std::condition_variable& signal) {
   signal.notify_all();
 }
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

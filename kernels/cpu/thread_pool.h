@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 
 /// One rank's threads, of which the caller is number 0. Tasks run with denormal numbers flushed to zero.
 class ThreadPool {
@@ -50,4 +50,4 @@ class ThreadPool {
   std::vector<std::thread> helpers_;
 };
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

@@ -2,7 +2,7 @@
 
 #include "weft/kernels/cpu/panels.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 
 /// The output of a GEMM, cut into a tile for each task. Cuts fall between panels.
 class Tiling {
@@ -40,4 +40,4 @@ class Tiling {
   int64_t col_parts_;
 };
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

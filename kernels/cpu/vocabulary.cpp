@@ -6,7 +6,7 @@
 #include "weft/kernels/row_formulas.h"
 #include "weft/runtime/error.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 namespace {
 
 int64_t id_at(const View& ids, int64_t row) { return *ids.row<int32_t>(row); }
@@ -120,4 +120,4 @@ void CpuKernels::cross_entropy(const CrossEntropyOperands<>& args, VocabularySha
   });
 }
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

@@ -1,6 +1,6 @@
 #include "weft/kernels/cpu/workers.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 
 int64_t Workers::tasks_for(int64_t items, int64_t elements) const {
   constexpr int64_t kLeastElements = 1 << 14;  // Any fewer take less time than handing them to another thread.
@@ -24,4 +24,4 @@ std::byte* Workers::reserve(Block& block, int64_t bytes) {
   return block.memory.get();
 }
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

@@ -9,7 +9,7 @@
 #include "weft/runtime/shape.h"
 #include "weft/runtime/view.h"
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 
 /// Part `index` of `count` nearly equal parts of [0, size), cut at multiples of `grain`.
 inline Range part_of(int64_t size, int64_t index, int64_t count, int64_t grain = 1) {
@@ -98,4 +98,4 @@ class Workers {
   ThreadPool pool_;
 };
 
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

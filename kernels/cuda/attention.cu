@@ -1,6 +1,6 @@
 #include "weft/kernels/cuda/attention.cuh"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 namespace {
 
 template <class Tiles>
@@ -89,4 +89,4 @@ void attention(Queue queue, const Attention& operands) {
   });
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

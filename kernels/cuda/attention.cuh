@@ -8,7 +8,7 @@
 // What blocked attention shares between its two directions. A block owns some positions of one head of one sequence,
 // 16 to a warp, and walks over the positions that they meet. Nothing is written twice, so there are no atomics.
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 
 constexpr int kWarpPositions = 16;
 
@@ -76,4 +76,4 @@ __device__ inline View head_of(const View& view, const AttentionOptions& options
   return part_of(view, sequence * options.seq, head * options.head_dim, options.seq, options.head_dim);
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

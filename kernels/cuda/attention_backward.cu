@@ -4,7 +4,7 @@
 
 #include "weft/kernels/cuda/attention.cuh"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 namespace {
 
 /// `delta` is laid out like log_sum_exp.
@@ -123,4 +123,4 @@ void attention_backward(Queue queue, const Attention& operands) {
   });
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

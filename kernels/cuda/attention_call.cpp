@@ -5,7 +5,7 @@
 #include "weft/kernels/row_formulas.h"
 #include "weft/runtime/error.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 namespace {
 
 void run_own_attention(const Queue& queue, const Attention& a) {
@@ -156,4 +156,4 @@ void run_attention(Selector& selector, Queue queue, CudnnAttention* cudnn, Atten
   }
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

@@ -2,7 +2,7 @@
 
 #include "weft/kernels/cuda/launch.cuh"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 
 struct TilePlace {
   unsigned down;
@@ -18,4 +18,4 @@ __device__ inline TilePlace place_in_bands(unsigned index, unsigned tiles_down, 
   return {band_top + in_band % height, in_band / height};
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

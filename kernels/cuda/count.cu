@@ -1,7 +1,7 @@
 #include "weft/kernels/cuda/launch.cuh"
 #include "weft/kernels/cuda/launchers.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 namespace {
 
 /// One block is enough, as the input has at most an element for each token.
@@ -27,4 +27,4 @@ void count(Queue queue, const UnaryOperands<>& args, CountOptions options) {
   launch(queue, count_kernel, {1, kBlockThreads, kBlockThreads * sizeof(uint32_t)}, args.in, args.out, options);
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

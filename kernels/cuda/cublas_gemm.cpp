@@ -7,7 +7,7 @@
 
 #include "weft/runtime/error.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 namespace {
 
 constexpr uint64_t kMostCublasWorkspace = uint64_t{32} << 20;  // What NVIDIA advises for Hopper.
@@ -142,4 +142,4 @@ void CublasGemm::run(Queue queue, const GemmOperands<>& args, const View& residu
                "multiplying");
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

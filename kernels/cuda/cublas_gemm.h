@@ -10,7 +10,7 @@
 #include "weft/kernels/kernels.h"
 #include "weft/runtime/cuda/handles.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 
 /// Kernels::gemm on cuBLASLt. Each problem gets the first algorithm that the heuristic offers, never a timed choice,
 /// so its bits repeat.
@@ -43,4 +43,4 @@ class CublasGemm {
   std::map<Key, Plan> plans_;
 };
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

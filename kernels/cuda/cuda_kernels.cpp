@@ -4,7 +4,7 @@
 #include "weft/kernels/cuda/launchers.h"
 #include "weft/kernels/cuda/linear_call.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// Matrix products and attention go through a Selector. Everything else has one kernel, our own.
@@ -107,4 +107,4 @@ std::unique_ptr<Kernels> make_cuda_kernels(Device& device, const KernelOptions& 
   return std::make_unique<CudaKernels>(device, options);
 }
 
-}  // namespace weft
+}  // namespace weft::detail

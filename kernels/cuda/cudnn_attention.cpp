@@ -9,7 +9,7 @@
 #include "weft/runtime/cuda/handles.h"
 #include "weft/runtime/error.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 namespace {
 
 namespace fe = cudnn_frontend;
@@ -208,4 +208,4 @@ std::unique_ptr<CudnnAttention> make_cudnn_attention(bool deterministic) {
   return std::make_unique<FusedAttention>(deterministic);
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

@@ -5,7 +5,7 @@
 
 #include "weft/kernels/cuda/launchers.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 
 /// cuDNN's fused attention, on one stream. Its statistics are the same as ours, so either direction may be ours while
 /// the other is cuDNN's. A call goes backward if it has gradients, each of which must have its tensor's stride.
@@ -27,4 +27,4 @@ class CudnnAttention {
 /// cuDNN, the result refuses every call.
 std::unique_ptr<CudnnAttention> make_cudnn_attention(bool deterministic);
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

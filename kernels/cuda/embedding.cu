@@ -1,7 +1,7 @@
 #include "weft/kernels/cuda/grids.cuh"
 #include "weft/kernels/cuda/launchers.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 namespace {
 
 // Going backward, every token looks at every other of the same launch, so launches are short and the work stays linear.
@@ -93,4 +93,4 @@ void embedding_backward(Queue queue, const EmbeddingBackwardOperands<>& args, Vo
   });
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

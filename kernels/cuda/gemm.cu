@@ -5,7 +5,7 @@
 #include "weft/kernels/cuda/launchers.h"
 #include "weft/kernels/cuda/tile.cuh"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 namespace {
 
 constexpr int kGemmTile = 128;  // A block computes a square of the result, and each of its four warps a quarter.
@@ -97,4 +97,4 @@ void gemm(Queue queue, const GemmOperands<>& args, GemmOptions options) {
   });
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

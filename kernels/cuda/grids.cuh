@@ -7,7 +7,7 @@
 
 // The two ways in which memory-bound kernels share out a matrix: a thread to a pack, or a team of threads to a row.
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 
 inline Grid pack_grid(int64_t rows, int64_t cols) {
   return {ceil_div<int64_t>(rows * ceil_div<int64_t>(cols, kPack), kBlockThreads)};
@@ -121,4 +121,4 @@ struct Runs {
   __device__ View cell_of(const View& view, int64_t index) const { return Runs{per_row, 1}.of(view, index); }
 };
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

@@ -6,7 +6,7 @@
 #include "weft/kernels/cuda/ptx.cuh"
 #include "weft/kernels/cuda/queue.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 
 constexpr int kWarp = 32;
 constexpr unsigned kWholeWarp = 0xffffffffU;
@@ -67,4 +67,4 @@ WEFT_HOST_DEVICE constexpr Int most(Int a, Int b) {
   return a < b ? b : a;
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

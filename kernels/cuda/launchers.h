@@ -5,7 +5,7 @@
 
 // Our own kernels, each with the contract of its namesake in Kernels.
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 
 void map(Queue queue, const Formula& formula, std::span<const View> operands);
 void sum(Queue queue, const UnaryOperands<>& args, SumOptions options);
@@ -40,4 +40,4 @@ struct Attention {
 void attention(Queue queue, const Attention& operands);
 void attention_backward(Queue queue, const Attention& operands);
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

@@ -7,7 +7,7 @@
 #include "weft/kernels/cuda/launchers.h"
 #include "weft/runtime/error.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 namespace {
 
 const char* kernel_name(FusedGemm::Epilogue epilogue) {
@@ -119,4 +119,4 @@ void run_linear(Selector& selector, Queue queue, CublasGemm* cublas, LinearKerne
   if (call.args.out.size() > 0) selector.run(queue, LinearCall(cublas, wanted, call));
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

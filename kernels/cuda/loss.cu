@@ -5,7 +5,7 @@
 #include "weft/kernels/cuda/launchers.h"
 #include "weft/kernels/row_formulas.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 namespace {
 
 constexpr int kLargestLossTeam = 512;
@@ -147,4 +147,4 @@ void cross_entropy(Queue queue, const CrossEntropyOperands<>& args, VocabularySh
   });
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

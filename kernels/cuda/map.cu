@@ -4,7 +4,7 @@
 #include "weft/kernels/cuda/grids.cuh"
 #include "weft/kernels/cuda/launchers.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 namespace {
 
 template <class F, size_t... I>
@@ -98,4 +98,4 @@ void map(Queue queue, const Formula& formula, std::span<const View> operands) {
   std::visit([&](const auto& chosen) { launch_map(queue, chosen, operands); }, formula);
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

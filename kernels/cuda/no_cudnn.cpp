@@ -1,6 +1,6 @@
 #include "weft/kernels/cuda/cudnn_attention.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 namespace {
 
 class NoCudnn final : public CudnnAttention {
@@ -14,4 +14,4 @@ class NoCudnn final : public CudnnAttention {
 
 std::unique_ptr<CudnnAttention> make_cudnn_attention(bool /*deterministic*/) { return std::make_unique<NoCudnn>(); }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

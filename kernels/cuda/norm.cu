@@ -8,7 +8,7 @@
 #include "weft/kernels/cuda/launchers.h"
 #include "weft/kernels/row_formulas.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 namespace {
 
 constexpr int kLargestNormTeam = 512;
@@ -209,4 +209,4 @@ void layer_norm_backward(Queue queue, const NormBackwardOperands<>& args) {
   });
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

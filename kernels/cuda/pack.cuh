@@ -5,7 +5,7 @@
 // How threads read and write Views: eight neighbours of a row at a time, in 16-byte accesses where the address allows.
 // Columns past the end of a view read as zeros and are never written, so an absent view needs no special case.
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 
 constexpr int kPack = 8;
 
@@ -163,4 +163,4 @@ __device__ inline void store_one(const View& view, int64_t row, int64_t col, flo
   }
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

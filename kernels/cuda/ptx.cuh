@@ -6,7 +6,7 @@
 
 // Every instruction that the kernels reach through inline assembly. All exist from sm_80 on.
 
-namespace weft::cuda::ptx {
+namespace weft::detail::cuda::ptx {
 
 /// The block's dynamic shared memory, aligned to 16 bytes.
 __device__ inline void* shared_memory() {
@@ -68,4 +68,4 @@ __device__ inline void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint3
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-}  // namespace weft::cuda::ptx
+}  // namespace weft::detail::cuda::ptx

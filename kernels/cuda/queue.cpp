@@ -3,7 +3,7 @@
 #include "weft/runtime/cuda/cuda_device.h"
 #include "weft/runtime/error.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 
 Workspace::Workspace(Device& device) : device_(device.shared_from_this(), &CudaDevice::from(device)) {}
 
@@ -46,4 +46,4 @@ int attribute_of_gpu(cudaDeviceAttr attribute) {
   return value;
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

@@ -9,11 +9,11 @@
 #include "weft/runtime/device.h"
 #include "weft/runtime/view.h"
 
-namespace weft {
+namespace weft::detail {
 class CudaDevice;
 }
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 
 /// A rank's scratch memory: numbered blocks that only grow.
 class Workspace {
@@ -68,4 +68,4 @@ int small_count(int64_t count, const char* what);
 /// Of the current GPU.
 int attribute_of_gpu(cudaDeviceAttr attribute);
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

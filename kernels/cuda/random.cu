@@ -2,7 +2,7 @@
 #include "weft/kernels/cuda/launchers.h"
 #include "weft/kernels/random.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 namespace {
 
 __global__ void __launch_bounds__(kBlockThreads) random_normal_kernel(View out, RandomOptions options) {
@@ -26,4 +26,4 @@ void random_normal(Queue queue, const RandomOperands<>& args, RandomOptions opti
   launch(queue, random_normal_kernel, pack_grid(args.out.rows, args.out.cols), args.out, options);
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

@@ -2,7 +2,7 @@
 #include "weft/kernels/cuda/launchers.h"
 #include "weft/kernels/row_formulas.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 namespace {
 
 constexpr int kHeadsInGroup = 4;
@@ -56,4 +56,4 @@ void rope(Queue queue, const RopeOperands<>& args, RopeOptions options) {
       });
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

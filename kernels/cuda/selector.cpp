@@ -11,7 +11,7 @@
 #include "weft/runtime/error.h"
 #include "weft/runtime/scope_exit.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 namespace {
 
 const char* source_name(Source source) {
@@ -175,4 +175,4 @@ bool Selector::adopt(std::span<const std::string> findings) {
   return lists_of_faults.size() > 1;
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

@@ -10,7 +10,7 @@
 #include "weft/kernels/cuda/trial.h"
 #include "weft/kernels/kernels.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 
 /// Whose kernel runs a call. Our portable kernels take every call, on every GPU.
 enum class Source { cublas, cudnn, hopper, portable };
@@ -66,4 +66,4 @@ class Selector {
   bool rehearsing_ = false;
 };
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

@@ -4,7 +4,7 @@
 #include "weft/kernels/cuda/launchers.h"
 #include "weft/kernels/dropout_mask.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 namespace {
 
 __global__ void __launch_bounds__(kBlockThreads) gather_kernel(View in, View out, Strides strides) {
@@ -64,4 +64,4 @@ void dropout(Queue queue, const DropoutOperands<>& args, const DropoutOptions& o
          options);
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

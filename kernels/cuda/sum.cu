@@ -4,7 +4,7 @@
 #include "weft/kernels/cuda/grids.cuh"
 #include "weft/kernels/cuda/launchers.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 namespace {
 
 constexpr int64_t kSummedCols = 16384;  // By one team.
@@ -81,4 +81,4 @@ void sum(Queue queue, const UnaryOperands<>& args, SumOptions options) {
   if (!finishes) sum(queue, {.in = partial, .out = args.out}, {});
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

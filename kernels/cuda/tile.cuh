@@ -5,7 +5,7 @@
 // Matrix products of one warp, from tiles in shared memory into registers. bf16 runs on the tensor cores. f32 runs on
 // plain multiply-adds, which keep its full precision, into accumulators of the same layout, so callers serve both.
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 
 __device__ inline int lane_index() { return threadIdx.x % kWarp; }
 __device__ inline int warp_index() { return threadIdx.x / kWarp; }
@@ -200,4 +200,4 @@ struct Fragment {
   }
 };
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

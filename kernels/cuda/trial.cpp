@@ -7,7 +7,7 @@
 #include "weft/runtime/cuda/handles.h"
 #include "weft/runtime/error.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 namespace {
 
 uintptr_t start_of(const View* view) { return reinterpret_cast<uintptr_t>(view->data); }
@@ -130,4 +130,4 @@ float Trial::milliseconds(const std::function<void()>& work) {
   return elapsed;
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

@@ -8,7 +8,7 @@
 #include "weft/kernels/cuda/queue.h"
 #include "weft/kernels/kernels.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 
 /// The memory in which one call is checked and timed, and the results that the call should give there.
 class Trial {
@@ -92,4 +92,4 @@ struct RowSample {
 /// Kernels::gemm for those rows of its result alone, without the tensor cores.
 void gemm_on_rows(Queue queue, const GemmOperands<>& args, GemmOptions options, RowSample rows);
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

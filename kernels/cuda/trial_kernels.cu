@@ -2,7 +2,7 @@
 #include "weft/kernels/cuda/trial.h"
 #include "weft/runtime/custom_kernel.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 namespace {
 
 constexpr int64_t kFilledByBlock = 64 * kBlockThreads;
@@ -47,4 +47,4 @@ void gemm_on_rows(Queue queue, const GemmOperands<>& args, GemmOptions options, 
          args.bias, args.out, options, rows);
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

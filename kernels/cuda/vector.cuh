@@ -9,7 +9,7 @@
 // Typed access to rows. The functions of pack.cuh test a View's type and alignment at each access, and those branches
 // make each load wait for the last. Here the host tests them once, and picks the kernel's instance for a Vector type.
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 
 constexpr size_t kVectorBytes = 16;
 
@@ -133,4 +133,4 @@ void with_vector(DType dtype, bool wide, Body body) {
   });
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

@@ -9,7 +9,7 @@
 #include "weft/launch/store/store.h"
 #include "weft/runtime/scope_exit.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 namespace {
 
 /// A value is written under another name, then renamed or linked into place: both are atomic, on NFS too.
@@ -73,4 +73,4 @@ std::unique_ptr<Store> make_file_store(const std::string& folder, const std::str
   return std::make_unique<FileStore>(std::filesystem::path(folder) / ("weft-" + job_digest(job)));
 }
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

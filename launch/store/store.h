@@ -8,7 +8,7 @@
 #include "weft/mesh/tcp/waiting.h"
 #include "weft/runtime/error.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 
 /// The error for a request that did not get through to the store. A later request may succeed.
 class StoreUnreachable : public Error {
@@ -53,4 +53,4 @@ std::unique_ptr<Store> make_file_store(const std::string& folder, const std::str
 /// A short name for `job`, made of letters and digits.
 inline std::string job_digest(const std::string& job) { return fmt::format("{:016x}", std::hash<std::string>()(job)); }
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

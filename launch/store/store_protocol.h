@@ -8,7 +8,7 @@
 
 /// The part of the protocol of PyTorch's TCPStore that weft speaks. A request is an opcode and its arguments, in native
 /// byte order; a blob is a 64-bit length and that many bytes.
-namespace weft::process::protocol {
+namespace weft::detail::process::protocol {
 
 enum class Opcode : uint8_t {
   validate = 0,     ///< kMagic. First on every connection.
@@ -36,4 +36,4 @@ std::string bytes_of(Number number) {
 
 inline std::string blob(std::string_view bytes) { return bytes_of<uint64_t>(bytes.size()).append(bytes); }
 
-}  // namespace weft::process::protocol
+}  // namespace weft::detail::process::protocol

@@ -5,7 +5,7 @@
 
 #include "weft/launch/store/store_protocol.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 namespace {
 
 /// The longest request is a compare_set, with a key and two values.
@@ -134,4 +134,4 @@ void StoreServer::put(std::string_view key, std::string_view value) {
   values_.insert_or_assign(std::string(key), value);
 }
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

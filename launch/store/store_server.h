@@ -6,7 +6,7 @@
 
 #include "weft/mesh/tcp/server.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 
 /// Serves one job's store from a thread of its own, until destroyed. It closes any connection that breaks the protocol,
 /// passes its limits or touches another job's keys; a slow or idle one holds up nobody.
@@ -32,4 +32,4 @@ class StoreServer {
   std::optional<Server> server_;  ///< Last, so that its thread ends before the rest is destroyed.
 };
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

@@ -5,7 +5,7 @@
 
 #include "weft/launch/store/store_protocol.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 namespace {
 
 using protocol::blob;
@@ -133,4 +133,4 @@ std::unique_ptr<Store> make_tcp_store(const Address& address, const std::string&
   return std::make_unique<TcpStore>(address, job);
 }
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

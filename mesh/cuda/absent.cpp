@@ -1,7 +1,7 @@
 #include "weft/mesh/cuda/backends.h"
 #include "weft/runtime/error.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 [[noreturn]] void fail_without_cuda() { fail("no GPU: weft was built without CUDA and NCCL."); }
@@ -18,4 +18,4 @@ std::unique_ptr<Communicator> make_nccl_communicator(Device& /*device*/, const s
   fail_without_cuda();
 }
 
-}  // namespace weft
+}  // namespace weft::detail

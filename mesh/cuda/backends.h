@@ -8,7 +8,7 @@
 
 // The ways for ranks on GPUs to communicate. In a build without CUDA these throw.
 
-namespace weft {
+namespace weft::detail {
 
 /// For a ThreadWorld of fake devices, all on `device`'s GPU. They meet on the host, so `device` gives up CUDA graphs.
 CopyEngineFactory fake_device_copy_engines(Device& device);
@@ -22,4 +22,4 @@ std::unique_ptr<Communicator> make_nccl_communicator(Device& device, const std::
                                                      const std::shared_ptr<Job>& job,
                                                      std::chrono::duration<double> timeout);
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -4,7 +4,7 @@
 #include "weft/mesh/cuda/sum.h"
 #include "weft/runtime/cuda/cuda_device.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 static_assert(CopyEngine::kMaxSummands <= cuda::kMaxSummands);
@@ -54,4 +54,4 @@ CopyEngineFactory fake_device_copy_engines(Device& device) {
   };
 }
 
-}  // namespace weft
+}  // namespace weft::detail

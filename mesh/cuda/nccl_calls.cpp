@@ -5,7 +5,7 @@
 #include "weft/mesh/cuda/nccl_session.h"
 #include "weft/mesh/segments.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 ncclDataType_t nccl_type(DType dtype) {
@@ -50,4 +50,4 @@ void call_nccl(const Collective& collective, int rank, int size, ncclComm_t comm
   }
 }
 
-}  // namespace weft
+}  // namespace weft::detail

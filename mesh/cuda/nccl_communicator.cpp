@@ -11,7 +11,7 @@
 #include "weft/mesh/cuda/nccl_setup.h"
 #include "weft/runtime/error.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 using Kind = Collective::Kind;
@@ -272,4 +272,4 @@ std::unique_ptr<Communicator> make_nccl_communicator(Device& device, const std::
   return std::make_unique<NcclCommunicator>(session, world, std::move(members));
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -8,7 +8,7 @@
 #include "weft/runtime/error.h"
 #include "weft/runtime/scope_exit.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 bool in_progress(ncclComm_t communicator) {
@@ -140,4 +140,4 @@ void NcclSession::close() {
   ended_ = true;
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -9,7 +9,7 @@
 #include "weft/mesh/job.h"
 #include "weft/runtime/cuda/cuda_device.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// Throws unless `status` is success, or says that the call is still in progress.
 void check_nccl(ncclResult_t status);
@@ -84,4 +84,4 @@ class NcclSession {
   bool ended_ = false;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

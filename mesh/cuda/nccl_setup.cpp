@@ -6,7 +6,7 @@
 #include "weft/mesh/cuda/nccl_session.h"
 #include "weft/runtime/error.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 constexpr const char* kLaunchOrderVariable = "NCCL_LAUNCH_ORDER_IMPLICIT";
@@ -35,4 +35,4 @@ bool nccl_orders_launches() {
   return value != nullptr && std::string_view(value) == "1";
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -1,6 +1,6 @@
 #pragma once
 
-namespace weft {
+namespace weft::detail {
 
 /// Throws if the NCCL library is too old, and otherwise sets those of its environment variables that weft relies on,
 /// unless the user has. NCCL reads each variable once, so call this before anything else of NCCL's.
@@ -10,4 +10,4 @@ void set_up_nccl();
 /// side by side can deadlock.
 bool nccl_orders_launches();
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -3,7 +3,7 @@
 #include "weft/kernels/cuda/grids.cuh"
 #include "weft/mesh/cuda/sum.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 namespace {
 
 struct Summands {
@@ -31,4 +31,4 @@ void sum_in_order(cudaStream_t stream, std::span<const void* const> inputs, void
   launch(stream, sum_in_order_kernel, pack_grid(1, count), summands, View{output, 1, count, count, dtype});
 }
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

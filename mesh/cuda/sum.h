@@ -6,7 +6,7 @@
 
 #include "weft/runtime/dtype.h"
 
-namespace weft::cuda {
+namespace weft::detail::cuda {
 
 /// The addresses travel as a kernel's parameters, which hold 4 KiB.
 inline constexpr size_t kMaxSummands = 256;
@@ -14,4 +14,4 @@ inline constexpr size_t kMaxSummands = 256;
 /// `weft::sum_in_order` for the memory of one GPU.
 void sum_in_order(cudaStream_t stream, std::span<const void* const> inputs, void* output, int64_t count, DType dtype);
 
-}  // namespace weft::cuda
+}  // namespace weft::detail::cuda

@@ -11,7 +11,7 @@
 
 // Each rank connects to those below it, and accepts connections from those above it.
 
-namespace weft::process {
+namespace weft::detail::process {
 namespace {
 
 /// The first bytes on a connection, from the rank that made it.
@@ -125,4 +125,4 @@ std::vector<Descriptor> connect_peers(const Job& job, int rank, const std::strin
   return sockets;
 }
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

@@ -7,7 +7,7 @@
 #include "weft/mesh/job.h"
 #include "weft/mesh/tcp/descriptor.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 
 /// How ranks talk before they are connected: every rank gives some text, and gets everyone's in rank order.
 using ShareText = std::function<std::vector<std::string>(const std::string&)>;
@@ -17,4 +17,4 @@ using ShareText = std::function<std::vector<std::string>(const std::string&)>;
 std::vector<Descriptor> connect_peers(const Job& job, int rank, const std::string& host, const ShareText& share,
                                       Deadline deadline);
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

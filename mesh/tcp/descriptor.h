@@ -4,7 +4,7 @@
 
 #include <utility>
 
-namespace weft::process {
+namespace weft::detail::process {
 
 /// Owns a file descriptor, or none.
 class Descriptor {
@@ -29,4 +29,4 @@ class Descriptor {
   int number_ = -1;
 };
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

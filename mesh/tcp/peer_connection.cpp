@@ -7,7 +7,7 @@
 #include <cerrno>
 #include <climits>
 
-namespace weft::process {
+namespace weft::detail::process {
 namespace {
 
 uint64_t total_bytes(const std::vector<iovec>& buffers) {
@@ -172,4 +172,4 @@ void PeerConnection::handle_frame() {
   }
 }
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

@@ -15,7 +15,7 @@
 // in place. Once it has the other end's, it sends a "data" frame followed by its bytes. So every byte that arrives has
 // somewhere to go: nothing is buffered or copied, and a collective that starts early never blocks the connection.
 
-namespace weft::process {
+namespace weft::detail::process {
 
 class Operation;
 
@@ -106,4 +106,4 @@ class PeerConnection {
   PeerExchange* receiving_ = nullptr;  ///< The exchange whose data is being read. Null while a frame is.
 };
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

@@ -11,7 +11,7 @@
 #include <list>
 #include <thread>
 
-namespace weft::process {
+namespace weft::detail::process {
 namespace {
 
 using Stream = asio::generic::stream_protocol;
@@ -118,4 +118,4 @@ Server::~Server() = default;
 
 const Address& Server::address() const { return state_->address(); }
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

@@ -6,7 +6,7 @@
 
 #include "weft/mesh/tcp/socket.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 
 /// Accepts connections and answers their requests from a thread of its own, until it is destroyed. A slow or idle
 /// connection holds up no other. It knows no protocol: a handler decides what a request is.
@@ -47,4 +47,4 @@ class Server {
   std::unique_ptr<State> state_;
 };
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

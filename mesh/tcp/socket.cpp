@@ -20,7 +20,7 @@
 
 #include "weft/runtime/error.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 namespace {
 
 using Stream = asio::generic::stream_protocol;
@@ -177,4 +177,4 @@ Descriptor Socket::release() { return Descriptor(state_->socket.release()); }
 
 std::string host_name() { return asio::ip::host_name(); }
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

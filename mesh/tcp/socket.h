@@ -12,7 +12,7 @@
 
 // Addresses and client sockets, on Asio. Only socket.cpp and server.cpp include Asio, since it is slow to compile.
 
-namespace weft::process {
+namespace weft::detail::process {
 
 /// Where a stream socket listens: an IPv4 or IPv6 address and a port, or a name that only this host can see.
 class Address {
@@ -70,4 +70,4 @@ class Socket {
 
 std::string host_name();
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

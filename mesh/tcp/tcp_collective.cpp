@@ -7,7 +7,7 @@
 #include "weft/mesh/sum.h"
 #include "weft/runtime/error.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 namespace {
 
 constexpr int kAll = TransferSegment::kEveryRank;
@@ -205,4 +205,4 @@ size_t TcpCollective::bytes_of(const TransferSegment& segment) const {
   return segment.count * size_of(collective_->transfers[segment.transfer].dtype);
 }
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

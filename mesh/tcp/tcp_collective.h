@@ -6,7 +6,7 @@
 #include "weft/mesh/segments.h"
 #include "weft/mesh/tcp/transport.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 
 /// Two or more of a job's ranks, as one of them sees it. A member is a rank's index in the group.
 struct TcpGroup {
@@ -78,4 +78,4 @@ class TcpCollective final : public Operation {
   std::vector<std::byte> scratch_;
 };
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

@@ -7,7 +7,7 @@
 #include "weft/mesh/tcp/tcp_collective.h"
 #include "weft/runtime/error.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 namespace {
 
 /// All the communicators of a job share its connections, and keep their messages apart by tag.
@@ -103,4 +103,4 @@ std::unique_ptr<Communicator> make_tcp_communicator(Device& device, const std::s
   return std::make_unique<TcpCommunicator>(device, std::move(group), /*tag=*/1);
 }
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

@@ -8,7 +8,7 @@
 
 #include "weft/runtime/error.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 
 Transport::Transport(std::shared_ptr<Job> job, std::vector<Descriptor> sockets)
     : job_(std::move(job)),
@@ -110,4 +110,4 @@ void Transport::advance(PeerConnection& connection) {
   }
 }
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

@@ -10,7 +10,7 @@
 #include "weft/mesh/job.h"
 #include "weft/mesh/tcp/peer_connection.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 
 /// Work for a Transport: one or more rounds, each of which is an exchange with some of the peers.
 class Operation {
@@ -66,4 +66,4 @@ class Transport {
   std::thread thread_;
 };
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

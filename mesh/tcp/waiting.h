@@ -6,7 +6,7 @@
 
 #include "weft/mesh/communicator.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 
 using Seconds = std::chrono::duration<double>;
 
@@ -28,4 +28,4 @@ auto retry_until(Deadline deadline, const Attempt& attempt) {
   }
 }
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

@@ -7,7 +7,7 @@
 
 #include "weft/mesh/sum.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// Copies and sums between the buffers of ranks that share a process. A rank has one engine for each collective that
 /// it has in flight, and whichever rank does the work uses its own engine for it. The calls come in the order below.
@@ -54,4 +54,4 @@ class HostCopyEngine final : public CopyEngine {
   }
 };
 
-}  // namespace weft
+}  // namespace weft::detail

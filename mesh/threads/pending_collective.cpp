@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace weft {
+namespace weft::detail {
 
 void PendingCollective::plan(int rank) {
   find_segments(*collective, rank, static_cast<int>(participants.size()), segments);
@@ -49,4 +49,4 @@ void PendingCollective::move_piece(Range piece, CopyEngine& worker, std::span<co
   }
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -8,7 +8,7 @@
 #include "weft/mesh/threads/copy_engine.h"
 #include "weft/runtime/shape.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// One rank's part in a collective, from its start to its wait. A rank reuses these objects and their vectors, so that
 /// a step allocates nothing.
@@ -45,4 +45,4 @@ struct PendingCollective {
   void move_piece(Range piece, CopyEngine& worker, std::span<const void*> scratch) const;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

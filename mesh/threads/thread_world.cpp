@@ -11,7 +11,7 @@
 #include "weft/runtime/error.h"
 #include "weft/runtime/scope_exit.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// What the members of one communicator share.
 struct ThreadGroup {
@@ -297,4 +297,4 @@ std::unique_ptr<Communicator> ThreadWorld::join(int rank, Device& device, CopyEn
   return std::make_unique<ThreadCommunicator>(group_, rank, device, std::move(make_engine));
 }
 
-}  // namespace weft
+}  // namespace weft::detail

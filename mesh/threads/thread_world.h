@@ -5,7 +5,7 @@
 #include "weft/mesh/job.h"
 #include "weft/mesh/threads/copy_engine.h"
 
-namespace weft {
+namespace weft::detail {
 
 struct ThreadGroup;
 
@@ -24,4 +24,4 @@ class ThreadWorld {
   std::shared_ptr<ThreadGroup> group_;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -8,7 +8,7 @@
 #include "weft/runtime/error.h"
 #include "weft/runtime/program.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 class NvtxRanges final : public InstructionObserver {
@@ -122,6 +122,12 @@ void* CudaDevice::acquire(size_t bytes) {
 }
 
 void CudaDevice::release(void* data, size_t /*bytes*/) noexcept { cudaFreeAsync(data, compute_); }
+
+}  // namespace weft::detail
+
+namespace weft {
+
+using namespace detail;
 
 int gpu_count() {
   int count = 0;

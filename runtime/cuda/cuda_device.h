@@ -8,7 +8,7 @@
 #include "weft/runtime/cuda/uploader.h"
 #include "weft/runtime/device.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// One rank's streams and memory on a GPU. Made by `make_cuda_device`, on the thread that will use it.
 class CudaDevice final : public Device {
@@ -65,4 +65,4 @@ class CudaDevice final : public Device {
   std::shared_ptr<InstructionObserver> nvtx_ranges_;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -1,7 +1,7 @@
 #include "weft/runtime/cuda/cuda_device.h"
 #include "weft/runtime/stopwatch.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 class EventStopwatch final : public Stopwatch {
@@ -40,4 +40,4 @@ class EventStopwatch final : public Stopwatch {
 
 std::unique_ptr<Stopwatch> CudaDevice::make_stopwatch() { return std::make_unique<EventStopwatch>(*this); }
 
-}  // namespace weft
+}  // namespace weft::detail

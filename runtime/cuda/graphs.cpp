@@ -5,7 +5,7 @@
 #include "weft/runtime/cuda/cuda_device.h"
 #include "weft/runtime/scope_exit.h"
 
-namespace weft {
+namespace weft::detail {
 
 std::function<void()> Graphs::make_replay(std::function<void()> queue_work) {
   auto graph = std::make_shared<Graph>();
@@ -56,4 +56,4 @@ void Graphs::launch(const Graph& graph) {
   finished.record(device_.stream());
 }
 
-}  // namespace weft
+}  // namespace weft::detail

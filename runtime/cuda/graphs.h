@@ -6,7 +6,7 @@
 
 #include "weft/runtime/cuda/handles.h"
 
-namespace weft {
+namespace weft::detail {
 
 class CudaDevice;
 
@@ -50,4 +50,4 @@ class Graphs {
   bool enabled_ = true;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

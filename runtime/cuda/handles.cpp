@@ -2,7 +2,7 @@
 
 #include "weft/runtime/error.h"
 
-namespace weft {
+namespace weft::detail {
 
 void check_cuda(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
@@ -45,4 +45,4 @@ void copy_async(void* destination, const void* source, size_t bytes, cudaStream_
   check_cuda(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, stream), "queueing a copy");
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -5,7 +5,7 @@
 #include <memory>
 #include <type_traits>
 
-namespace weft {
+namespace weft::detail {
 
 /// Throws an Error that says what was being done, such as "creating a stream", unless `status` is success.
 void check_cuda(cudaError_t status, const char* doing);
@@ -58,4 +58,4 @@ class Event {
 /// Queues a copy between any two of host and device memory.
 void copy_async(void* destination, const void* source, size_t bytes, cudaStream_t stream);
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -4,7 +4,7 @@
 
 #include "weft/runtime/cuda/cuda_device.h"
 
-namespace weft {
+namespace weft::detail {
 
 Uploader::Uploader(CudaDevice& device) : device_(device) {
   void* memory = nullptr;
@@ -28,4 +28,4 @@ void Uploader::upload(std::byte* destination, const std::byte* source, size_t by
   }
 }
 
-}  // namespace weft
+}  // namespace weft::detail

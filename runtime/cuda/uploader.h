@@ -5,7 +5,7 @@
 
 #include "weft/runtime/cuda/handles.h"
 
-namespace weft {
+namespace weft::detail {
 
 class CudaDevice;
 
@@ -30,4 +30,4 @@ class Uploader {
   size_t next_slot_ = 0;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

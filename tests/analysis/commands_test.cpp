@@ -8,6 +8,9 @@
 #include "weft/cli/loss_plot.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 using ::testing::ContainsRegex;

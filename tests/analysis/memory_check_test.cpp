@@ -4,6 +4,9 @@
 #include "tests/support/errors.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 WEFT_DEVICE_SUITE(OutOfMemory);

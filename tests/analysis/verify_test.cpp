@@ -7,6 +7,9 @@
 #include "weft/weft.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 using ::testing::HasSubstr;

@@ -12,6 +12,8 @@
 
 namespace weft::testing {
 
+using namespace detail;
+
 std::string program_path() { return std::filesystem::read_symlink("/proc/self/exe").replace_filename("weft"); }
 
 Command::Command(const std::string& arguments, const std::string& prelude) {

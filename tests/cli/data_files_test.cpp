@@ -8,6 +8,9 @@
 #include "tests/cli/command.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 using ::testing::HasSubstr;

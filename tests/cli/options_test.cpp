@@ -3,6 +3,9 @@
 #include "tests/cli/runs.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 using ::testing::ElementsAre;

@@ -8,6 +8,9 @@
 // weft train against what transformers computed for tests/fixtures.
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 constexpr size_t kFixtureSteps = 10;

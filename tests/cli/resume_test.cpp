@@ -15,6 +15,9 @@
 #include "weft/train/checkpoint/checkpoint.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 using namespace std::chrono_literals;

@@ -7,6 +7,9 @@
 #include "weft/cli/run/health.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 using ::testing::ElementsAre;

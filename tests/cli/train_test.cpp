@@ -7,6 +7,9 @@
 #include "tests/cli/command.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 using ::testing::ContainsRegex;

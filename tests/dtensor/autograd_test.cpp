@@ -4,6 +4,9 @@
 #include "weft/dtensor/ops.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 WEFT_DEVICE_SUITE(Autograd);

@@ -5,6 +5,9 @@
 #include "weft/dtensor/route.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 WEFT_DEVICE_SUITE(Redistribute);

@@ -10,6 +10,9 @@
 #include "weft/train/data/token_stream.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 /// In the working folder, which scripts/fuzz has filled with the files that go with it.

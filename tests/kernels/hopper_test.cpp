@@ -3,6 +3,9 @@
 #include "tests/kernels/rig.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 using HopperKernel = DeviceTest;

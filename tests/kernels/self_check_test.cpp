@@ -7,6 +7,9 @@
 #include "weft/kernels/cuda/selector.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 using cuda::Source;

@@ -5,7 +5,7 @@
 #include <latch>
 #include <limits>
 
-namespace weft::cpu {
+namespace weft::detail::cpu {
 namespace {
 
 TEST(ThreadPool, RunsEachTaskOnceBeforeItReturns) {
@@ -37,4 +37,4 @@ TEST(ThreadPool, LeavesTheCallersDenormalsAlone) {
 }
 
 }  // namespace
-}  // namespace weft::cpu
+}  // namespace weft::detail::cpu

@@ -10,6 +10,9 @@
 #include "weft/mesh/step_agreement.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 TEST(Fingerprint, DependsOnAllThatRanksMustAgreeOnAndOnNothingElse) {

@@ -7,6 +7,9 @@
 #include "weft/runtime/executable.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 using Counts = std::vector<int64_t>;

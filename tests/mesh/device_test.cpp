@@ -8,6 +8,9 @@
 #include "weft/runtime/executable.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 WEFT_DEVICE_SUITE(Devices);

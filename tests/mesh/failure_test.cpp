@@ -8,6 +8,9 @@
 #include "weft/runtime/scope_exit.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 void all_reduce_zeros(const DeviceMesh& mesh, int64_t count = 8, DType dtype = DType::f32) {

@@ -12,6 +12,9 @@
 #include "weft/runtime/executable.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 using Ranks = std::vector<int>;

@@ -16,6 +16,9 @@
 #include "weft/runtime/executable.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 /// The ranks are threads, so that tests can see them all, but their data goes through sockets.

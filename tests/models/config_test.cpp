@@ -7,6 +7,9 @@
 #include "weft/train/io/json.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 using ::testing::DoubleNear;

@@ -10,6 +10,9 @@
 #include "weft/train/io/json.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 using ::testing::UnorderedElementsAre;

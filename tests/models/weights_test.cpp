@@ -8,6 +8,9 @@
 #include "weft/models/export.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 /// A folder for a small model, whose tensors a test may change before it writes them.

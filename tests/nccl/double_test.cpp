@@ -7,6 +7,9 @@
 #include "weft/mesh/cuda/nccl_session.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 /// Two ranks start an all-reduce on each of two communicators, and wait for both. With `swapped`, rank 1 changes the

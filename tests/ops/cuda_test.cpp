@@ -6,6 +6,9 @@
 #include "weft/runtime/executable.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 WEFT_OP_SUITE(CustomCudaOp);

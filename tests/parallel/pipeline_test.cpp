@@ -4,6 +4,9 @@
 #include "weft/pipeline/balance.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 WEFT_DEVICE_SUITE(Pipeline);

@@ -7,7 +7,7 @@
 #include "tests/support/errors.h"
 #include "weft/launch/connect.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 namespace {
 
 using testing::fails_with;
@@ -115,4 +115,4 @@ TEST(Layout, ListsHostsAndWarnsOnlyIfTpCrossesThem) {
 }
 
 }  // namespace
-}  // namespace weft::process
+}  // namespace weft::detail::process

@@ -2,7 +2,7 @@
 
 #include "tests/process/jobs.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 namespace {
 
 class JobFailure : public JobTest {
@@ -89,4 +89,4 @@ TEST_F(JobFailure, TheLauncherEndsAPausedRank) {
 }
 
 }  // namespace
-}  // namespace weft::process
+}  // namespace weft::detail::process

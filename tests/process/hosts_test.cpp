@@ -1,6 +1,6 @@
 #include "tests/process/jobs.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 namespace {
 
 /// Two network namespaces joined by a cable. The first has a bridge too, listed before its real interface, and neither
@@ -106,4 +106,4 @@ TEST_F(TwoHosts, ACutLinkEndsBothInTwiceTheTimeout) {
 }
 
 }  // namespace
-}  // namespace weft::process
+}  // namespace weft::detail::process

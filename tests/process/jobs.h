@@ -11,7 +11,7 @@
 #include "tests/support/scratch.h"
 #include "weft/launch/rendezvous.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 
 using ::testing::HasSubstr;
 
@@ -92,4 +92,4 @@ class JobTest : public ::testing::Test {
   const std::string folder = scratch.path();
 };
 
-}  // namespace weft::process
+}  // namespace weft::detail::process

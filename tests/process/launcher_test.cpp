@@ -1,6 +1,6 @@
 #include "tests/process/jobs.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 namespace {
 
 using Launcher = JobTest;
@@ -153,4 +153,4 @@ TEST_F(Launcher, BadRequestsGetOneError) {
 }
 
 }  // namespace
-}  // namespace weft::process
+}  // namespace weft::detail::process

@@ -1,6 +1,6 @@
 #include "tests/process/jobs.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 namespace {
 
 class Torchrun : public JobTest {
@@ -52,4 +52,4 @@ TEST_F(OtherLaunchers, AProgramMayLaunchAgainAndAgain) {
 }
 
 }  // namespace
-}  // namespace weft::process
+}  // namespace weft::detail::process

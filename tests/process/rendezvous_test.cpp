@@ -7,7 +7,7 @@
 #include "tests/support/errors.h"
 #include "weft/launch/store/store_server.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 namespace {
 
 using testing::fails_with;
@@ -75,4 +75,4 @@ TEST_F(Meeting, ARankCanBeTakenOnlyOnce) {
 }
 
 }  // namespace
-}  // namespace weft::process
+}  // namespace weft::detail::process

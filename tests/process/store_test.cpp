@@ -9,7 +9,7 @@
 #include "weft/launch/store/store_protocol.h"
 #include "weft/launch/store/store_server.h"
 
-namespace weft::process {
+namespace weft::detail::process {
 namespace {
 
 using protocol::blob;
@@ -130,4 +130,4 @@ TEST(Store, IdleConnectionsMakeWayForMembers) {
 }
 
 }  // namespace
-}  // namespace weft::process
+}  // namespace weft::detail::process

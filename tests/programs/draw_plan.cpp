@@ -5,6 +5,9 @@
 #include "tests/programs/draw.h"
 
 namespace weft::programs {
+
+using namespace detail;
+
 namespace {
 
 std::string shown(const std::string& path) { return path.empty() ? "model" : path; }

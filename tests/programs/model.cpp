@@ -1,6 +1,9 @@
 #include "tests/programs/model.h"
 
 namespace weft::programs {
+
+using namespace detail;
+
 namespace {
 
 /// "a.b.c" is "a.b" and "c".

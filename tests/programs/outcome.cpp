@@ -12,6 +12,9 @@
 #include "weft/runtime/error.h"
 
 namespace weft::programs {
+
+using namespace detail;
+
 namespace {
 
 // A gradient that is zero in exact arithmetic, such as that of a bias on attention's keys, is all rounding error. So an

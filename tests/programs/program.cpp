@@ -3,6 +3,9 @@
 #include <fmt/ranges.h>
 
 namespace weft::programs {
+
+using namespace detail;
+
 namespace {
 
 std::string variable_names(const std::vector<int>& variables) {

@@ -12,6 +12,8 @@
 
 namespace weft::programs {
 
+using namespace detail;
+
 class Model;
 using Tensors = std::vector<DTensor>;
 

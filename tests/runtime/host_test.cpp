@@ -8,6 +8,9 @@
 #include "tests/support/scratch.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 constexpr size_t kFree = 8000 * 1024;

@@ -4,6 +4,9 @@
 #include "weft/runtime/rematerializer.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 TEST_F(Programs, OpsRunAtOnceOutsideARecording) { EXPECT_EQ(increment("a", constant(1)).values()[0], 2); }

@@ -7,6 +7,8 @@
 
 namespace weft::testing {
 
+using namespace detail;
+
 class IncrementAtWait final : public CollectiveCall {
  public:
   IncrementAtWait() : CollectiveCall({}) {}

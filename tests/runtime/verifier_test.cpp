@@ -4,6 +4,9 @@
 #include "tests/support/errors.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 /// Each test records a sound program, and then edits it as a faulty pass might.

@@ -13,6 +13,8 @@
 
 namespace weft::testing {
 
+using namespace detail;
+
 /// The lines that `body` prints on standard error about falling back.
 inline std::vector<std::string> fallbacks_of(const std::function<void()>& body) {
   std::string text;

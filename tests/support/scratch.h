@@ -11,6 +11,8 @@
 
 namespace weft::testing {
 
+using namespace detail;
+
 /// A new folder, removed with all that it holds at the end of its scope.
 class Scratch {
  public:

@@ -8,6 +8,9 @@
 #include "weft/train/checkpoint/checkpointer.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 using ::testing::ElementsAre;

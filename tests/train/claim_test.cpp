@@ -8,6 +8,9 @@
 #include "tests/support/scratch.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 TEST(Claim, HoldsAPathUnderAnyOfItsNamesAndLeavesNothingBehind) {

@@ -8,6 +8,9 @@
 #include "tests/support/errors.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 void expect_within_one_sample(const std::vector<double>& weights, int64_t first) {

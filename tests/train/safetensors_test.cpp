@@ -11,6 +11,9 @@
 #include "weft/train/io/tensor_store.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 using ::testing::ElementsAre;

@@ -10,6 +10,9 @@
 #include "weft/train/data/token_stream.h"
 
 namespace weft::testing {
+
+using namespace detail;
+
 namespace {
 
 using ::testing::ElementsAre;

@@ -8,13 +8,15 @@
 
 namespace weft {
 
+using namespace detail;
+
 namespace {
 
 std::string piece_key(const std::string& name) { return "piece:" + name; }
 
 }  // namespace
 
-StringMap::value_type describe_piece(const std::string& name, const Shape& shape, const Region& region) {
+StringMap::value_type detail::describe_piece(const std::string& name, const Shape& shape, const Region& region) {
   Shape origin;
   for (const Range& range : region) origin.push_back(range.begin);
   return {piece_key(name), fmt::format(R"({{"shape": {}, "origin": {}}})", to_string(shape), to_string(origin))};
@@ -81,7 +83,7 @@ std::vector<int64_t> checkpoint_steps(const std::string& folder) {
   return steps;
 }
 
-std::string find_damage(const std::string& folder, int part, int parts) {
+std::string detail::find_damage(const std::string& folder, int part, int parts) {
   try {
     Checkpoint(folder).verify(part, parts);
     return {};
@@ -92,8 +94,8 @@ std::string find_damage(const std::string& folder, int part, int parts) {
   }
 }
 
-std::optional<Checkpoint> newest_checkpoint(const std::string& folder, const DamageReport& report,
-                                            const std::function<std::string(const std::string&)>& inspect) {
+std::optional<Checkpoint> detail::newest_checkpoint(const std::string& folder, const DamageReport& report,
+                                                    const std::function<std::string(const std::string&)>& inspect) {
   std::vector<std::pair<std::string, std::string>> damaged;
   for (const int64_t step : checkpoint_steps(folder)) {
     const std::string path = folder + "/" + checkpoint_name(step);

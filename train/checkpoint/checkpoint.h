@@ -48,8 +48,12 @@ struct Manifest {
   std::string to_json() const;
 };
 
+namespace detail {
+
 /// The key and value in a shard file's metadata that place its entry `name` in the whole tensor.
 StringMap::value_type describe_piece(const std::string& name, const Shape& shape, const Region& region);
+
+}  // namespace detail
 
 /// One saved step, for reading.
 class Checkpoint {
@@ -84,6 +88,8 @@ std::vector<int64_t> checkpoint_steps(const std::string& folder);
 
 /// Told which checkpoint was passed over, and why.
 using DamageReport = std::function<void(const std::string& folder, const std::string& reason)>;
+namespace detail {
+
 /// Why this part of a checkpoint doesn't verify; empty if it does.
 std::string find_damage(const std::string& folder, int part = 0, int parts = 1);
 
@@ -91,6 +97,8 @@ std::string find_damage(const std::string& folder, int part = 0, int parts = 1);
 /// an error if all are damaged.
 std::optional<Checkpoint> newest_checkpoint(const std::string& folder, const DamageReport& report,
                                             const std::function<std::string(const std::string&)>& inspect);
+
+}  // namespace detail
 
 /// The verified checkpoint at `path`, or the newest whole one in it.
 Checkpoint open_checkpoint(const std::string& path, const DamageReport& report = {});

@@ -17,6 +17,9 @@
 // receipt beside its finished file, and rank 0 commits once it has collected them all.
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 using namespace std::chrono_literals;

@@ -21,7 +21,6 @@ struct CheckpointOptions {
 ///     Checkpointer checkpoints(mesh, "run");
 ///     if (const auto saved = checkpoints.latest()) {
 ///       load_state(saved->tensors(), trainer.state_dict());
-///       model.refresh();
 ///     }
 ///     ...
 ///     checkpoints.save(step, trainer.state_dict());

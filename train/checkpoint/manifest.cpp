@@ -6,6 +6,9 @@
 #include "weft/train/io/json.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 constexpr std::string_view kFormatName = "weft-checkpoint";

@@ -6,7 +6,7 @@
 #include "weft/train/io/checksum.h"
 #include "weft/train/shared_error.h"
 
-namespace weft {
+namespace weft::detail {
 
 RunFolder::RunFolder(const DeviceMesh& mesh, std::string path) : path_(std::move(path)) {
   share_errors(mesh, "claiming the checkpoints", [&] {
@@ -75,4 +75,4 @@ void RunFolder::clear_staging() const {
   }
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -7,7 +7,7 @@
 #include "weft/train/checkpoint/checkpoint.h"
 #include "weft/train/io/claim.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// A job's exclusive hold on a folder of checkpoints, and the changes that it makes there. Only rank 0 commits.
 class RunFolder {
@@ -37,4 +37,4 @@ class RunFolder {
   std::set<int64_t> permanent_;  ///< Good checkpoints that are never pruned, whose manifests need no second reading.
 };
 
-}  // namespace weft
+}  // namespace weft::detail

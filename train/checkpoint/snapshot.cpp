@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-namespace weft {
+namespace weft::detail {
 
 void Snapshot::reserve(size_t bytes) {
   if (bytes <= capacity_) return;
@@ -56,4 +56,4 @@ void Snapshot::take(const StateDict& state) {
   }
 }
 
-}  // namespace weft
+}  // namespace weft::detail

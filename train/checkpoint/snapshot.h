@@ -5,7 +5,7 @@
 #include "weft/train/checkpoint/checkpoint.h"
 #include "weft/train/checkpoint/state.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// A rank's share of a checkpoint, as the bytes of a safetensors file in host memory. The memory is reused.
 class Snapshot {
@@ -23,4 +23,4 @@ class Snapshot {
   size_t size_ = 0;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

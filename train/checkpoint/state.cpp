@@ -6,6 +6,9 @@
 #include "weft/runtime/recorder.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 /// Large enough that ranks rarely wait for each other, and small enough to stay in the cache.
@@ -39,14 +42,14 @@ void check_not_partial(const DTensor& tensor) {
 
 }  // namespace
 
-Region local_region(const DTensor& tensor) {
+Region detail::local_region(const DTensor& tensor) {
   check_not_partial(tensor);
   Region region;
   for (size_t dim = 0; dim < tensor.ndim(); ++dim) region.push_back(tensor.local_range(dim));
   return region;
 }
 
-bool saves_part(const DTensor& tensor, int64_t turn) {
+bool detail::saves_part(const DTensor& tensor, int64_t turn) {
   const DeviceMesh& mesh = tensor.mesh();
   for (int axis = 0; axis < mesh.ndim(); ++axis) {
     if ((tensor.layout().sharded() & axis_bit(axis)) != 0) continue;
@@ -62,8 +65,9 @@ void load_state(const TensorStore& store, const StateDict& state) {
   for (const auto& [name, tensor] : state) store.read(name, local_region(tensor), tensor.to_local());
 }
 
-void stream_to_first_rank(const StateDict& state, DType dtype,
-                          const std::function<void(const std::string&, const Region&, const std::byte*)>& take) {
+void detail::stream_to_first_rank(
+    const StateDict& state, DType dtype,
+    const std::function<void(const std::string&, const Region&, const std::byte*)>& take) {
   Tensor buffer;
   std::vector<std::byte> on_host;
   for (const auto& [name, tensor] : state) {

@@ -7,7 +7,7 @@
 #include <initializer_list>
 #include <string>
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 using namespace std::string_view_literals;
@@ -137,4 +137,4 @@ int apparent_token_bytes(std::string_view head) {
   return has_idle_upper_halves<uint64_t>(head) ? 8 : has_idle_upper_halves<uint32_t>(head) ? 4 : 2;
 }
 
-}  // namespace weft
+}  // namespace weft::detail

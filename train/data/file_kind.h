@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-namespace weft {
+namespace weft::detail {
 
 /// What a file with no header of tokens seems to be.
 struct FileKind {
@@ -24,4 +24,4 @@ FileKind identify_file(std::string_view path, std::string_view head);
 /// 8 or 4 if `head` has the zeros that show bare tokens of so many bytes; else 2.
 int apparent_token_bytes(std::string_view head);
 
-}  // namespace weft
+}  // namespace weft::detail

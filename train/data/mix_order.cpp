@@ -6,7 +6,7 @@
 
 #include "weft/runtime/error.h"
 
-namespace weft {
+namespace weft::detail {
 
 MixOrder::MixOrder(const std::vector<double>& weights) : taken_(weights.size()) {
   constexpr int64_t kLongestPeriod = 10'000'000;
@@ -56,4 +56,4 @@ void MixOrder::seek(int64_t position) {
   while (position_ < position) next();
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-namespace weft {
+namespace weft::detail {
 
 /// Says which of several data sets each sample of a mix comes from. After any number of samples, every set is less than
 /// one sample away from its share. Checkpoints rely on the order never changing.
@@ -32,4 +32,4 @@ class MixOrder {
   std::vector<int64_t> taken_;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

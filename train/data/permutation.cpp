@@ -4,7 +4,7 @@
 #include <bit>
 #include <utility>
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// One step of the SplitMix64 generator.
@@ -35,4 +35,4 @@ int64_t shuffled_index(int64_t index, int64_t size, uint64_t seed, uint64_t epoc
   return static_cast<int64_t>(value);
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -6,6 +6,9 @@
 #include "weft/runtime/error.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 template <class Stored>

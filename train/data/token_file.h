@@ -16,6 +16,8 @@ struct TokenType {
   bool is_signed = false;
 };
 
+namespace detail {
+
 /// The tokens of one file, on disk until they are read.
 struct TokenFile {
   MappedFile file;
@@ -46,5 +48,7 @@ DataKind data_kind(const std::string& path, std::optional<TokenType> headerless 
 /// Recognises an llm.c shard, a NumPy array, a Megatron data set (by its .bin, its .idx or their common prefix) and
 /// text. A file with no header holds `headerless` tokens where that is given; otherwise it must be text.
 TokenFile open_token_file(const std::string& path, std::optional<TokenType> headerless = {});
+
+}  // namespace detail
 
 }  // namespace weft

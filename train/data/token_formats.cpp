@@ -8,7 +8,7 @@
 #include "weft/train/data/token_file.h"
 #include "weft/train/io/json.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 using namespace std::string_view_literals;
@@ -201,4 +201,4 @@ TokenFile open_token_file(const std::string& path, std::optional<TokenType> head
   return {file, 0, file.size() / type.bytes, type};
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -7,6 +7,9 @@
 #include "weft/train/data/permutation.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 MixOrder order_of(const std::vector<WeightedStream>& mix) {

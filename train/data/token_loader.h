@@ -69,7 +69,7 @@ class TokenLoader {
   const Batch& fill(int64_t count);
 
   std::vector<WeightedStream> mix_;
-  MixOrder order_;
+  detail::MixOrder order_;
   std::vector<int64_t> head_starts_;  ///< What `set_taken` has added to the count of each set.
   TokenLoaderOptions options_;
   int64_t samples_ = 0;

@@ -9,6 +9,8 @@
 
 namespace weft {
 
+using namespace detail;
+
 TokenStream::TokenStream(const std::vector<std::string>& paths, const TokenStreamOptions& options)
     : vocab_size_(options.vocab_size), name_(options.name) {
   check(!paths.empty(), "a token stream needs at least one file.");

@@ -31,7 +31,7 @@ class TokenStream {
   std::string fingerprint() const;
 
  private:
-  std::vector<TokenFile> files_;
+  std::vector<detail::TokenFile> files_;
   std::vector<int64_t> ends_;
   int64_t vocab_size_;
   std::string name_;

@@ -6,7 +6,7 @@
 
 #include "weft/runtime/error.h"
 
-namespace weft {
+namespace weft::detail {
 
 Checksum::Checksum() : state_(XXH3_createState(), XXH3_freeState) {
   check(XXH3_64bits_reset(state_.get()) == XXH_OK, "out of memory for a checksum.");
@@ -27,4 +27,4 @@ Checksum& Checksum::add(const MappedFile& file) {
 
 std::string Checksum::hex() const { return fmt::format("{:016x}", XXH3_64bits_digest(state_.get())); }
 
-}  // namespace weft
+}  // namespace weft::detail

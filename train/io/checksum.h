@@ -9,7 +9,7 @@
 
 struct XXH3_state_s;
 
-namespace weft {
+namespace weft::detail {
 
 /// The 64-bit XXH3 hash of a stream of bytes. It finds accidents, not tampering.
 class Checksum {
@@ -27,4 +27,4 @@ class Checksum {
   std::shared_ptr<XXH3_state_s> state_;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

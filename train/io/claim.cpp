@@ -15,7 +15,7 @@
 
 #include "weft/runtime/error.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 constexpr std::chrono::milliseconds kHeartbeat(1000), kSilenceOfTheDead(10'000), kWatchPeriod(100);
@@ -100,4 +100,4 @@ Claim::~Claim() {
   for (const std::string& folder : made_folders_) rmdir(folder.c_str());
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -8,7 +8,7 @@
 #include "weft/runtime/error.h"
 #include "weft/train/io/file.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// A job's exclusive hold on a file or folder that it is going to write. The hold ends with its process, however that
 /// ends. Other programs, such as weft-tokenize, take the same hold as follows.
@@ -50,4 +50,4 @@ class Claim {
   std::jthread heartbeat_;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

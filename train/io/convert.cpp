@@ -4,7 +4,7 @@
 #include <cstring>
 #include <utility>
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// IEEE 754 binary16.
@@ -90,4 +90,4 @@ Conversion find_conversion(std::string_view stored, DType dtype) {
   return nullptr;
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -6,7 +6,7 @@
 
 #include "weft/runtime/dtype.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// What safetensors calls `dtype`: "F32", "BF16" or "I32".
 const char* stored_name_of(DType dtype);
@@ -20,4 +20,4 @@ using Conversion = void (*)(const std::byte* from, std::byte* to, int64_t count)
 /// From a safetensors type to `dtype`. Floats round to nearest. Null where there is no such conversion.
 Conversion find_conversion(std::string_view stored, DType dtype);
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -16,7 +16,7 @@
 
 static_assert(std::endian::native == std::endian::little, "all the file formats are little-endian");
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// A fault may map the pages around the one touched, up to a huge page, so memory is released in such units.
@@ -202,4 +202,4 @@ void sync_folder(const std::string& path) {
   if (fsync(folder.descriptor()) != 0 && errno != EINVAL) fail_on_file("write to", path);
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-namespace weft {
+namespace weft::detail {
 
 /// A cheap handle to a file of any size, mapped read-only. It holds no descriptor, so thousands may be open.
 class MappedFile {
@@ -123,4 +123,4 @@ void sync_folder(const std::string& path);
 /// Throws "cannot `action` `path`", with the reason that errno gives.
 [[noreturn]] void fail_on_file(std::string_view action, const std::string& path);
 
-}  // namespace weft
+}  // namespace weft::detail

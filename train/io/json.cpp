@@ -4,7 +4,7 @@
 
 #include "weft/runtime/error.h"
 
-namespace weft {
+namespace weft::detail {
 namespace {
 
 /// Copying and printing recurse, so a document that nests without end would overflow the stack.
@@ -97,4 +97,4 @@ void JsonField::refuse(std::string_view reason) const {
   fail("{}: {} is {}, but {}.", document_->source, key_.empty() ? "the whole" : '"' + key_ + '"', value, reason);
 }
 
-}  // namespace weft
+}  // namespace weft::detail

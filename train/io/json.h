@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-namespace weft {
+namespace weft::detail {
 
 /// A value in a JSON document that came from outside. Asking for the wrong type or range throws an Error that names
 /// the file, the key and the value.
@@ -44,4 +44,4 @@ class JsonField {
   std::string key_;
 };
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace weft {
+namespace weft::detail {
 
 Region whole_region(const Shape& shape) {
   Region region;
@@ -71,4 +71,4 @@ void for_each_shared_run(const Region& a, const Region& b,
   }
 }
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -5,7 +5,7 @@
 
 #include "weft/runtime/shape.h"
 
-namespace weft {
+namespace weft::detail {
 
 /// A box within a tensor: the indices that it spans in each dimension. Its elements are stored in row-major order.
 using Region = std::vector<Range>;
@@ -25,4 +25,4 @@ Range span_within(const Region& part, const Region& outer);
 /// contiguous in the storage of both.
 void for_each_shared_run(const Region& a, const Region& b, const std::function<void(int64_t, int64_t, int64_t)>& visit);
 
-}  // namespace weft
+}  // namespace weft::detail

@@ -8,6 +8,9 @@
 #include "weft/train/io/json.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 constexpr int64_t kLengthBytes = 8;
@@ -45,7 +48,7 @@ void check_coverage(const SafetensorsFile& parsed, int64_t data_start) {
 
 }  // namespace
 
-Shape parse_shape(const JsonField& field) {
+Shape detail::parse_shape(const JsonField& field) {
   constexpr size_t kMaxDimensions = 16;
   constexpr int64_t kMaxElements = int64_t{1} << 48;
   Shape shape;
@@ -78,7 +81,7 @@ SafetensorsFile::SafetensorsFile(const std::string& path) : file(path) {
   check_coverage(*this, data_start);
 }
 
-std::string safetensors_header(const std::vector<TensorSpec>& tensors, StringMap metadata) {
+std::string detail::safetensors_header(const std::vector<TensorSpec>& tensors, StringMap metadata) {
   metadata["format"] = "pt";
   nlohmann::json header = {{kMetadataKey, metadata}};
   int64_t offset = 0;

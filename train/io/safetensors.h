@@ -10,7 +10,9 @@
 
 namespace weft {
 
+namespace detail {
 class JsonField;
+}  // namespace detail
 
 using StringMap = std::map<std::string, std::string>;
 
@@ -24,13 +26,17 @@ struct SafetensorsFile {
 
   explicit SafetensorsFile(const std::string& path);
 
-  MappedFile file;
+  detail::MappedFile file;
   std::map<std::string, Entry> entries;
   StringMap metadata;
 };
 
+namespace detail {
+
 /// A list of extents from a file, whose product is checked to be far from overflowing.
 Shape parse_shape(const JsonField& field);
+
+}  // namespace detail
 
 struct TensorSpec {
   std::string name;
@@ -39,6 +45,8 @@ struct TensorSpec {
 
   int64_t bytes() const { return product(shape) * size_of(dtype); }
 };
+
+namespace detail {
 
 /// How a safetensors file starts when `tensors` follow it in order, with no gaps.
 std::string safetensors_header(const std::vector<TensorSpec>& tensors, StringMap metadata = {});
@@ -65,5 +73,7 @@ class SafetensorsWriter {
   OutputFile file_;
   std::map<std::string, Slot> slots_;
 };
+
+}  // namespace detail
 
 }  // namespace weft

@@ -7,6 +7,9 @@
 #include "weft/train/io/convert.h"
 
 namespace weft {
+
+using namespace detail;
+
 namespace {
 
 bool regions_overlap(const Region& a, const Region& b) {

@@ -32,21 +32,21 @@ class TensorStore {
   /// own.
   void require(const TensorSpec& tensor) const;
   /// Copies `region` of a tensor that `require` has accepted to host memory, as `dtype`.
-  void read(const std::string& name, const Region& region, std::byte* elements, DType dtype) const;
+  void read(const std::string& name, const detail::Region& region, std::byte* elements, DType dtype) const;
   /// The same through a small buffer: calls `take` with one part of the region after another.
-  void read_in_parts(const std::string& name, const Region& region, DType dtype,
-                     const std::function<void(const Region&, std::span<const std::byte>)>& take) const;
+  void read_in_parts(const std::string& name, const detail::Region& region, DType dtype,
+                     const std::function<void(const detail::Region&, std::span<const std::byte>)>& take) const;
   /// Overwrites `destination`, which is contiguous, with `region` of the tensor.
-  void read(const std::string& name, const Region& region, const Tensor& destination) const;
+  void read(const std::string& name, const detail::Region& region, const Tensor& destination) const;
 
   /// A hash of a few rows of each of these float tensors, which tells sets of weights apart without reading them.
   std::string fingerprint(const std::vector<std::string>& names) const;
 
  private:
   struct Piece {
-    MappedFile file;
+    detail::MappedFile file;
     std::string type;
-    Region region;
+    detail::Region region;
     int64_t offset;
   };
 

@@ -10,7 +10,7 @@
 // Every pack is whole and aligned. A product is rounded where a separate kernel would have read it from memory, so
 // fusing changes no result.
 
-namespace weft::cuda::hopper {
+namespace weft::detail::cuda::hopper {
 
 __device__ inline PackBits fetch_bf16(const View& view, int64_t row, int64_t col) {
   return fetch_whole(view.row<BFloat16>(row) + col, DType::bf16);
@@ -88,4 +88,4 @@ struct SwiGluBackward {
   }
 };
 
-}  // namespace weft::cuda::hopper
+}  // namespace weft::detail::cuda::hopper

@@ -10,7 +10,7 @@
 #include "weft/kernels/cuda/hopper/hopper.h"
 #include "weft/kernels/cuda/hopper/sm90.cuh"
 
-namespace weft::cuda::hopper {
+namespace weft::detail::cuda::hopper {
 namespace {
 
 using sm90::kBox;
@@ -301,4 +301,4 @@ void run(Queue queue, const FusedGemm& call, int* stalled) {
   });
 }
 
-}  // namespace weft::cuda::hopper
+}  // namespace weft::detail::cuda::hopper

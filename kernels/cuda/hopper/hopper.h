@@ -7,7 +7,7 @@
 
 // Our GEMM for Hopper GPUs, which applies a call's epilogue while the product is still in registers.
 
-namespace weft::cuda::hopper {
+namespace weft::detail::cuda::hopper {
 
 /// It takes bf16 matrices of at least 64 x 64 whose rows are aligned to 16 bytes, and results whose width is a multiple
 /// of 8. On any other GPU, and in a build without CUTLASS, nothing suits it. The rest is for calls that do.
@@ -23,4 +23,4 @@ std::string refusal(const FusedGemm& call);
 /// flag in device memory.
 void run(Queue queue, const FusedGemm& call, int* stalled);
 
-}  // namespace weft::cuda::hopper
+}  // namespace weft::detail::cuda::hopper

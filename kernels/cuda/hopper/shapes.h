@@ -2,7 +2,7 @@
 
 #include "weft/runtime/dtype.h"
 
-namespace weft::cuda::sm90 {
+namespace weft::detail::cuda::sm90 {
 
 constexpr int kWarpgroup = 128;  ///< Threads that multiply together.
 constexpr int kBox = 64;         ///< A row of a box is 128 bytes, the widest that the copy engine swizzles.
@@ -25,4 +25,4 @@ WEFT_HOST_DEVICE constexpr int row_of_sum(int thread, int i) {
 }
 WEFT_HOST_DEVICE constexpr int col_of_sum(int thread, int i) { return i / 4 * 8 + thread % 4 * 2 + i % 2; }
 
-}  // namespace weft::cuda::sm90
+}  // namespace weft::detail::cuda::sm90

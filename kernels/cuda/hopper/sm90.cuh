@@ -11,7 +11,7 @@
 
 // All that the kernels ask of Hopper's copy engine (TMA) and tensor cores (wgmma), on CUTLASS's building blocks.
 
-namespace weft::cuda::sm90 {
+namespace weft::detail::cuda::sm90 {
 
 using TensorMap = CUtensorMap;
 
@@ -128,4 +128,4 @@ __device__ void wait_for_products(Sums& sums) {
   pin(sums);
 }
 
-}  // namespace weft::cuda::sm90
+}  // namespace weft::detail::cuda::sm90

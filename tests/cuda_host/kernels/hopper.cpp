@@ -14,7 +14,7 @@
 namespace weft::cuda_host {
 namespace {
 
-namespace sm90 = cuda::sm90;
+namespace sm90 = detail::cuda::sm90;
 using sm90::kBox;
 
 struct BoxLoad {

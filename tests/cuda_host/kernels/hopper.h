@@ -40,10 +40,10 @@ class Barrier {
 /// Time passes only while a warp waits in vain.
 unsigned milliseconds();
 
-void start_load(cuda::sm90::Box& box, const TensorMap& map, int row, int col, Barrier& arrived);
+void start_load(detail::cuda::sm90::Box& box, const TensorMap& map, int row, int col, Barrier& arrived);
 
 struct Boxes {
-  const cuda::sm90::Box* first;
+  const detail::cuda::sm90::Box* first;
   bool transposed;
 };
 

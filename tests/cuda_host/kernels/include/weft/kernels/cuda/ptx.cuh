@@ -49,7 +49,7 @@ inline int __ffs(unsigned bits) { return bits == 0 ? 0 : std::countr_zero(bits) 
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 
-namespace weft::cuda::ptx {
+namespace weft::detail::cuda::ptx {
 
 using cuda_host::commit_copies;
 using cuda_host::multiply_add;
@@ -72,4 +72,4 @@ void load_matrices(uint32_t (&words)[4], const void* row) {
   cuda_host::load_matrices(words, row, Transposed);
 }
 
-}  // namespace weft::cuda::ptx
+}  // namespace weft::detail::cuda::ptx

@@ -6,7 +6,7 @@
 #include "tests/cuda_host/kernels/hopper.h"
 #include "weft/kernels/cuda/ptx.cuh"
 
-namespace weft::cuda::sm90 {
+namespace weft::detail::cuda::sm90 {
 
 using cuda_host::Barrier;
 using cuda_host::make_tensor_map;
@@ -38,7 +38,7 @@ void wait_for_products(Sums& /*sums*/) {
   cuda_host::finish_products(Pending);
 }
 
-}  // namespace weft::cuda::sm90
+}  // namespace weft::detail::cuda::sm90
 
 namespace weft::cuda_host {
 
