@@ -20,6 +20,7 @@ struct DTensor::State {
   Edge edge;
   bool constant = false;
   uint64_t value_id = mesh.device().recorder().next_serial();
+  DTensor exact_count;
   std::vector<DTensor> shared;  ///< What `redistribute_shared` has returned, one for each layout.
   uint64_t shared_pass = 0;     ///< The forward pass in which it did.
 };
@@ -45,6 +46,13 @@ const Layout& DTensor::layout() const { return state().layout; }
 const Tensor& DTensor::to_local() const { return state().local; }
 const Edge& DTensor::edge() const { return state().edge; }
 uint64_t DTensor::value_id() const { return state().value_id; }
+
+const DTensor& DTensor::exact_count() const { return state().exact_count; }
+
+DTensor& DTensor::set_exact_count(DTensor exact) {
+  state_->exact_count = std::move(exact);
+  return *this;
+}
 
 DTensor& DTensor::mark_constant() {
   state_->constant = true;

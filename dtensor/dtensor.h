@@ -64,6 +64,9 @@ class DTensor {
   DTensor& mark_constant();
   /// The same for handles to the same values on this rank, whatever their layouts.
   uint64_t value_id() const;
+  /// A count is handed out as a float, so that any op takes it. This is the i32 that it was rounded from, or null.
+  const DTensor& exact_count() const;
+  DTensor& set_exact_count(DTensor exact);
 
  private:
   struct State;

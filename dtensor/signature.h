@@ -53,7 +53,8 @@ struct Sharding {
 
   std::vector<Port> inputs;
   std::vector<Port> outputs;
-  bool linear = false;  ///< As in the Signature.
+  bool linear = false;      ///< As in the Signature.
+  bool is_product = false;  ///< Whether it is linear in each input on its own, while the others stay as they are.
 };
 
 /// Checks the inputs' shapes against the signature and follows their layouts.

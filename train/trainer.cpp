@@ -101,6 +101,7 @@ void Trainer::emit_passes(const Batch& batch, const std::vector<Batch>& inputs, 
     Loss loss = loss_(inputs[index]);
     check(loss.sum && loss.count && loss.sum.ndim() == 0 && loss.count.ndim() == 0,
           "Trainer: the loss function must return a sum and a count that are both scalars.");
+    if (loss.count.exact_count()) loss.count = DTensor(loss.count.exact_count());
     return loss;
   };
   steps.begin_backward = [&](size_t index) {

@@ -40,15 +40,7 @@ void emit_derivative(OpBackward& back, const Arithmetic& arithmetic, size_t inde
   broadcast ? emit_sum_over(mesh, grad, dims, back.into(index)) : back.pass(index, grad);
 }
 
-/// A count, which is an i32 with no dimensions, takes part in arithmetic as an f32.
-DTensor as_number(const DTensor& x) { return x.dtype() == DType::i32 && x.ndim() == 0 ? cast(x, DType::f32) : x; }
-
-void report_constant(const DTensor& tensor, float value) {
-  if (OpObserver* observer = tensor.mesh().device().recorder().op_observer()) observer->observe_constant(tensor, value);
-}
-
-DTensor combine(const Arithmetic& arithmetic, const DTensor& left, const DTensor& right) {
-  const DTensor a = as_number(left), b = as_number(right);
+DTensor combine(const Arithmetic& arithmetic, const DTensor& a, const DTensor& b) {
   const char* const name = arithmetic.name;
   const Shape shape = broadcast_shapes(name, a.shape(), b.shape());
   const std::array dims{repeated_dims(a.shape(), shape), repeated_dims(b.shape(), shape)};
@@ -57,11 +49,14 @@ DTensor combine(const Arithmetic& arithmetic, const DTensor& left, const DTensor
   };
   // The operand that is not repeated is the larger, so it is the one that stays where it is.
   const std::array broadcast{a.shape() != shape, b.shape() != shape};
-  OpCall op(name,
-            {.factors = letters(a, dims[0]) + ", " + letters(b, dims[1]) + " -> " + dim_letters(name, shape.size()),
-             .weights = {broadcast[0] && !broadcast[1] ? 1U : 0U},
-             .linear = std::holds_alternative<formulas::Add>(arithmetic.formula)},
-            {a, b});
+  Sharding sharding =
+      propagate(name,
+                {.factors = letters(a, dims[0]) + ", " + letters(b, dims[1]) + " -> " + dim_letters(name, shape.size()),
+                 .weights = {broadcast[0] && !broadcast[1] ? 1U : 0U},
+                 .linear = std::holds_alternative<formulas::Add>(arithmetic.formula)},
+                std::vector{a, b});
+  sharding.is_product = std::holds_alternative<formulas::Multiply>(arithmetic.formula);
+  OpCall op(name, std::move(sharding), {a, b});
   const std::array types{op.common_type({0}), op.common_type({1})};
   const DType dtype = (a.ndim() == 0) == (b.ndim() == 0) ? op.common_type({0, 1}) : types[a.ndim() == 0 ? 1 : 0];
   const std::vector<Broadcast> inputs{{op.input(0), dims[0]}, {op.input(1), dims[1]}};
@@ -101,8 +96,8 @@ DTensor operator/(const DTensor& a, const DTensor& b) {
 }
 
 DTensor affine(const DTensor& x, float scale, float shift) {
-  OpCall op("affine", {.factors = "... -> ...", .linear = shift == 0}, {as_number(x)});
-  for (const float constant : {scale, shift}) report_constant(op.inputs()[0], constant);
+  OpCall op("affine", {.factors = "... -> ...", .linear = shift == 0}, {x});
+  for (const float constant : {scale, shift}) op.note_constant(constant);
   emit_map(op.mesh(), "affine", formulas::Affine{scale, shift},
            {op.input(0), write_to(op.output(0, op.common_type({0})))});
   return op.finish([scale](OpBackward& back) {
@@ -114,14 +109,14 @@ DTensor scalar(const DeviceMesh& mesh, float value) {
   const Tensor local = Tensor::empty(mesh.device(), {}, DType::f32);
   emit_map(mesh, "fill", formulas::Fill{value}, {write_to(local)});
   DTensor result(local, mesh, {}, {});
-  report_constant(result, value);
+  if (OpObserver* observer = mesh.device().recorder().op_observer()) observer->observe_scalar(result, value);
   return result;
 }
 
 DTensor cast(const DTensor& x, DType dtype) {
   if (x.dtype() == dtype) return x;
   check(dtype != DType::i32 && (x.dtype() != DType::i32 || x.ndim() == 0),
-        "cast: it converts between f32 and bf16 only, or a count with no dimensions to either.");
+        "cast: it converts between f32 and bf16 only, or an i32 with no dimensions to either.");
   OpCall op("cast", {.factors = "... -> ...", .linear = dtype == DType::f32}, {x});
   emit_copy(op.mesh(), op.input(0), write_to(op.output(0, dtype)));
   return op.finish([](OpBackward& back) { back.pass(0, back.grad()); })[0];

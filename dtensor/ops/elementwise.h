@@ -5,7 +5,6 @@
 namespace weft {
 
 /// The shapes broadcast as in NumPy. The types must agree, except that a tensor with no dimensions takes the other's.
-/// A count (an i32 with no dimensions) is taken as an f32.
 DTensor operator+(const DTensor& a, const DTensor& b);
 DTensor operator-(const DTensor& a, const DTensor& b);
 DTensor operator*(const DTensor& a, const DTensor& b);

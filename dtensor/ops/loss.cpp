@@ -119,7 +119,8 @@ DTensor count_targets(const DTensor& targets) {
   OpCall op("count_targets", {"... -> "}, {targets});
   emit_kernel(op.mesh(), "count", &Kernels::count, {.in = op.input(0), .out = write_to(op.output(0, DType::i32))},
               {.non_negative = true});
-  return op.finish()[0];
+  const DTensor exact = op.finish()[0];
+  return cast(exact, DType::f32).set_exact_count(exact);
 }
 
 }  // namespace

@@ -10,7 +10,8 @@ inline constexpr int32_t kIgnoredTarget = -100;
 /// A mean, kept as two scalars so that shards and micro-batches of any size add up to the right one.
 struct Loss {
   DTensor sum;
-  DTensor count;  ///< An i32, which is added up exactly, or a float, such as a sum of weights.
+  /// A float, or an i32. A Trainer adds up an i32 exactly, and also the count of a cross entropy as it was returned.
+  DTensor count;
 
   /// For use outside a Trainer, which divides by the count of a whole step.
   DTensor mean() const;
