@@ -164,6 +164,21 @@ Verdict share(const DeviceMesh& mesh, Verdict verdict) {
   return verdict;
 }
 
+/// Tensors can be compared only between equal micro-batches. If a pipeline chose them, they must not change the loss.
+void set_micro_batch_like_the_mesh(Trainer& trainer, const Samples& samples, const DeviceMesh& one) {
+  const Batch batch = samples.on(one);
+  const int64_t all = batch.tokens.shape()[0];
+  const bool unasked = samples.micro_batch() < all && trainer.micro_batch() == 0;
+  const double whole = unasked ? trainer.evaluate(batch).loss : 0;
+  trainer.set_micro_batch(samples.micro_batch());
+  const double in_parts = unasked ? trainer.evaluate(batch).loss : 0;
+  constexpr double kMostRounding = 5e-3;
+  check(!(std::abs(in_parts - whole) > kMostRounding * std::abs(whole)),
+        "verify: the loss is {} on the whole batch, but {} on the pipeline's micro-batches of {} samples. If it needs "
+        "all the samples at once, set micro_batch to {}.",
+        whole, in_parts, samples.micro_batch(), all);
+}
+
 Verdict verify_rank(const DeviceMesh& mesh, const Workload& workload, std::optional<double> tolerance) {
   Samples samples;
   Wholes wholes;
@@ -176,7 +191,7 @@ Verdict verify_rank(const DeviceMesh& mesh, const Workload& workload, std::optio
   if (mesh.rank() == 0) {
     const DeviceMesh one = alone(mesh);
     run_workload(workload, one, [&](Trainer& trainer, const Batch& /*own*/) {
-      trainer.set_micro_batch(samples.micro_batch());
+      set_micro_batch_like_the_mesh(trainer, samples, one);
       samples.prepare(trainer);
       verdict = compare(wholes, Probe(trainer, samples.on(one)), tolerance);
     });

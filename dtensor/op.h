@@ -68,6 +68,11 @@ class OpCall {
   /// Throws unless the inputs at `indices` that are present have one floating-point type, and returns it.
   DType common_type(std::initializer_list<size_t> indices) const;
 
+  /// Notes a number that the result depends on, such as a scale or a sequence length. A pipeline looks for those that
+  /// change with the size of the batch before it cuts the batch unasked.
+  void note_constant(double value) { constants_.push_back(value); }
+  const std::vector<double>& constants() const { return constants_; }
+
   Shape output_shape(size_t index) const;
   /// Allocates this rank's part of an output, by default of the first input's type.
   Tensor output(size_t index, std::optional<DType> dtype = {});
@@ -85,6 +90,7 @@ class OpCall {
   std::vector<DTensor> inputs_;
   std::vector<Tensor> moved_;  ///< The inputs that were redistributed into new memory.
   std::vector<Tensor> outputs_;
+  std::vector<double> constants_;
   std::vector<detail::Gradient::DestinationHint> hints_;
 };
 
@@ -99,8 +105,11 @@ class OpObserver {
   virtual void observe(const OpCall& /*op*/, std::vector<Edge>& /*inputs*/) {}
   /// Called after that, with what the op returns.
   virtual void observe_results(const OpCall& /*op*/, const std::vector<DTensor>& /*results*/) {}
-  /// Called for a number from the host, with the tensor that holds it or that it scales or shifts.
-  virtual void observe_constant(const DTensor& /*tensor*/, float /*value*/) {}
+  /// Called for the result of `scalar`, and for a parameter's value while the recorder is muted.
+  virtual void observe_scalar(const DTensor& /*tensor*/, float /*value*/) {}
+  virtual void observe_parameter(const DTensor& /*value*/) {}
+  /// Called by `dropout`, also where it is off.
+  virtual void observe_dropout(const DTensor& /*input*/) {}
   /// Whether it reads every op's outputs, so that no op may be folded into another.
   virtual bool reads_outputs() const { return false; }
 };

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "weft/dtensor/emit.h"
+#include "weft/dtensor/op.h"
 #include "weft/nn/parameter_state.h"
 #include "weft/nn/parameter_unit.h"
 #include "weft/runtime/error.h"
@@ -66,7 +66,9 @@ DTensor Parameter::value() const {
         "tied head does.",
         s.name, s.stage.value_or(Split{}).owner);
   const Shape local = s.compute_layout.local_shape(s.mesh, s.shape);
-  return {Tensor::placeholder(s.mesh.device(), local, s.compute.dtype()), s.mesh, s.shape, s.compute_layout};
+  DTensor value(Tensor::placeholder(s.mesh.device(), local, s.compute.dtype()), s.mesh, s.shape, s.compute_layout);
+  if (OpObserver* observer = s.mesh.device().recorder().op_observer()) observer->observe_parameter(value);
+  return value;
 }
 
 DTensor Parameter::master() const {

@@ -1,8 +1,8 @@
 #include "weft/train/separable.h"
 
 #include <algorithm>
+#include <cmath>
 #include <unordered_map>
-#include <unordered_set>
 
 #include "weft/dtensor/op.h"
 #include "weft/runtime/scope_exit.h"
@@ -24,11 +24,24 @@ struct Dependence {
   size_t dim = 0;
 };
 
-/// One call of the loss function, with what its ops do to the samples.
+/// Everything that one call of the loss function took from the host, in order.
+struct HostValues {
+  int64_t samples = 0;
+  std::vector<float> scalars;
+  std::vector<std::vector<double>> constants;  ///< For each op.
+  std::vector<Tensor> tensors;                 ///< Inputs of ops that have memory, and that no op made.
+};
+
+bool have_same_values(const Tensor& a, const Tensor& b) {
+  return a.shape() == b.shape() && (a.buffer() == b.buffer() || a.values() == b.values());
+}
+
+/// Makes one call of the loss function, and follows the samples through its ops. A value from the host counts as
+/// independent of the samples only if it is the same as in the `other` call, which had another number of them.
 class SampleTracker final : public OpObserver {
  public:
-  SampleTracker(const std::function<Loss(const Batch&)>& loss_of, const Batch& batch)
-      : samples_(batch.tokens.shape()[0]) {
+  SampleTracker(const std::function<Loss(const Batch&)>& loss_of, const Batch& batch, HostValues other)
+      : other_(std::move(other)), samples_(batch.tokens.shape()[0]) {
     for (const DTensor& input : {batch.tokens, batch.targets}) known_[input.value_id()] = {Kind::along, 0};
     Recorder& recorder = batch.tokens.mesh().device().recorder();
     const ScopeExit leave([&, outer = recorder.op_observer()] {
@@ -37,60 +50,70 @@ class SampleTracker final : public OpObserver {
     });
     recorder.set_muted(true);
     recorder.set_op_observer(this);
-    Loss loss;
-    recorder.record([&] { loss = loss_of(batch); });
-    if (!loss.sum || !loss.count) return;
-
-    // A count may also be a number that the host has worked out from the shapes, as in mse_loss.
-    const auto count = std::ranges::find(constants_, loss.count.value_id(), &Constant::tensor);
-    const bool count_is_given = count != constants_.end() && !used_.contains(count->tensor);
-    if (count_is_given) {
-      count_per_sample = count->value / static_cast<double>(samples_);
-      constants_.erase(count);
-    }
-    is_summed = of(loss.sum).kind == Kind::summed && (count_is_given || of(loss.count).kind == Kind::summed);
+    recorder.record([&] { loss_ = loss_of(batch); });
   }
 
-  /// Whether both calls used the same numbers. A mean over the samples shows here, as a scale of 1 / n.
-  bool has_same_constants(const SampleTracker& other) const {
-    return std::ranges::equal(constants_, other.constants_, {}, &Constant::value, &Constant::value);
-  }
+  const HostValues& host_values() const { return own_; }
 
-  bool is_summed = false;
-  double count_per_sample = 0;
+  bool loss_is_summed() const {
+    return masks_follow_samples_ && of(loss_.sum).kind == Kind::summed && of(loss_.count).kind == Kind::summed &&
+           own_.constants.size() == other_.constants.size() &&
+           std::ranges::equal(own_.tensors, other_.tensors, have_same_values);
+  }
 
  private:
   using Kind = Dependence::Kind;
-
-  struct Constant {
-    uint64_t tensor;
-    float value;
-  };
 
   Dependence of(const DTensor& tensor) const {
     const auto found = tensor ? known_.find(tensor.value_id()) : known_.end();
     return found == known_.end() ? Dependence{} : found->second;
   }
 
-  void observe_constant(const DTensor& tensor, float value) override {
-    constants_.push_back({tensor.value_id(), value});
+  void observe_parameter(const DTensor& value) override { known_[value.value_id()] = {}; }
+
+  /// A number in proportion to the samples is a sum over them, as the count of mse_loss is.
+  void observe_scalar(const DTensor& tensor, float value) override {
+    constexpr double kRounding = 1e-6;
+    const size_t index = own_.scalars.size();
+    own_.scalars.push_back(value);
+    const double other = index < other_.scalars.size() ? other_.scalars[index] : NAN;
+    const double in_proportion = other * static_cast<double>(samples_) / static_cast<double>(other_.samples);
+    known_[tensor.value_id()] = {std::abs(value - in_proportion) <= kRounding * std::abs(value) ? Kind::summed
+                                 : value == other                                               ? Kind::none
+                                                                                                : Kind::mixed};
+  }
+
+  void observe_dropout(const DTensor& input) override {
+    masks_follow_samples_ &= of(input).kind == Kind::along && of(input).dim == 0;
   }
 
   void observe_results(const OpCall& op, const std::vector<DTensor>& results) override {
     for (const DTensor& input : op.inputs()) {
-      if (input) used_.insert(input.value_id());
+      if (!input || known_.contains(input.value_id())) continue;
+      // One with no memory was made in this call from local tensors, and so from anything.
+      const bool from_host = input.to_local().buffer()->allocation != nullptr;
+      known_[input.value_id()] = {from_host ? Kind::none : Kind::mixed};
+      if (from_host) own_.tensors.push_back(input.to_local());
     }
-    for (size_t i = 0; i < results.size(); ++i) known_[results[i].value_id()] = follow(op, op.sharding().outputs[i]);
+    // A mean over the samples shows here, as a scale of 1 / n.
+    const size_t index = own_.constants.size();
+    const bool same_constants = index < other_.constants.size() && other_.constants[index] == op.constants();
+    own_.constants.push_back(op.constants());
+    for (size_t i = 0; i < results.size(); ++i) {
+      known_[results[i].value_id()] = same_constants ? follow(op, op.sharding().outputs[i]) : Dependence{Kind::mixed};
+    }
   }
 
   Dependence follow(const OpCall& op, const Sharding::Port& output) const {
     const std::vector<DTensor>& inputs = op.inputs();
-    const auto any_is = [&](Kind kind) {
-      return std::ranges::any_of(inputs, [&](const DTensor& input) { return input && of(input).kind == kind; });
+    const auto count = [&](Kind kind) {
+      return std::ranges::count_if(inputs, [&](const DTensor& input) { return input && of(input).kind == kind; });
     };
-    if (any_is(Kind::mixed)) return {Kind::mixed};
-    if (any_is(Kind::summed)) {
-      return {op.sharding().linear && !any_is(Kind::none) && !any_is(Kind::along) ? Kind::summed : Kind::mixed};
+    if (count(Kind::mixed) > 0) return {Kind::mixed};
+    if (count(Kind::summed) > 0) {
+      const bool stays_a_sum =
+          op.sharding().is_product ? count(Kind::summed) == 1 : op.sharding().linear && count(Kind::none) == 0;
+      return {stays_a_sum && count(Kind::along) == 0 ? Kind::summed : Kind::mixed};
     }
     const auto first = std::ranges::find(inputs, Kind::along, [&](const DTensor& input) { return of(input).kind; });
     if (first == inputs.end()) return {};
@@ -110,21 +133,19 @@ class SampleTracker final : public OpObserver {
     return dim < output.factors.size() ? Dependence{Kind::along, dim} : Dependence{Kind::summed};
   }
 
+  HostValues other_;
   int64_t samples_;
+  HostValues own_{samples_};
   std::unordered_map<uint64_t, Dependence> known_;  ///< By DTensor::value_id.
-  std::unordered_set<uint64_t> used_;
-  std::vector<Constant> constants_;
+  bool masks_follow_samples_ = true;
+  Loss loss_;
 };
 
 }  // namespace
 
 bool is_sum_over_samples(const std::function<Loss(const Batch&)>& loss, const Batch& batch, int64_t samples) {
-  const SampleTracker whole(loss, placeholders_like(batch, batch.tokens.shape()[0]));
-  if (!whole.is_summed) return false;
-  const SampleTracker part(loss, placeholders_like(batch, samples));
-  constexpr double kRoundingOfFloats = 1e-6;
-  return whole.has_same_constants(part) &&
-         std::abs(whole.count_per_sample - part.count_per_sample) <= kRoundingOfFloats * whole.count_per_sample;
+  const SampleTracker part(loss, placeholders_like(batch, samples), {.samples = 1});
+  return SampleTracker(loss, placeholders_like(batch, batch.tokens.shape()[0]), part.host_values()).loss_is_summed();
 }
 
 }  // namespace weft::detail

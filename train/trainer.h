@@ -72,6 +72,7 @@ class Trainer {
   void set_steps_taken(int64_t steps) { steps_taken_ = steps; }
   /// As in TrainerOptions, from the next step on.
   void set_micro_batch(int64_t samples);
+  int64_t micro_batch() const { return options_.micro_batch; }
   /// Without it, steps treat dropout as `evaluate` does.
   void set_dropout(bool enabled);
   /// Makes the next step record again, after a change to the model's code or hooks.

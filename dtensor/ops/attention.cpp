@@ -81,6 +81,7 @@ DTensor rotate(const DTensor& x, const Rope& rope, int64_t seq) {
       {.factors = "t h -> t h", .blocks = {{'h', count_heads("rotate", x, seq, rope.head_dim())}}, .linear = true},
       {x});
   const Tensor& table = rope.table(op.mesh().device(), seq);
+  op.note_constant(static_cast<double>(seq));
   const int64_t first_token = op.input_range(0, 0).begin;
   emit_kernel(op.mesh(), "rotate", &Kernels::rope, {op.input(0), table, write_to(op.output(0, op.common_type({0})))},
               RopeOptions{first_token});
@@ -136,7 +137,8 @@ DTensor attention(const DTensor& q, const DTensor& k, const DTensor& v, const At
 
   return op.finish([=](OpBackward& back) {
     const std::array grads{back.scratch(0, out.dtype()), back.scratch(1, out.dtype()), back.scratch(2, out.dtype())};
-    emit_kernel(back.mesh(), {"attention.backward", InstructionKind::attention, 4 * flops}, &Kernels::attention_backward,
+    emit_kernel(back.mesh(), {"attention.backward", InstructionKind::attention, 4 * flops},
+                &Kernels::attention_backward,
                 {.grad_out = back.grad(),
                  .q = in[0],
                  .k = in[1],

@@ -28,6 +28,7 @@ DTensor embedding(const DTensor& ids, const DTensor& table, int64_t padding_id) 
 
 DTensor positions(const DTensor& tokens) {
   OpCall op("positions", {"... s -> ... s"}, {tokens});
+  op.note_constant(static_cast<double>(tokens.shape().back()));
   const Range held = op.input_range(0, tokens.ndim() - 1);
   std::vector<int32_t> row(held.size());
   std::iota(row.begin(), row.end(), static_cast<int32_t>(held.begin));

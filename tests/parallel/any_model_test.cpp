@@ -138,7 +138,25 @@ TEST(AnyModelOnCpu, APipelineCutsTheBatchUnaskedOnlyIfThatLeavesTheLossAsItIs) {
   };
   EXPECT_EQ(with_extra([](const Small&, const DTensor& x) { return sum(x * x) * 0.1F; }), 8U);
   EXPECT_EQ(micro_batches([](const Small&, const DTensor& x, const Batch&) { return mse_loss(x, gelu(x)); }), 8U);
+  EXPECT_EQ(with_extra([](const Small&, const DTensor& x) { return mse_loss(x, gelu(x)).sum; }), 8U);
+  EXPECT_EQ(
+      with_extra([](const Small& model, const DTensor& x) { return sum(x * x) * mean(model.head.weight.value()); }),
+      8U);
+  const auto from_host = [](const DTensor& x, float value) {
+    return DTensor::from_local(Tensor::from_values(x.mesh().device(), {}, Floats{value}), x.mesh()["dp"],
+                               {Replicate{}});
+  };
+  EXPECT_EQ(with_extra([&](const Small&, const DTensor& x) { return sum(x * x * from_host(x, 0.5F)); }), 8U);
 
+  EXPECT_EQ(with_extra([&](const Small&, const DTensor& x) { return sum(x * x * from_host(x, 1.0F / x.shape()[0])); }),
+            1U);
+  EXPECT_EQ(with_extra([](const Small&, const DTensor& x) {
+              return sum(x * DTensor::from_local(sum(x, {0}).to_local(), x.mesh()["dp"], {Replicate{}}));
+            }),
+            1U);
+  EXPECT_EQ(with_extra([](const Small&, const DTensor& x) { return sum(rotate(x, Rope(8, 100), x.shape()[0]) * x); }),
+            1U);
+  EXPECT_EQ(with_extra([](const Small&, const DTensor& x) { return sum(gelu(dropout(transpose(x), 0.5F))); }), 1U);
   EXPECT_EQ(with_extra([](const Small&, const DTensor& x) { return sum(softmax(linear(x, x)) * linear(x, x)); }), 1U);
   EXPECT_EQ(with_extra([](const Small&, const DTensor& x) { return mean(x * x); }), 1U);
   EXPECT_EQ(with_extra([](const Small&, const DTensor& x) { return sum(gelu(sum(x, {0}))); }), 1U);
