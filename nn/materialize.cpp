@@ -87,6 +87,9 @@ void materialize(const Module& model, const DeviceMesh& mesh, const MaterializeO
     if (options.initialize && state.owned_here(mesh)) initialize(state, options.seed);
   }
   slabs->sync(mesh);
+  slabs->compute.buffer()->allocation->refresh = [weak = std::weak_ptr(slabs), mesh] {
+    if (const auto alive = weak.lock()) alive->sync(mesh);
+  };
 }
 
 }  // namespace weft

@@ -7,7 +7,7 @@ namespace weft::detail {
 void Slabs::sync(const DeviceMesh& mesh) {
   if (synced_writes == master.buffer()->writes || mesh.device().recorder().recording()) return;
   if (compute.dtype() != master.dtype()) emit_copy(mesh, master, write_to(compute));
-  mark_synced();
+  synced_writes = master.buffer()->writes;
 }
 
 Layout ParameterPlacement::master_layout() const {

@@ -15,8 +15,11 @@ struct Slabs {
   /// Brings the compute copies up to date, if the master weights have been written to since they last were. Inside a
   /// recording it does nothing.
   void sync(const DeviceMesh& mesh);
-  /// For a writer that has just changed the master weights and their copies alike.
-  void mark_synced() { synced_writes = master.buffer()->writes; }
+  /// For an optimizer, which has just changed the master weights and their copies alike.
+  void mark_updated() {
+    ++compute.buffer()->writes;
+    synced_writes = ++master.buffer()->writes;
+  }
 
   Tensor master;
   Tensor compute;  ///< The same as `master` when computing in f32.

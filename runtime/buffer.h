@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 
 namespace weft {
@@ -17,6 +18,8 @@ struct Allocation {
   size_t bytes = 0;
   std::shared_ptr<std::byte> memory;  ///< Null in an arena.
   uint64_t recording = 0;             ///< In an arena, the number of the recording that it belongs to.
+  /// Set for a copy of other memory, to bring it up to date. A program that uses the copy calls this before each run.
+  std::function<void()> refresh;
 
   bool in_arena() const { return memory == nullptr; }
 };

@@ -14,6 +14,11 @@ constexpr std::byte kNanInEveryType{0xff};
 Executable::Executable(Device& device, Program program) : device_(device.shared_from_this()) {
   optimize(program);
   plan_ = plan_memory(program);
+  for (const Instruction& instruction : program) {
+    for (const Use& use : instruction.uses) {
+      if (use.allocation && use.allocation->refresh) copies_.insert(use.allocation.get());
+    }
+  }
   program_ = std::make_shared<const Program>(std::move(program));
 }
 
@@ -37,6 +42,7 @@ void Executable::bind(std::shared_ptr<std::byte> arena, bool poison) {
 void Executable::run() {
   check(!device_->recorder().recording(), "a program can't run while another is being recorded.");
   if (!arena_) bind(device_->allocate(plan_.bytes));
+  for (const Allocation* copy : copies_) copy->refresh();
   try {
     replay_();
   } catch (...) {

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "weft/runtime/device.h"
@@ -37,6 +38,7 @@ class Executable {
   std::shared_ptr<Device> device_;
   std::shared_ptr<const Program> program_;
   MemoryPlan plan_;
+  std::set<const Allocation*> copies_;  ///< Those of its operands that have a `refresh`.
   std::shared_ptr<std::byte> arena_;
   bool poison_ = false;
   std::vector<std::vector<View>> views_;  ///< For each instruction.

@@ -161,7 +161,7 @@ void Optimizer::step(const DTensor& count) {
   for (const Entry& entry : entries_) {
     entry.parameter.zero_grad();
     ++entry.parameter.state().version;
-    if (!recorder.recording()) entry.parameter.state().slabs->mark_synced();
+    if (!recorder.recording()) entry.parameter.state().slabs->mark_updated();
   }
 }
 

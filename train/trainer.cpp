@@ -236,7 +236,6 @@ StepResult Trainer::run(const Batch& given, bool training) {
   const Recording& recording = recording_for(batch, training);
   if (!bound_) bind_arena();
 
-  for (const auto& [name, parameter] : parameters_) parameter.state().slabs->sync(mesh_);
   int64_t next_sample = 0;
   for (const Segment& segment : recording.segments) {
     for (int64_t i = 0; i < segment.repeats; ++i) {
@@ -251,6 +250,7 @@ StepResult Trainer::run(const Batch& given, bool training) {
     if (!training || parameter.frozen()) continue;
     ++parameter.state().version;
     parameter.zero_grad();
+    parameter.state().slabs->mark_updated();
   }
 
   float totals[kTotals];

@@ -309,6 +309,22 @@ TEST(AnyModelOnCpu, WeightsThatAreLoadedOrWrittenAreUsedWithoutARefresh) {
   });
 }
 
+TEST(AnyModelOnCpu, SoAreThoseOfAnotherModelThatTheLossUses) {
+  launch({{"dp", 1}}, kOnCpu, [](const DeviceMesh& mesh) {
+    Small student, teacher;
+    teacher.freeze();
+    materialize(teacher, mesh, {.dtype = DType::bf16, .seed = 1});
+    Trainer trainer(student, mesh, Sgd{.lr = 0},
+                    [&](const Batch& b) { return mse_loss(student(b.tokens), teacher(b.tokens)); },
+                    {.dtype = DType::bf16});
+    const Batch batch = counting_batch(mesh, 2, 3);
+    EXPECT_GT(trainer.step(batch).loss, 0.1);
+    for (const auto& [name, weight] : teacher.state_dict())
+      weight.to_local().set_values(whole(student.state_dict()[name]));
+    EXPECT_EQ(trainer.step(batch).loss, 0);
+  });
+}
+
 TEST(AnyModelOnCpu, RanksThatBothReceiveFirstAreRefusedBeforeTheStep) {
   const auto loss = [](const Small& model, const Batch& batch) {
     const DeviceMesh& mesh = batch.tokens.mesh();
