@@ -62,7 +62,11 @@ DTensor& DTensor::mark_constant() {
 Placement DTensor::placement(std::string_view axis) const { return layout().placement(mesh()[axis].root_axes(0)[0]); }
 
 Tensor DTensor::full_tensor() const {
-  restore(*to_local().buffer());
+  Buffer& buffer = *to_local().buffer();
+  check(!buffer.refill || !buffer.refill->inputs_have_changed(),
+        "full_tensor: this tensor was resharded or left for recompute, and the weights have changed since. Read it "
+        "before the optimizer's step.");
+  restore(buffer);
   return relocate(mesh(), Move{to_local(), shape(), layout(), Layout::replicated(ndim())});
 }
 

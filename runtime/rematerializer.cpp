@@ -1,6 +1,7 @@
 #include "weft/runtime/rematerializer.h"
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
@@ -10,15 +11,26 @@
 namespace weft::detail {
 namespace {
 
-std::unordered_set<const Buffer*> outputs_of_costly(const std::vector<Emitted>& all) {
-  std::unordered_set<const Buffer*> outputs;
-  for (const auto& [instruction, buffers] : all) {
-    if (!instruction.is_product() && !instruction.asynchronous()) continue;
+using Buffers = std::unordered_set<const Buffer*>;
+
+/// Removes from `products` the outputs of the instructions that must not run twice, and returns whether it found any.
+/// Those are sends and receives, instructions that also change other memory, and ones whose input is changed later on.
+bool keep_outputs_of_unrepeatable(const std::vector<Emitted>& all, bool cheap_only, Buffers& products) {
+  const size_t before = products.size();
+  Buffers changed;
+  for (const auto& [instruction, buffers] : std::views::reverse(all)) {
+    bool repeatable =
+        !instruction.is_point_to_point() && !(cheap_only && (instruction.is_product() || instruction.asynchronous()));
     for (size_t i = 0; i < buffers.size(); ++i) {
-      if (instruction.uses[i].access != Access::read) outputs.insert(buffers[i].get());
+      if (!buffers[i] || products.contains(buffers[i].get())) continue;
+      if (instruction.uses[i].access != Access::read) changed.insert(buffers[i].get());
+      repeatable &= !changed.contains(buffers[i].get());
+    }
+    for (size_t i = 0; i < buffers.size() && !repeatable; ++i) {
+      if (instruction.uses[i].access != Access::read) products.erase(buffers[i].get());
     }
   }
-  return outputs;
+  return products.size() < before;
 }
 
 }  // namespace
@@ -29,10 +41,11 @@ std::shared_ptr<Rematerializer> Rematerializer::capture(Recorder& recorder, cons
   recorder.captures_.push_back(&captured);
   const ScopeExit close([&] { recorder.captures_.pop_back(); });
   body();
-  if (captured.cheap) {
-    const auto kept = outputs_of_costly(captured.emitted);
-    std::erase_if(captured.allocated, [&](const auto& buffer) { return kept.contains(buffer.get()); });
-  }
+  Buffers products;
+  for (const auto& buffer : captured.allocated) products.insert(buffer.get());
+  // A buffer that is kept is no longer the replay's to write, which may rule out further instructions.
+  while (keep_outputs_of_unrepeatable(captured.emitted, captured.cheap, products)) continue;
+  std::erase_if(captured.allocated, [&](const auto& buffer) { return !products.contains(buffer.get()); });
 
   auto result = std::make_shared<Rematerializer>();
   std::unordered_map<const Buffer*, int> index;
@@ -54,7 +67,16 @@ std::shared_ptr<Rematerializer> Rematerializer::capture(Recorder& recorder, cons
     }
     if (fills_a_product) result->steps_.push_back(std::move(step));
   }
+  result->captured_writes_ = result->writes_to_inputs();
   return result;
+}
+
+uint64_t Rematerializer::writes_to_inputs() const {
+  uint64_t writes = 0;
+  for (const Step& step : steps_) {
+    for (const auto& input : step.emitted.buffers) writes += input ? input->writes : 0;
+  }
+  return writes;
 }
 
 void Rematerializer::evict(std::span<const Tensor> keep) {

@@ -11,7 +11,9 @@ namespace weft::detail {
 
 /// Remembers the instructions that filled some buffers, so that the buffers can give up their memory. When an evicted
 /// buffer is next used, the instructions are emitted again first. FSDP's reshard, the second gather of a
-/// sequence-parallel input and activation recompute all work this way. What the instructions read must not change.
+/// sequence-parallel input and activation recompute all work this way.
+/// What the instructions read must not change after the capture. An instruction that can't safely run twice, such as a
+/// receive, is not replayed: its outputs are kept.
 class Rematerializer : public std::enable_shared_from_this<Rematerializer> {
  public:
   enum class Mode {
@@ -26,6 +28,9 @@ class Rematerializer : public std::enable_shared_from_this<Rematerializer> {
 
   /// Frees the buffers that the body created, except those behind `keep`.
   void evict(std::span<const Tensor> keep = {});
+
+  /// Whether something that the instructions read has been written since, as weights are by an update.
+  bool inputs_have_changed() const { return writes_to_inputs() != captured_writes_; }
 
  private:
   friend void restore(Buffer& buffer);
@@ -42,11 +47,13 @@ class Rematerializer : public std::enable_shared_from_this<Rematerializer> {
     std::vector<int> products;  ///< For each use, an index into products_, or -1.
   };
 
+  uint64_t writes_to_inputs() const;
   void refill(Buffer& wanted);
   const std::shared_ptr<Buffer>& copy_of(Product& product, Device& device);
 
   std::vector<Product> products_;
   std::vector<Step> steps_;
+  uint64_t captured_writes_ = 0;
   size_t replayed_ = 0;  ///< How many steps have been emitted again since the eviction.
 };
 

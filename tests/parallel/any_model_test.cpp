@@ -271,6 +271,37 @@ TEST(AnyModelOnCpu, RecomputeMayBeNestedInCheapRecompute) {
   EXPECT_EQ(step_on({{"dp", 2}}, job).result.grad_norm, step_on({{"dp", 2}}, {plain}).result.grad_norm);
 }
 
+TEST(AnyModelOnCpu, RecomputeDoesNotRepeatSendsAndRefusesAReadAfterTheUpdate) {
+  launch({{"dp", 2}}, kOnCpu, [](const DeviceMesh& mesh) {
+    Small model;
+    DTensor kept;
+    model.mix.add_inner_hook([&](const DTensor& x, const Module::Forward& forward) {
+      Tensor passed = x.to_local();
+      if (mesh.rank() == 1) passed = Tensor::empty(mesh.device(), passed.shape(), passed.dtype());
+      const TensorTransfer transfer{
+          mesh.rank() == 0 ? passed : Tensor{}, mesh.rank() == 1 ? passed : Tensor{}, {passed.size()}};
+      emit_collective(mesh, mesh.rank() == 0 ? Collective::Kind::send : Collective::Kind::receive, {&transfer, 1},
+                      1 - mesh.rank());
+      kept = forward(gelu(x * DTensor(passed, mesh, x.shape(), x.layout())))[0];
+      return Module::Outputs{gelu(kept)};
+    });
+    Gathering whole_model;
+    recompute(whole_model);
+    materialize(model, mesh);
+    const DTensor ids = counting_batch(mesh, 4, 1).tokens;
+    const auto gradient = [&](bool recomputed) {
+      const auto forward = [&](const DTensor& input) { return Module::Outputs{model(input)}; };
+      model.mix.weight.zero_grad();
+      sum((recomputed ? whole_model.call(ids, forward) : forward(ids))[0]).backward();
+      return whole(model.mix.weight.grad());
+    };
+    EXPECT_EQ(gradient(true), gradient(false));
+    whole_model.call(ids, [&](const DTensor& input) { return Module::Outputs{model(input)}; });
+    Optimizer(model, Sgd{}).step();
+    EXPECT_TRUE(fails_with({"recompute", "weights have changed"}, [&] { kept.full_tensor(); }));
+  });
+}
+
 TEST(AnyModelOnCpu, AReplayedStepLeavesNoGradientBehind) {
   launch({{"dp", 1}}, kOnCpu, [](const DeviceMesh& mesh) {
     Small model;

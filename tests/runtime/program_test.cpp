@@ -152,6 +152,18 @@ TEST_F(Programs, WhatIsReplayedDoesNotDependOnWhichTensorsAreStillHeld) {
   EXPECT_EQ(replayed(true), 1);
 }
 
+TEST_F(Programs, WhatWasMadeFromAStateThatTheBodyThenChangesIsKept) {
+  const Tensor state = constant(0);
+  Tensor saved;
+  Rematerializer::capture(recorder, [&] {
+    saved = increment("b", increment("read", state));
+    increment("update", state, state);
+  })->evict();
+  restore(*saved.buffer());
+  EXPECT_EQ(saved.values()[0], 2);
+  EXPECT_EQ(state.values()[0], 1);
+}
+
 TEST_F(Programs, AReplayedCollectiveMayBeInFlightWithItsOriginal) {
   const Tensor zero = constant(0), first = constant(0), second = constant(0);
   const std::string listing = compile_and_run([&] {
