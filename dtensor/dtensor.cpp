@@ -67,6 +67,8 @@ Tensor DTensor::full_tensor() const {
         "full_tensor: this tensor was resharded or left for recompute, and the weights have changed since. Read it "
         "before the optimizer's step.");
   restore(buffer);
+  // Often only rank 0 goes on to use the result, to log it.
+  const ContextGuard context(mesh().device().recorder(), ContextGuard::Required{});
   return relocate(mesh(), Move{to_local(), shape(), layout(), Layout::replicated(ndim())});
 }
 

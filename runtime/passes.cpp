@@ -99,7 +99,8 @@ void remove_dead_code(Program& program) {
   for (Instruction& instruction : std::views::reverse(program)) {
     const bool needed = instruction.phase == Phase::start
                             ? awaited.contains(instruction.id)
-                            : instruction.is_point_to_point() || std::ranges::any_of(instruction.uses, matters) ||
+                            : instruction.context.required || instruction.is_point_to_point() ||
+                                  std::ranges::any_of(instruction.uses, matters) ||
                                   std::ranges::none_of(instruction.uses, &Use::writes);
     if (!needed) continue;
     if (instruction.phase == Phase::wait) awaited.insert(instruction.id);

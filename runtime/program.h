@@ -76,7 +76,8 @@ struct Context {
   std::string scope;            ///< The path of the module that it belongs to.
   std::source_location source;  ///< The line of the model that led to it.
   Overlap overlap = Overlap::none;
-  uint64_t defer_group = 0;            ///< Deferred instructions with the same number stay in order.
+  bool required = false;     ///< It is never dead code, because other ranks may use its result where this one does not.
+  uint64_t defer_group = 0;  ///< Deferred instructions with the same number stay in order.
   const void* defer_target = nullptr;  ///< If set, deferred groups with the same target never overlap each other.
 };
 

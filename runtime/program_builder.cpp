@@ -6,21 +6,11 @@
 #include "weft/runtime/scope_exit.h"
 
 namespace weft::detail {
-namespace {
-
-/// Whether its only effect is on temporaries, so that nobody outside the program can tell when it runs.
-bool only_fills_temporaries(const Instruction& instruction) {
-  const auto lasts = [](const Use& use) { return use.writes() && !use.allocation->in_arena(); };
-  return !instruction.is_point_to_point() && std::ranges::any_of(instruction.uses, &Use::writes) &&
-         std::ranges::none_of(instruction.uses, lasts);
-}
-
-}  // namespace
 
 void ProgramBuilder::append(Instruction instruction) {
   if (diverted_) return diverted_->push_back(std::move(instruction));
   if (conflicts_with_held(instruction)) {
-    if (only_fills_temporaries(instruction)) return hold(std::move(instruction), 0);
+    if (!instruction.is_point_to_point()) return hold(std::move(instruction), 0);
     release_all();
   }
   program_.push_back(std::move(instruction));

@@ -13,7 +13,7 @@ namespace weft::detail {
 /// A draft is one way to compute a result that a later op may get for free. The fused loss is the example: its backward
 /// pass makes the logits anyway, and the loss with them. So the draft is held back, along with whatever depends on it,
 /// such as `loss + aux`. If the later op comes in time, it replaces the draft and the dependents follow it. The draft
-/// itself runs only if the result must leave the program first, or if the later op needs it.
+/// itself runs only if the result is sent to another rank first, if the later op needs it, or if that op never comes.
 class ProgramBuilder {
  public:
   void append(Instruction instruction);
@@ -23,6 +23,8 @@ class ProgramBuilder {
   /// Appends what `body` does, which must include writing `result`, and drops the draft if it is still held.
   void replace_draft(uint64_t draft, const Allocation* result, const std::function<void()>& body);
 
+  /// Appends all that is held, drafts included.
+  void release_all();
   Program finish();
 
  private:
@@ -40,7 +42,6 @@ class ProgramBuilder {
   void count_uses(const Instruction& instruction, int64_t change);
   bool conflicts_with_held(const Instruction& instruction, const Allocation* ignored = nullptr) const;
   void release_first();
-  void release_all();
 
   Program program_;
   Program* diverted_ = nullptr;

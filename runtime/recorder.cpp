@@ -98,6 +98,10 @@ void Recorder::replace_draft(uint64_t draft, const Tensor& result, const std::fu
   recording() ? builder_->replace_draft(draft, result.buffer()->allocation.get(), body) : body();
 }
 
+void Recorder::release_drafts() {
+  if (recording()) builder_->release_all();
+}
+
 bool Recorder::capturing_cheap() const { return std::ranges::any_of(captures_, &Capture::cheap); }
 
 void Recorder::allocate(const std::shared_ptr<Buffer>& buffer) {
@@ -125,6 +129,10 @@ ContextGuard::ContextGuard(Recorder& recorder, std::string scope, std::source_lo
     : recorder_(recorder), outer_(recorder.context_) {
   recorder.context_.scope = std::move(scope);
   recorder.context_.source = source;
+}
+
+ContextGuard::ContextGuard(Recorder& recorder, Required /*tag*/) : recorder_(recorder), outer_(recorder.context_) {
+  recorder.context_.required = true;
 }
 
 ContextGuard::ContextGuard(Recorder& recorder, Overlap overlap, const void* defer_target)

@@ -69,6 +69,8 @@ class Recorder {
   /// module that is recomputed, both functions just call `body`.
   uint64_t emit_draft(const std::function<void()>& body);
   void replace_draft(uint64_t draft, const Tensor& result, const std::function<void()>& body);
+  /// Says that nothing will replace the drafts so far, so that they need not keep their inputs any longer.
+  void release_drafts();
 
   /// While muted, ops only work out shapes and layouts: instructions are dropped, and new tensors are placeholders.
   /// This is how a pipeline stage gets through the other stages' parts of the model.
@@ -140,6 +142,8 @@ class ContextGuard {
  public:
   ContextGuard(Recorder& recorder, std::string scope, std::source_location source = std::source_location::current());
   ContextGuard(Recorder& recorder, Overlap overlap, const void* defer_target = nullptr);
+  struct Required {};
+  ContextGuard(Recorder& recorder, Required /*tag*/);
   ContextGuard(const ContextGuard&) = delete;
   ContextGuard& operator=(const ContextGuard&) = delete;
   ~ContextGuard() { recorder_.context_ = std::move(outer_); }

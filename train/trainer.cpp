@@ -110,6 +110,7 @@ void Trainer::emit_passes(const Batch& batch, const std::vector<Batch>& inputs, 
   };
   // Kept partial on every axis, the totals need no communication until the step ends.
   steps.tally = [&](const Loss& loss) {
+    if (!training) mesh_.device().recorder().release_drafts();
     const Layout partial{.partial = axes_of(mesh_)};
     const auto add = [&](const DTensor& value, Total index) {
       relocate(mesh_, Move{value.to_local(), {}, value.layout(), partial, add_to(total(partial_totals_, index))});

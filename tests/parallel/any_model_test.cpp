@@ -220,6 +220,21 @@ TEST(AnyModelOnCpu, TheFusedHeadMakesItsLogitsOnceWhateverIsAddedToItsLoss) {
       << "here the gradient depends on the loss";
 }
 
+TEST(AnyModelOnCpu, OneRankMayLogTheFusedLoss) {
+  launch({{"dp", 2}}, kOnCpu, [](const DeviceMesh& mesh) {
+    Small model;
+    const Tensor logged = Tensor::zeros(mesh.device(), {}, DType::f32);
+    Trainer trainer(model, mesh, Sgd{}, [&](const Batch& batch) {
+      Loss loss = plain_loss(model, batch);
+      const Tensor total = loss.sum.full_tensor();
+      if (mesh.rank() == 0) emit_copy(mesh, total, write_to(logged));
+      return loss;
+    });
+    const double loss = trainer.step(counting_batch(mesh, 4, 2)).loss;
+    EXPECT_NEAR(logged.values()[0], mesh.rank() == 0 ? 8 * loss : 0, 1e-5);
+  });
+}
+
 TEST(AnyModelOnCpu, WeightsThatTheLossDoesNotReachAreNotDecayed) {
   launch({{"pp", 2}}, kOnCpu, [](const DeviceMesh& mesh) {
     const auto expect_unchanged = [&](Small& model, const Parameter& weight, const LossFunction& loss) {

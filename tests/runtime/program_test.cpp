@@ -199,12 +199,15 @@ TEST_F(Programs, ADraftIsReplacedUnlessItsResultIsNeededFirst) {
       const Tensor loss = temporary();
       const uint64_t draft = recorder.emit_draft([&] { increment("draft", zero, loss); });
       const Tensor total = increment("dependent", loss);
-      if (needed_first) increment("early", total, early);
-      recorder.replace_draft(draft, loss, [&] { increment("replacement", zero, loss); });
+      increment("early", total, early);
+      recorder.replace_draft(draft, loss, [&] {
+        increment("replacement", zero, loss);
+        if (needed_first) increment("gradient", total);
+      });
       increment("late", total, result);
     });
   };
-  EXPECT_EQ(listing(false), "replacement\ndependent\nlate\n");
+  EXPECT_EQ(listing(false), "replacement\ndependent\nearly\nlate\n");
   EXPECT_EQ(result.values()[0], 3);
   EXPECT_EQ(listing(true), "draft\ndependent\nearly\nlate\n");
   EXPECT_EQ(early.values()[0], 3);
