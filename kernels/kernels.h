@@ -17,12 +17,12 @@
 namespace weft {
 
 using Formula = std::variant<formulas::Fill, formulas::Identity, formulas::KeepIf, formulas::Affine, formulas::Add,
-                             formulas::Multiply, formulas::SwiGlu, formulas::SwiGluBackward,
-                             formulas::ClipGradients, formulas::AdamWCorrections, formulas::AdamWUpdate,
-                             formulas::SgdUpdate, formulas::Divide, formulas::DivideBackward, formulas::CountUp,
-                             formulas::Relu, formulas::ReluBackward, formulas::Gelu<formulas::NormalCdf>,
-                             formulas::GeluBackward<formulas::NormalCdf>, formulas::Gelu<formulas::TanhCdf>,
-                             formulas::GeluBackward<formulas::TanhCdf>, formulas::Softmax, formulas::SoftmaxBackward>;
+                             formulas::Multiply, formulas::SwiGlu, formulas::SwiGluBackward, formulas::ClipGradients,
+                             formulas::AdamWCorrections, formulas::AdamWUpdate, formulas::SgdUpdate, formulas::Divide,
+                             formulas::DivideBackward, formulas::CountUp, formulas::Relu, formulas::ReluBackward,
+                             formulas::Gelu<formulas::NormalCdf>, formulas::GeluBackward<formulas::NormalCdf>,
+                             formulas::Gelu<formulas::TanhCdf>, formulas::GeluBackward<formulas::TanhCdf>,
+                             formulas::Softmax, formulas::SoftmaxBackward>;
 
 struct GemmOptions {
   bool transpose_a = false;

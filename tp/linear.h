@@ -15,8 +15,9 @@ std::vector<DTensor> column_parallel_linear(const DTensor& x, const std::vector<
                                             const LinearEpilogue& epilogue);
 
 /// For a weight that is sharded on its input features, so that each rank's product is a partial sum. The forward pass
-/// reduces it to `placement` on `axis`, and adds any `residual`: in the GEMM, if there is nothing to reduce. The backward pass all-gathers the
-/// result's gradient, and if x came from `swiglu`, that op's backward pass is the GEMM's epilogue.
+/// reduces it to `placement` on `axis`, and adds any `residual`: in the GEMM, if there is nothing to reduce. The
+/// backward pass all-gathers the result's gradient, and if x came from `swiglu`, that op's backward pass is the GEMM's
+/// epilogue.
 DTensor row_parallel_linear(const DTensor& x, const LinearWeights& projection, const DeviceMesh& axis,
                             const Placement& placement, const DTensor& residual);
 

@@ -65,11 +65,13 @@ TEST(FusedProgram, WithoutTensorParallelSwiGluAndTheResidualAreEpilogues) {
 
 TEST(FusedProgram, UnderTensorParallelEveryPieceHasItsEpilogue) {
   const Counts expected{{"linear+swiglu", 4}, {"linear.grad_input+swiglu.backward", 4}};
-  EXPECT_EQ(fused_kernels(fusable({.options = {.async_tp = AsyncTp::always, .fuse = true}}), {{"dp", 2}, {"tp", 2}}), expected);
+  EXPECT_EQ(fused_kernels(fusable({.options = {.async_tp = AsyncTp::always, .fuse = true}}), {{"dp", 2}, {"tp", 2}}),
+            expected);
 }
 
 TEST(FusedProgram, AnInputGradientWaitsForTheRecomputedGateAndUp) {
-  Counts counts = fused_kernels(fusable({.plan = {.recompute = Recompute::block}, .options = {.fuse = true}}), {{"dp", 2}});
+  Counts counts =
+      fused_kernels(fusable({.plan = {.recompute = Recompute::block}, .options = {.fuse = true}}), {{"dp", 2}});
   EXPECT_EQ(counts["linear+swiglu"], 4);
   EXPECT_EQ(counts["linear.grad_input+swiglu.backward"], 2);
 }
