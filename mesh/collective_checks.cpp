@@ -74,7 +74,7 @@ uint64_t fingerprint(const Collective& collective) {
   return hash;
 }
 
-CollectiveSummary::CollectiveSummary(const Collective& collective) : fingerprint(weft::fingerprint(collective)) {
+CollectiveSummary::CollectiveSummary(const Collective& collective) : fingerprint(detail::fingerprint(collective)) {
   describe(collective).copy(description, sizeof description - 1);
 }
 
