@@ -120,6 +120,8 @@ Address Address::route() const {
   return {probe.local_endpoint().address().to_string(), 0};
 }
 
+bool Address::is_on_this_host_only() const { return is_named() || host_.starts_with("127.") || host_ == "::1"; }
+
 std::string Address::to_string() const {
   if (is_named()) return host_;
   const bool ipv6 = host_.find(':') != std::string::npos;

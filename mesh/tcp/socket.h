@@ -36,7 +36,7 @@ class Address {
   Address route() const;
 
   bool is_named() const { return host_.starts_with("@"); }
-  bool is_on_this_host_only() const { return is_named() || host_.starts_with("127.") || host_ == "::1"; }
+  bool is_on_this_host_only() const;
   /// The numeric address, without the port.
   const std::string& host() const { return host_; }
   int port() const { return port_; }
