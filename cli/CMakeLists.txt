@@ -3,7 +3,7 @@ find_package(CLI11 2.1 REQUIRED)
 find_path(TOML_INCLUDE_DIR toml++/toml.h REQUIRED)
 
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${WEFT_INCLUDE_DIR}/weft/cli SYMBOLIC)
-add_executable(weft_cli commands.cpp console.cpp loss_plot.cpp main.cpp memory_check.cpp model_source.cpp
+add_executable(weft_cli commands.cpp console.cpp loss_plot.cpp main.cpp memory_check.cpp model_source.cpp outlet.cpp
                         plan_command.cpp profile.cpp setup.cpp stop_signals.cpp train.cpp train_options.cpp
                         verify_command.cpp)
 target_sources(weft_cli PRIVATE data_files.cpp token_cache.cpp tokenizer.cpp)

@@ -7,6 +7,7 @@
 #include "weft/cli/run/exports.h"
 #include "weft/cli/train.h"
 #include "weft/cli/verify_command.h"
+#include "weft/runtime/error.h"
 
 namespace weft::cli {
 
@@ -53,7 +54,11 @@ void add_train_command(CLI::App& app) {
   add_train_options(command, *options);
   command.callback([&command, options] {
     complete_options(command, *options);
-    train(*options);
+    try {
+      train(*options);
+    } catch (const Error& error) {
+      throw Exit(kFailure, with_notes_on_saved_options(error.what(), *options));
+    }
   });
 }
 

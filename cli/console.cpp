@@ -8,6 +8,8 @@
 #include <cmath>
 #include <utility>
 
+#include "weft/runtime/error.h"
+
 namespace weft::cli {
 namespace {
 
@@ -16,26 +18,41 @@ size_t terminal_columns() {
   return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
 }
 
+/// There is nowhere to report that the console can't be written to.
+void write_quietly(Outlet& outlet, int descriptor, std::string text) try {
+  outlet.write(descriptor, std::move(text));
+} catch (const Error&) {
+  return;
+}
+
+void drain_quietly(Outlet& outlet, int descriptor) try { outlet.drain(descriptor); } catch (const Error&) {
+  return;
+}
+
 }  // namespace
 
 Console::Console(bool speaks) : speaks_(speaks), on_terminal_(isatty(STDOUT_FILENO) != 0) {}
 
+Console::~Console() {
+  end_live_line();
+  drain_quietly(out_, STDOUT_FILENO);
+  drain_quietly(err_, STDERR_FILENO);
+}
+
 void Console::end_live_line() {
-  if (std::exchange(line_is_live_, false)) std::fputc('\n', stdout);
+  if (std::exchange(line_is_live_, false)) write_quietly(out_, STDOUT_FILENO, "\n");
 }
 
 void Console::say(std::string_view line) {
   if (!speaks_) return;
   end_live_line();
-  std::fputs(fmt::format("{}\n", line).c_str(), stdout);  // fmt::print would throw once the terminal has hung up.
-  std::fflush(stdout);
+  write_quietly(out_, STDOUT_FILENO, fmt::format("{}\n", line));
 }
 
 void Console::warn(std::string_view line) {
   if (!speaks_) return;
   end_live_line();
-  std::fflush(stdout);
-  std::fputs(fmt::format("warning: {}\n", line).c_str(), stderr);
+  write_quietly(err_, STDERR_FILENO, fmt::format("warning: {}\n", line));
 }
 
 void Console::show(const StepReport& report) {
@@ -58,8 +75,7 @@ void Console::show(const StepReport& report) {
   const std::string_view line(buffer.data(), buffer.size());
   if (!on_terminal_) return say(line);
   // A line that wrapped couldn't be redrawn.
-  std::fputs(fmt::format("\r{}\x1b[K", line.substr(0, terminal_columns() - 1)).c_str(), stdout);
-  std::fflush(stdout);
+  write_quietly(out_, STDOUT_FILENO, fmt::format("\r{}\x1b[K", line.substr(0, terminal_columns() - 1)));
   line_is_live_ = true;
 }
 

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <string_view>
 
+#include "weft/cli/outlet.h"
 #include "weft/train/trainer.h"
 
 namespace weft::cli {
@@ -16,14 +17,14 @@ struct StepReport {
 };
 
 /// What a run tells its user. On a terminal, one line is redrawn as steps pass; elsewhere, a plain line goes out each
-/// second. Nothing here fails, even when nobody reads the output any more.
+/// second. Nothing here fails or holds up training, even when nobody reads the output any more.
 class Console {
  public:
   /// Every rank has one, and only one of them `speaks`.
   explicit Console(bool speaks);
   Console(const Console&) = delete;
   Console& operator=(const Console&) = delete;
-  ~Console() { end_live_line(); }
+  ~Console();
 
   bool on_terminal() const { return on_terminal_; }
   /// A line that stays.
@@ -35,6 +36,7 @@ class Console {
  private:
   void end_live_line();
 
+  Outlet out_{"standard output"}, err_{"standard error"};
   bool speaks_;
   bool on_terminal_;
   bool line_is_live_ = false;

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "weft/cli/options/data_names.h"
-#include "weft/cli/tokenizer.h"
 #include "weft/models/config_json.h"
 #include "weft/models/source_files.h"
 #include "weft/runtime/error.h"
@@ -25,7 +24,10 @@ std::vector<std::string> files_of_the_run(const TrainOptions& options) {
   return paths;
 }
 
-DataFiles::DataFiles(const TrainOptions& options, LlamaSource& source) : options_(options), source_(source) {
+DataFiles::DataFiles(const TrainOptions& options, LlamaSource& source)
+    : options_(options),
+      source_(source),
+      model_(options.model_checkpoint.empty() ? options.model : options.model_checkpoint) {
   if (!source.weights && is_file(options.model)) {
     const std::filesystem::path config = std::filesystem::absolute(options.model);
     add_files_for_loading(config.parent_path(), /*with_tokenizer=*/false, source.files);
@@ -34,26 +36,27 @@ DataFiles::DataFiles(const TrainOptions& options, LlamaSource& source) : options
   // A checkpoint carries the run's tokenizer, so the original may have gone.
   const bool is_carried = !options.model_checkpoint.empty() && source.has_tokenizer() && !is_file(options.tokenizer) &&
                           !is_folder(options.tokenizer);
-  if (!options.tokenizer.empty() && !is_carried) adopt_tokenizer(source, options.model, options.tokenizer);
+  if (!options.tokenizer.empty() && !is_carried) adopt_tokenizer(source, model_, options.tokenizer);
+  first_record_ = trained_record(source, model_);
 }
 
 TokenStream DataFiles::open(const std::vector<std::string>& paths) {
   TokenStreamOptions options{.vocab_size = source_.config.vocab_size};
   if (options_.token_bits) options.headerless = TokenType{*options_.token_bits / 8};
   std::vector<DataKind> kinds;
-  std::vector<TokenFile> recorded;
+  std::vector<TokenRecord> recorded;
   for (const std::string& path : paths) {
     if (kinds.emplace_back(data_kind(path, options.headerless)) != DataKind::tokens) continue;
-    TokenFile file = open_token_file(path, options.headerless);
+    const TokenFile file = open_token_file(path, options.headerless);
     if (file.is_text) {
       check(source_.reads_bytes(), "{} holds the bytes of text, which {} doesn't read; give the text itself.", path,
-            options_.model);
+            model_);
       continue;
     }
     // Fresh weights learn the tokens of the tokenizer beside their config.json, unless they learn bytes.
     if (const std::string folder = std::exchange(config_folder_, ""); !folder.empty() && !source_.has_tokenizer())
       add_files_for_loading(folder, /*with_tokenizer=*/true, source_.files);
-    if (!file.record.empty()) recorded.push_back(std::move(file));
+    if (!file.record.empty()) recorded.push_back({file.file.path(), file.record});
   }
   check_tokenizers(recorded);
 
@@ -68,39 +71,43 @@ TokenStream DataFiles::open(const std::vector<std::string>& paths) {
     check(bytes || source_.has_tokenizer(),
           "{} is text, but {} has no tokenizer and was not trained on bytes. Name the tokenizer that it was trained "
           "with: --tokenizer FOLDER.",
-          paths[next], options_.model);
+          paths[next], model_);
     // Python takes seconds to start, so neighbours are tokenised together.
     std::vector<std::string> inputs;
     while (next < paths.size() && !is_ready(next)) inputs.push_back(paths[next++]);
-    std::ranges::copy(tokenize(source_, options_.model, inputs, options_.field), std::back_inserter(files));
+    std::ranges::copy(tokenize(source_, model_, inputs, options_.field), std::back_inserter(files));
   }
   if (files != paths)
     options.name = paths.size() == 1 ? paths[0] : fmt::format("{} and {} more", paths[0], paths.size() - 1);
   return {files, options};
 }
 
-void DataFiles::check_tokenizers(const std::vector<TokenFile>& files) {
-  if (source_.has_tokenizer()) return check_made_by_tokenizer(source_, options_.model, files);
-  for (const TokenFile& file : files) {
-    const std::string name = record_of(file)["name"].string();
+void DataFiles::check_tokenizers(const std::vector<TokenRecord>& records) {
+  if (source_.has_tokenizer()) return check_made_by_tokenizer(source_, model_, records);
+  for (const TokenRecord& record : records) {
+    const std::string name = record["name"].string();
     check(!source_.weights || !config_flag(source_.files.at(kConfigFile), kReadsBytesKey),
-          "{} was made with the tokenizer \"{}\", but {} was trained on bytes; give the text itself.", file.file.path(),
-          name, options_.model);
-    if (!first_record_) first_record_ = file;
-    const JsonField first = record_of(*first_record_);
-    check(first["vocabulary"].string() == record_of(file)["vocabulary"].string(),
+          "{} was made with the tokenizer \"{}\", but {} was trained on bytes; give the text itself.", record.holder,
+          name, model_);
+    if (!first_record_) first_record_ = record;
+    const TokenRecord& first = *first_record_;
+    check(first["vocabulary"].string() == record["vocabulary"].string(),
           R"({} was made with the tokenizer "{}", and {} with another, "{}"; make all the files with one.)",
-          first_record_->file.path(), first["name"].string(), file.file.path(), name);
+          first.holder, first["name"].string(), record.holder, name);
   }
 }
 
 void DataFiles::note_tokens(bool are_bytes) {
-  source_.files[kConfigFile] = with_config_flag(source_.files[kConfigFile], kReadsBytesKey, are_bytes);
+  std::string& config = source_.files.at(kConfigFile);
+  config = with_config_flag(config, kReadsBytesKey, are_bytes);
+  StringMap tokens;
+  if (first_record_ && !source_.has_tokenizer()) tokens["record"] = first_record_->json;
+  config = with_config_map(config, kTrainedTokensKey, tokens);
   if (source_.weights || source_.has_tokenizer() || !(are_bytes || first_record_)) return;
   // The ids that a preset or a config.json comes with belong to some other tokenizer.
   for (const std::string role : {"bos", "eos"}) {
     std::optional<int64_t> id;
-    if (first_record_ && record_of(*first_record_)[role]) id = record_of(*first_record_)[role].integer(0, INT32_MAX);
+    if (first_record_ && (*first_record_)[role]) id = (*first_record_)[role].integer(0, INT32_MAX);
     set_special_id(source_.files, role + "_token_id", id);
   }
 }

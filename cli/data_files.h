@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "weft/cli/tokenizer.h"
 #include "weft/cli/train_options.h"
 #include "weft/models/hugging_face.h"
 #include "weft/train/data/token_stream.h"
@@ -30,13 +31,14 @@ class DataFiles {
   std::vector<std::string> finish(const TokenStream* data);
 
  private:
-  void check_tokenizers(const std::vector<TokenFile>& files);
+  void check_tokenizers(const std::vector<TokenRecord>& records);
   void note_tokens(bool are_bytes);
 
   const TrainOptions& options_;
   LlamaSource& source_;
-  std::string config_folder_;              ///< Where a --model that is a config.json lies.
-  std::optional<TokenFile> first_record_;  ///< The first file that names its tokenizer.
+  std::string model_;                        ///< What messages call the source.
+  std::string config_folder_;                ///< Where a --model that is a config.json lies.
+  std::optional<TokenRecord> first_record_;  ///< That of the weights' earlier data, or of the first file with one.
 };
 
 }  // namespace weft::cli

@@ -1,5 +1,6 @@
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <poll.h>
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
@@ -8,6 +9,7 @@
 
 #include "weft/cli/commands.h"
 #include "weft/cli/options/suggest.h"
+#include "weft/cli/stop_signals.h"
 
 namespace {
 
@@ -39,6 +41,9 @@ std::optional<std::string> describe_stray_word(const CLI::App& app) {
 }
 
 int complain(int status, const char* message) {
+  // A run that a signal has stopped doesn't wait for a reader that has stalled.
+  pollfd errors{.fd = STDERR_FILENO, .events = POLLOUT};
+  if (weft::cli::stop_requested() && poll(&errors, 1, 1000) == 0) return status;
   if (*message != '\0') std::fprintf(stderr, "weft: %s\n", message);
   return status;
 }

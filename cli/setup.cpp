@@ -49,6 +49,23 @@ void open_model(RunSetup& setup) {
   setup.weights_fingerprint = weights ? weights->fingerprint(weights->names()) : "fresh";
 }
 
+/// The weights come from the checkpoint even where --model is given too, so its tokens are the ones that count.
+void check_tokens_suit_the_checkpoint(const RunSetup& setup) {
+  if (setup.options.start.empty() || !setup.options.model_checkpoint.empty()) return;
+  LlamaSource trained = model_in(Checkpoint(setup.options.start));
+  if (trained.config != setup.source.config) return;  // The run refuses that when it opens the checkpoint.
+  TrainOptions options = setup.options;
+  options.model_checkpoint = options.start;
+  DataFiles files(options, trained);
+  for (const auto* sets : {&setup.data, &setup.validation}) {
+    for (const DataSet& set : *sets) {
+      check(files.open(set.files).fingerprint() == set.fingerprint,
+            "{} becomes other tokens for --model {} than for {}, which the run goes on from. Leave --model out.",
+            set.tokens.name(), setup.options.model, options.start);
+    }
+  }
+}
+
 Llama& spread(Llama& model, const RunSetup& setup, const DeviceMesh& mesh, bool initialize) {
   parallelize_llama(model, mesh,
                     {.recompute = setup.options.recompute,
@@ -84,6 +101,7 @@ RunSetup::RunSetup(TrainOptions given)
   DataFiles files(options, source);
   data = open_sets(*this, files, training_sets(options.data));
   validation = open_sets(*this, files, validation_sets(options.validation));
+  check_tokens_suit_the_checkpoint(*this);
   notices = files.finish(data.empty() ? nullptr : &data[0].tokens);
   if (data.empty()) return;
 

@@ -2,8 +2,8 @@
 
 namespace weft::cli {
 
-/// From now on, SIGTERM, SIGUSR1, Ctrl-C and SIGHUP (unless nohup ignores it) ask the process to stop rather than end
-/// it. Ctrl-C again, a second or more later, ends it at once.
+/// From now on, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, Ctrl-C and SIGHUP (unless nohup ignores it) ask the process to stop
+/// rather than end it. Ctrl-C again, a second or more later, ends it at once.
 void catch_stop_signals();
 bool stop_requested();
 

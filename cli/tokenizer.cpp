@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <set>
 
 #include "weft/cli/token_cache.h"
+#include "weft/models/byte_tokenizer.h"
 #include "weft/models/config_json.h"
 #include "weft/models/source_files.h"
 #include "weft/runtime/error.h"
@@ -65,13 +67,18 @@ int64_t recorded_hash(std::string_view contents) {
 }
 
 /// Whether the tokenizer that made a token file had these very files, and no others.
-bool has_the_same_files(const TokenFile& file, const StringMap& files, std::map<std::string, int64_t>& hashes) {
-  return std::ranges::all_of(record_of(file)["files"].members(), [&](const auto& member) {
+bool has_the_same_files(const TokenRecord& record, const StringMap& files, std::map<std::string, int64_t>& hashes) {
+  return std::ranges::all_of(record["files"].members(), [&](const auto& member) {
     const auto& [name, hash] = member;
     if (!hash || !files.contains(name)) return !hash && !files.contains(name);
     if (!hashes.contains(name)) hashes[name] = recorded_hash(files.at(name));
     return hashes[name] == hash.integer(0, INT64_MAX);
   });
+}
+
+/// As much of a token file as `weft-tokenize --check` reads. docs/data.md has the layout.
+std::string header_with(const TokenRecord& record) {
+  return std::string(256, '\0') + std::string("WEFT\1\0\0\0", 8) + record.json;
 }
 
 /// What transformers reads when it is given `path` as a tokenizer.
@@ -85,10 +92,48 @@ StringMap files_of_tokenizer(const std::string& path) {
   return files;
 }
 
+/// Throws, with the `remedy`, unless the tokenizer among the source's files is that of all the records.
+void check_records(const LlamaSource& source, const std::string& model, const std::vector<TokenRecord>& records,
+                   const std::string& remedy) {
+  std::map<std::string, int64_t> hashes;
+  std::set<std::string> seen;  // Shards that were made together have one record.
+  std::vector<TokenRecord> doubtful;
+  std::string name = state_of_tokenizer(source.files);
+  for (const TokenRecord& record : records) {
+    if (!seen.insert(record.json).second || has_the_same_files(record, source.files, hashes)) continue;
+    doubtful.push_back(record);
+    name += record.json;
+  }
+  if (doubtful.empty()) return;
+
+  // Other files may hold the same tokenizer: saved again, say, or with another chat template.
+  const auto compare = [&](const std::string& folder) {
+    std::vector<std::string> arguments{"--check"};
+    for (const TokenRecord& record : doubtful)
+      write_file(arguments.emplace_back(fmt::format("{}/{}.bin", folder, arguments.size())), header_with(record));
+    const ScriptOutcome outcome = run_with_tokenizer(source, model, folder, arguments);
+    size_t blamed = 0;
+    for (size_t index = 0; index < doubtful.size(); ++index) {
+      if (outcome.error.find(arguments[index + 1]) != std::string::npos) blamed = index;
+    }
+    const TokenRecord& record = doubtful[blamed];
+    check(outcome.status != kOtherTokenizerStatus, "{} was made with \"{}\", another tokenizer. {}", record.holder,
+          record["name"].string(), remedy);
+    check(
+        outcome.status == 0,
+        "{} was made with the tokenizer \"{}\", whose files differ from those of {}, and comparing the two failed: {}",
+        record.holder, record["name"].string(), model, outcome.error);
+  };
+  cached_folder(name, [] { return std::string(); }, compare);
+}
+
 }  // namespace
 
-JsonField record_of(const TokenFile& file) {
-  return JsonField::parse(file.record, "the header of " + file.file.path());
+std::optional<TokenRecord> trained_record(const LlamaSource& source, const std::string& model) {
+  if (!source.weights || source.has_tokenizer()) return std::nullopt;
+  const JsonField tokens = JsonField::parse(source.files.at(kConfigFile), model)[kTrainedTokensKey];
+  if (!tokens) return std::nullopt;
+  return TokenRecord{"the data that trained " + model, tokens["record"].string()};
 }
 
 void adopt_tokenizer(LlamaSource& source, const std::string& model, const std::string& path) {
@@ -109,6 +154,14 @@ void adopt_tokenizer(LlamaSource& source, const std::string& model, const std::s
     return own != source.files.end() && given != files.end() && own->second == given->second;
   };
   if (is_folder(path) && is_the_models(files_of_tokenizer(path))) return;
+  if (source.weights && !source.has_tokenizer() && config_flag(source.files.at(kConfigFile), kReadsBytesKey)) {
+    check(has_byte_tokenizer(files_of_tokenizer(path)),
+          "{} was trained on bytes, and the ids of --tokenizer {} mean other text to it. Leave the option out, or give "
+          "the model's config.json for fresh weights.",
+          model, path);
+    return;
+  }
+  const std::optional<TokenRecord> trained = trained_record(source, model);
   StringMap saved;
   add_source_files(cached_folder(fmt::format("{} for {}", resolved_path(path), source.config.family), state, save), {},
                    saved);
@@ -130,6 +183,7 @@ void adopt_tokenizer(LlamaSource& source, const std::string& model, const std::s
     set_special_id(source.files, key, decided[key] ? std::optional(decided[key].integer(0, INT32_MAX)) : std::nullopt);
   saved.erase(kConfigFile);
   for (auto& [name, contents] : saved) source.files[name] = std::move(contents);
+  if (trained) check_records(source, path, {*trained}, fmt::format("Give --tokenizer that one, and not {}.", path));
 }
 
 std::vector<std::string> tokenize(const LlamaSource& source, const std::string& model,
@@ -162,34 +216,12 @@ std::vector<std::string> tokenize(const LlamaSource& source, const std::string& 
   return shards;
 }
 
-void check_made_by_tokenizer(const LlamaSource& source, const std::string& model, const std::vector<TokenFile>& files) {
-  std::map<std::string, int64_t> hashes;
-  std::map<std::string, const TokenFile*> doubtful;  // Shards that were made together have one record.
-  for (const TokenFile& file : files) {
-    if (!has_the_same_files(file, source.files, hashes)) doubtful.emplace(file.record, &file);
-  }
-  if (doubtful.empty()) return;
-
-  // Other files may hold the same tokenizer: saved again, say, or with another chat template.
-  std::string name = state_of_tokenizer(source.files);
-  std::vector<std::string> arguments{"--check"};
-  for (const auto& [record, file] : doubtful) {
-    name += record;
-    arguments.push_back(as_argument(file->file.path()));
-  }
-  const auto compare = [&](const std::string& folder) {
-    const ScriptOutcome outcome = run_with_tokenizer(source, model, folder, arguments);
-    check(outcome.status != kOtherTokenizerStatus,
-          "{} Its ids mean other text to {}. Give weft train the text itself, or make the file again with the model's "
-          "tokenizer.",
-          outcome.error, model);
-    const TokenFile& first = *doubtful.begin()->second;
-    check(
-        outcome.status == 0,
-        "{} was made with the tokenizer \"{}\", whose files differ from those of {}, and comparing the two failed: {}",
-        first.file.path(), record_of(first)["name"].string(), model, outcome.error);
-  };
-  cached_folder(name, [] { return std::string(); }, compare);
+void check_made_by_tokenizer(const LlamaSource& source, const std::string& model,
+                             const std::vector<TokenRecord>& records) {
+  check_records(source, model, records,
+                fmt::format("Its ids mean other text to {}. Give weft train the text itself, or make the file again "
+                            "with the model's tokenizer.",
+                            model));
 }
 
 }  // namespace weft::cli

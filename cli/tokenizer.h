@@ -1,10 +1,10 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "weft/models/hugging_face.h"
-#include "weft/train/data/token_file.h"
 #include "weft/train/io/json.h"
 
 /// The tokenizer among a model's files. weft never reads one itself: weft-tokenize does, through transformers.
@@ -14,16 +14,26 @@ namespace weft::cli {
 using namespace detail;
 
 /// What a file from weft-tokenize says of its tokenizer.
-JsonField record_of(const TokenFile& file);
+struct TokenRecord {
+  std::string holder;  ///< What messages call the file.
+  std::string json;
+
+  JsonField operator[](const std::string& key) const { return JsonField::parse(json, "the header of " + holder)[key]; }
+};
+
+/// The record of the files that the weights were trained on, if they have no tokenizer and those files named one.
+std::optional<TokenRecord> trained_record(const LlamaSource& source, const std::string& model);
 
 /// Gives a model that has no tokenizer the one at `path`, with its special ids. Fresh weights grow to its vocabulary.
+/// Throws if the weights are known to have learnt other tokens.
 void adopt_tokenizer(LlamaSource& source, const std::string& model, const std::string& path);
 
 /// Token files of the text in `inputs`: by the model's tokenizer, or as bytes if it reads those.
 std::vector<std::string> tokenize(const LlamaSource& source, const std::string& model,
                                   const std::vector<std::string>& inputs, const std::string& field);
 
-/// Throws unless the model's tokenizer made these files, each of which has a record.
-void check_made_by_tokenizer(const LlamaSource& source, const std::string& model, const std::vector<TokenFile>& files);
+/// Throws unless the model's tokenizer made the files with these records.
+void check_made_by_tokenizer(const LlamaSource& source, const std::string& model,
+                             const std::vector<TokenRecord>& records);
 
 }  // namespace weft::cli

@@ -1,5 +1,6 @@
 #include "weft/cli/train.h"
 
+#include <algorithm>
 #include <atomic>
 
 #include "weft/cli/commands.h"
@@ -36,6 +37,11 @@ std::string describe_run(const RunSetup& setup) {
 
 void train(const TrainOptions& options) {
   check(!options.data.empty() || !options.trains(), "give the files to train on with --data.");
+  const auto pp = std::ranges::find(options.mesh, "pp", &MeshAxis::name);
+  const int stages = pp == options.mesh.end() ? 1 : pp->size;
+  check(options.cuts.empty() || std::ssize(options.cuts) + 1 == stages,
+        "--cuts makes {} stages, and the pp axis of the mesh {} has {}.", options.cuts.size() + 1,
+        to_string(options.mesh), stages);
   RunSetup setup(options);
   // With nothing else to do, a run of no steps scores its data.
   if (!options.trains() && setup.validation.empty() && options.out.empty() && options.export_folder.empty()) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -96,6 +97,8 @@ struct TrainOptions {
   OptionValues values;           ///< The options that are set, as the run's folder keeps them.
   std::string parent;            ///< The checkpoint that --resume-from means, unless --out already has one to resume.
   std::string model_checkpoint;  ///< A checkpoint of this run that stands in for --model.
+  std::string start;  ///< The checkpoint that the run goes on from, as far as can be told before it is verified.
+  std::set<std::string> inherited;  ///< The options whose values are those of the saved run.
 };
 
 /// For every command that takes the options of `train`. `options` must outlive the parsing.

@@ -13,6 +13,8 @@ namespace weft::detail {
 /// Keys of weft's own in a config.json, true where present.
 inline constexpr const char* kExportedKey = "weft_export";         ///< weft wrote the folder, so it may replace it.
 inline constexpr const char* kReadsBytesKey = "weft_reads_bytes";  ///< The model was trained on the bytes of text.
+/// In a model that has no tokenizer: under "record", what the token files that it was trained on say of theirs.
+inline constexpr const char* kTrainedTokensKey = "weft_tokens";
 /// The checksums, by name, of the files that an export wrote beside its weights.
 inline constexpr const char* kExportedFilesKey = "weft_files";
 

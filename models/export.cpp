@@ -29,6 +29,17 @@ bool holds_weights(const std::string& name) {
          fnmatch("model-????\?-of-?????.safetensors", name.c_str(), 0) == 0;
 }
 
+bool names_a_model(const std::string& name) {
+  return name == kConfigFile || holds_weights(name) || name.starts_with("pytorch_model") ||
+         (name.starts_with("model") && name.ends_with(".safetensors"));
+}
+
+/// Adds the files that an export has though its source doesn't.
+void complete_files(StringMap& files) {
+  const std::string& config_json = files.try_emplace(kConfigFile, "{}").first->second;
+  if (config_flag(config_json, kReadsBytesKey) && !has_vocabulary(files)) add_byte_tokenizer(files);
+}
+
 std::string checksum_of(const std::string& contents) {
   Checksum checksum;
   checksum.add(contents);
@@ -57,8 +68,8 @@ class FolderWriter {
       : folder_(std::move(folder)), files_(options.files) {
     prepare_export_folder(folder_);
     earlier_files_ = exported_files(folder_);
-    std::string& config_json = files_.try_emplace(kConfigFile, "{}").first->second;
-    if (config_flag(config_json, kReadsBytesKey) && !has_vocabulary(files_)) add_byte_tokenizer(files_);
+    complete_files(files_);
+    std::string& config_json = files_.at(kConfigFile);
     std::erase_if(files_, [&](const auto& file) { return is_the_users(file.first); });
 
     StringMap checksums;
@@ -140,16 +151,29 @@ class FolderWriter {
 
 }  // namespace
 
+bool detail::matters_to_an_export(const std::string& name) {
+  return names_a_model(name) || affects_loading(name) || name == Manifest::kFileName || name.starts_with("adapter_") ||
+         name.ends_with(".partial");
+}
+
+std::vector<std::string> detail::users_files_replaced(const std::string& folder, StringMap files) {
+  complete_files(files);
+  const std::set<std::string> exported = exported_files(folder);
+  std::vector<std::string> names;
+  for (const auto& [name, contents] : files) {
+    const std::string path = fmt::format("{}/{}", folder, name);
+    if (name == kConfigFile || !affects_loading(name) || exported.contains(name) || !is_file(path)) continue;
+    if (MappedFile(path).head(std::ssize(contents) + 1) != contents) names.push_back(name);
+  }
+  return names;
+}
+
 void prepare_export_folder(const std::string& folder) {
   make_folder(folder);
   check(!is_file(folder + "/" + Manifest::kFileName),
         "{} is a checkpoint, which an export would damage; choose another folder.", folder);
   refuse_adapter_in(folder);
-  const auto is_model = [](const std::string& name) {
-    return name == kConfigFile || holds_weights(name) || name.starts_with("pytorch_model") ||
-           (name.starts_with("model") && name.ends_with(".safetensors"));
-  };
-  if (std::ranges::none_of(list_folder(folder), is_model)) return;
+  if (std::ranges::none_of(list_folder(folder), names_a_model)) return;
   const std::string config = folder + "/" + kConfigFile;
   check(is_file(config) && config_flag(read_file(config, kMaxConfigBytes), kExportedKey),
         "{} holds a model or config.json that weft didn't export, and won't overwrite; choose another folder.", folder);

@@ -25,4 +25,13 @@ void export_llama(const LlamaConfig& config, const StateDict& weights, const std
 void export_llama(const LlamaConfig& config, const TensorStore& weights, const std::string& folder,
                   const ExportOptions& options = {});
 
+namespace detail {
+
+/// Whether an export may write an entry of this name in its folder, or would be refused beside one.
+bool matters_to_an_export(const std::string& name);
+/// The files in `folder` that the user wrote or changed, and that an export with these `files` would replace.
+std::vector<std::string> users_files_replaced(const std::string& folder, StringMap files);
+
+}  // namespace detail
+
 }  // namespace weft

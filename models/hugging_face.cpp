@@ -128,7 +128,8 @@ bool LlamaSource::has_tokenizer() const { return has_vocabulary(files); }
 
 bool LlamaSource::reads_bytes() const {
   if (has_tokenizer()) return has_byte_tokenizer(files);
-  return !weights || config.vocab_size <= 256 || config_flag(files.at(kConfigFile), kReadsBytesKey);
+  if (!weights || config_flag(files.at(kConfigFile), kReadsBytesKey)) return true;
+  return config.vocab_size <= 256 && !JsonField::parse(files.at(kConfigFile), kConfigFile)[kTrainedTokensKey];
 }
 
 TensorStore open_llama_weights(const std::string& folder, const LlamaConfig& config) {

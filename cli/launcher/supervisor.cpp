@@ -132,8 +132,10 @@ class Supervisor {
       // request to stop.
       if (number == SIGCHLD || (interrupted_ && (number == SIGPIPE || number == SIGHUP))) continue;
       for (const Child& child : children_) child.signal(number == SIGPIPE ? SIGTERM : number);
-      warned_ = warned_ || number == SIGUSR1;
-      if (number == SIGUSR1 || number == SIGUSR2) continue;
+      if (number == SIGUSR1 || number == SIGUSR2) {
+        warned_ = true;
+        continue;
+      }
       kill_at_ = interrupted_ ? now() : std::min(kill_at_, deadline_after(Seconds(options_.timeout_seconds)));
       interrupted_ = true;
     }
@@ -217,7 +219,7 @@ class Supervisor {
   std::unique_ptr<Store> store_;
   bool seen_store_ = false;
   bool interrupted_ = false;
-  bool warned_ = false;  ///< Whether SIGUSR1 has been passed on.
+  bool warned_ = false;  ///< Whether SIGUSR1 or SIGUSR2 has been passed on.
 
   int attempt_ = 0;
   std::list<Child> children_;

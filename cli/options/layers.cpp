@@ -1,5 +1,9 @@
 #include "weft/cli/options/layers.h"
 
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cctype>
 #include <filesystem>
 #include <set>
 
@@ -19,6 +23,9 @@ namespace {
 /// These say how to begin or watch one sitting, so a resume doesn't repeat them.
 const std::set<std::string> kNeverSaved{"config",    "unset", "out",     "no-save",
                                         "overwrite", "trace", "profile", "trace-steps"};
+/// Errors name these as the way out, and dropping them would be none.
+const std::set<std::string> kNeededByEveryRun{"model",  "data", "steps", "epochs",      "lr",
+                                              "warmup", "seq",  "seed",  "resume-from", "skip-batches"};
 /// Giving the first of a pair cancels the second in the layers below.
 constexpr std::pair<const char*, const char*> kCancellations[] = {
     {"epochs", "steps"}, {"no-save", "out"}, {"out", "no-save"}};
@@ -28,14 +35,26 @@ void check_usage(bool holds, fmt::format_string<const Args&...> message, const A
   if (!holds) throw Exit(kBadUsage, fmt::format(message, args...));
 }
 
+bool takes_a_path(const CLI::Option& option) {
+  return option.get_type_name() == "FILE" || option.get_type_name() == "DIR" || option.get_single_name() == "model";
+}
+
 std::string absolute_word(const CLI::Option& option, const std::string& word) {
   const std::string& name = option.get_single_name();
-  const std::string type = option.get_type_name();
   if (word.empty()) return word;
   if (name == "data") return absolute_training_word(word);
   if (name == "validation") return absolute_validation_word(word);
-  const bool is_path = type == "FILE" || type == "DIR" || (name == "model" && !names_preset(word));
+  const bool is_path = takes_a_path(option) && !(name == "model" && names_preset(word));
   return is_path ? std::filesystem::absolute(word).string() : word;
+}
+
+/// Whether `word` is in the text, and not as the start of a longer one.
+bool mentions(const std::string& text, const std::string& word) {
+  for (size_t at = 0; (at = text.find(word, at)) != std::string::npos; ++at) {
+    const unsigned char next = text[at + word.size()];
+    if (std::isalnum(next) == 0 && next != '-' && next != '_') return true;
+  }
+  return false;
 }
 
 /// The options of a command, as one layer of values after another is put beneath those that it has.
@@ -58,6 +77,12 @@ class Layers {
       const int most = std::max(1, option.get_items_expected_max());
       check_usage(std::ssize(words) <= most, "{} gives {} values for {}, which takes {}.", source, words.size(), name,
                   most);
+      for (const std::string& word : words) {
+        check_usage(!takes_a_path(option) || (word != "true" && word != "false"),
+                    "{0} sets {1} to {2}, but it takes a path. To turn it off, leave it out or write unset = \"{1}\"; "
+                    "for a path of that name, write \"./{2}\".",
+                    source, name, word);
+      }
       try {
         option.add_result(words)->run_callback();
       } catch (const CLI::ParseError& error) {
@@ -127,6 +152,8 @@ void inherit_from_run(Layers& layers, TrainOptions& options) {
   const OptionValues given = layers.values();
   const std::optional<RunFile> file = RunFile::read(options.out);
   std::optional<Checkpoint> start = peek_at_newest(options.out);
+  // The saved export is the result of training, and may be the only copy of it, so scoring leaves it alone.
+  if (!options.trains()) layers.settle("export", "--steps 0");
   OptionValues saved;
   if (start) {
     saved = file ? file->options : options_of(*start);
@@ -143,6 +170,7 @@ void inherit_from_run(Layers& layers, TrainOptions& options) {
     saved = options_of(*start);
     layers.add(saved, start->folder());
   }
+  options.start = start->folder();
   // A checkpoint has all that a run needs of its model, so the original may have gone.
   const bool same_model = given.contains("model") && saved.contains("model") && given.at("model") == saved.at("model");
   if (!given.contains("model") || (same_model && !std::filesystem::exists(options.model))) {
@@ -170,6 +198,7 @@ void complete_options(CLI::App& command, TrainOptions& options) {
   const bool wants_cooldown = layers.has("cooldown"), wants_validation = options.validate_every > 0;
 
   check_not_in_checkpoint("--out", options.out);
+  const OptionValues given = layers.values();
   inherit_from_run(layers, options);
   check_usage(!options.model.empty(), "--model is required{}. See `weft {} --help`.",
               options.out.empty() ? "" : fmt::format(", since {} holds no run to resume", options.out),
@@ -178,6 +207,25 @@ void complete_options(CLI::App& command, TrainOptions& options) {
               "--cooldown needs --schedule wsd.");
   check_usage(!wants_validation || !options.validation.empty(), "--validate-every requires --validation.");
   options.values = layers.values();
+  for (const auto& [name, words] : options.values) {
+    if (!given.contains(name)) options.inherited.insert(name);
+  }
+}
+
+std::string with_notes_on_saved_options(std::string message, const TrainOptions& options) {
+  const std::string cause = message;
+  for (const std::string& name : options.inherited) {
+    if (kNeededByEveryRun.contains(name)) continue;
+    const std::vector<std::string>& words = options.values.at(name);
+    const auto is_mentioned = [&](const std::string& word) {
+      const size_t slash = word.find('/');
+      return slash != std::string::npos && mentions(cause, word.substr(slash));
+    };
+    if (!mentions(cause, "--" + name) && std::ranges::none_of(words, is_mentioned)) continue;
+    message += fmt::format("\n--{0} {1} comes from the saved run; give another value, or drop it with --unset {0}.",
+                           name, fmt::join(words, " "));
+  }
+  return message;
 }
 
 }  // namespace weft::cli

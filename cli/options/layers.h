@@ -9,4 +9,7 @@ namespace weft::cli {
 /// has been parsed into `options`.
 void complete_options(CLI::App& command, TrainOptions& options);
 
+/// An error's message, with a note on each saved option that it speaks of, since the user didn't type those.
+std::string with_notes_on_saved_options(std::string message, const TrainOptions& options);
+
 }  // namespace weft::cli

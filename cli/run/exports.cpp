@@ -1,5 +1,7 @@
 #include "weft/cli/run/exports.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "weft/cli/model_source.h"
@@ -32,26 +34,44 @@ bool holds_weights_of(const std::string& folder, const LlamaConfig& config, cons
   return false;
 }
 
-bool may_replace(const std::string& folder, const LlamaConfig& config, const ExportRights& rights) {
-  const std::string path = folder + "/" + kConfigFile;
-  if (rights.overwrite || !is_file(path)) return true;
-  const JsonField mark = JsonField::parse(read_file(path, kMaxConfigBytes), path)[kMarkKey];
-  if (mark && !rights.run.empty() && mark["id"].string() == rights.run &&
-      (!rights.step || mark["step"].string() == std::to_string(*rights.step))) {
-    return true;
+void check_may_replace(const std::string& folder, const LlamaConfig& config, const ExportRights& rights) {
+  if (!is_file(folder + "/" + kConfigFile)) return;
+  if (const std::optional<ExportMark> mark = mark_in(folder);
+      mark && !mark->run.empty() && mark->run == rights.own.run) {
+    check(mark->step <= rights.own.step,
+          "{} holds step {} of this run, and the export would put step {} in its place. Choose another folder, or give "
+          "--overwrite to replace it.",
+          folder, mark->step, rights.own.step);
+    return;
   }
-  return rights.weights && holds_weights_of(folder, config, *rights.weights);
+  check(rights.weights && holds_weights_of(folder, config, *rights.weights),
+        "{} holds a model that another run exported. Choose another folder, or give --overwrite to replace it.",
+        folder);
 }
 
 }  // namespace
 
+std::optional<ExportMark> mark_in(const std::string& folder) {
+  const std::string path = folder + "/" + kConfigFile;
+  if (!is_file(path)) return std::nullopt;
+  const JsonField mark = JsonField::parse(read_file(path, kMaxConfigBytes), path)[kMarkKey];
+  if (!mark) return std::nullopt;
+  return ExportMark{mark["id"].string(),
+                    JsonField::parse(mark["step"].string(), "the step in " + path).integer(0, INT64_MAX)};
+}
+
 void claim_export(Outputs& outputs, const NamedPath& folder, const LlamaConfig& config, DType dtype,
-                  const ExportRights& rights) {
-  outputs.claim(folder, Claim::Kind::folder);
+                  const StringMap& files, const ExportRights& rights) {
+  outputs.claim(folder, Claim::Kind::folder, matters_to_an_export);
   prepare_export_folder(folder.path);
-  check(may_replace(folder.path, config, rights),
-        "{} holds a model that another run exported. Choose another folder, or give --overwrite to replace it.",
-        folder.path);
+  if (!rights.overwrite) {
+    check_may_replace(folder.path, config, rights);
+    const std::vector<std::string> names = users_files_replaced(folder.path, files);
+    check(names.empty(),
+          "the export would replace files in {} that weft didn't write as they are: {}. Move them away, choose another "
+          "folder, or give --overwrite.",
+          folder.path, fmt::format("{}", fmt::join(names, ", ")));
+  }
   outputs.reserve(folder, config.parameter_count() * size_of(dtype));
 }
 
@@ -65,7 +85,8 @@ void export_checkpoint(const std::string& path, const std::string& folder, std::
   const Checkpoint checkpoint = open_checkpoint(path, report_damage);
   const LlamaSource model = model_in(checkpoint);
   if (!dtype) dtype = checkpoint.attribute("dtype") == name_of(DType::f32) ? DType::f32 : DType::bf16;
-  const std::string run = RunFile::read(resolved_path(checkpoint.folder() + "/..")).value_or(RunFile{}).id;
+  RunFile run = RunFile::read(resolved_path(checkpoint.folder() + "/..")).value_or(RunFile{});
+  const ExportMark mark{run.id, checkpoint.step()};
   const Standing standing = checkpoint.manifest().standing();
   check(standing == Standing::good || is_checkpoint(path) ||
             !Health(model.config.vocab_size, checkpoint.attribute("health")).has_exploded(),
@@ -73,10 +94,10 @@ void export_checkpoint(const std::string& path, const std::string& folder, std::
         "anyway.",
         checkpoint.folder());
 
-  Outputs outputs({});
-  claim_export(outputs, {"the export", folder}, model.config, *dtype,
-               {.overwrite = overwrite, .run = run, .weights = model.weights});
-  export_llama(model.config, *model.weights, folder, marked_export(*dtype, model.files, {run, checkpoint.step()}));
+  Outputs outputs(data_inputs(run.options["data"], run.options["validation"]));
+  claim_export(outputs, {"the export", folder}, model.config, *dtype, model.files,
+               {.overwrite = overwrite, .own = mark, .weights = model.weights});
+  export_llama(model.config, *model.weights, folder, marked_export(*dtype, model.files, mark));
   fmt::print("Exported step {} to {} in {}.\n", checkpoint.step(), folder, name_of(*dtype));
   if (const auto reason = why_transformers_refuses(model.config)) fmt::print(stderr, "weft: warning: {}.\n", *reason);
 }

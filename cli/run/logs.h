@@ -4,6 +4,7 @@
 #include <list>
 
 #include "weft/cli/console.h"
+#include "weft/cli/outlet.h"
 #include "weft/cli/run/outputs.h"
 #include "weft/cli/run/record.h"
 #include "weft/cli/train_options.h"
@@ -13,7 +14,7 @@ namespace weft::cli {
 using namespace detail;
 
 /// The logs of a run, on rank 0: the metrics in its folder, --metrics and --tensorboard. No file changes before there
-/// is something to write, and a log that fails costs a warning and never the run.
+/// is something to write, and a log that fails or stalls costs a warning and never the run.
 class Logs {
  public:
   /// Claims the files, for the run with this `id` that goes on after `step`.
@@ -25,6 +26,10 @@ class Logs {
   bool has_failed() const { return has_failed_; }
 
   void write(const Record& record);
+  /// Writes the score of the step that the run resumes from, to the logs that lack it.
+  void write_missing(const Record& score);
+  /// Gives the readers of pipes a last chance to take what they haven't yet.
+  void finish();
   /// For a run that has just made a folder for itself. Its log there starts with the lines so far.
   void add_folder(const std::string& folder);
 
@@ -34,12 +39,16 @@ class Logs {
     std::function<std::string(const Record&)> encode;
     /// Makes way for this sitting, and returns what must be written before its first record.
     std::function<std::string()> prepare;
+    std::string last_line;  ///< Of the metrics that this sitting goes on from.
     std::optional<OpenFile> file;
+    std::optional<Outlet> outlet;  ///< For a pipe or a device.
     bool has_warned = false;
   };
 
   void add_metrics(const std::string& path, const std::string& own_log);
   void append(Log& log, const std::string& bytes);
+  /// Turns a failure of `work` into a warning, once for each log.
+  void attempt(Log& log, const std::function<void()>& work);
 
   const TrainOptions& options_;
   int64_t first_step_;

@@ -18,6 +18,13 @@ std::string metrics_line(const Record& record) {
   return line + (record.skipped ? ", \"skipped\": true}\n" : "}\n");
 }
 
+bool line_covers(const std::string& line, const Record& record) {
+  const std::string whole = metrics_line(record);
+  const size_t comma = whole.find(',');
+  return line.starts_with(whole.substr(0, comma + 1)) &&
+         line.find(whole.substr(comma, whole.rfind('}') - comma)) != std::string::npos;
+}
+
 MetricsPrefix metrics_through_step(const std::string& path, int64_t step) {
   const std::string wall_key = fmt::format("\"{}\":", kWallSecondsKey);
   MetricsPrefix prefix;
@@ -28,19 +35,24 @@ MetricsPrefix metrics_through_step(const std::string& path, int64_t step) {
     if (const size_t key = line.find(wall_key); key != std::string::npos) {
       prefix.wall_seconds = std::strtod(&line[key + wall_key.size()], nullptr);
     }
+    prefix.last_line = line;
   }
   return prefix;
 }
 
-bool share_a_line(const std::string& path, const std::string& other) {
+int64_t bytes_of_own_history(const std::string& path, const std::string& own_log) {
   const std::hash<std::string> hash;
-  std::unordered_set<size_t> lines;
-  std::ifstream first(path), second(other);
-  for (std::string line; std::getline(first, line);) lines.insert(hash(line));
-  for (std::string line; std::getline(second, line);) {
-    if (lines.contains(hash(line))) return true;
+  std::unordered_set<size_t> own_lines;
+  std::ifstream own(own_log), file(path);
+  for (std::string line; std::getline(own, line);) own_lines.insert(hash(line));
+  int64_t history = 0, end = 0;
+  for (std::string line; std::getline(file, line);) {
+    const bool follows_history = history > 0 && history == end;
+    const bool is_a_step = !file.eof() && line.find(R"("loss":)") != std::string::npos;
+    end += std::ssize(line) + (file.eof() ? 0 : 1);
+    if (own_lines.contains(hash(line)) || (follows_history && !is_a_step)) history = end;
   }
-  return false;
+  return history;
 }
 
 }  // namespace weft::cli

@@ -3,9 +3,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <utility>
 
+#include "weft/cli/options/data_names.h"
 #include "weft/cli/run/run_file.h"
 #include "weft/runtime/bytes.h"
 
@@ -13,25 +15,72 @@ namespace weft::cli {
 
 using namespace detail;
 
-void Outputs::admit(const NamedPath& output, Claim::Kind kind) {
+namespace {
+
+/// The entry of `folder` that `path` is or lies in; empty if there is none. Both are resolved.
+std::string entry_leading_to(const std::string& path, const std::string& folder) {
+  const std::string start = folder.ends_with('/') ? folder : folder + "/";
+  if (!path.starts_with(start)) return {};
+  return path.substr(start.size(), path.find('/', start.size()) - start.size());
+}
+
+}  // namespace
+
+std::vector<NamedPath> data_inputs(const std::vector<std::string>& data, const std::vector<std::string>& validation) {
+  std::vector<NamedPath> inputs;
+  for (const auto& [option, sets] :
+       {std::pair{"--data", training_sets(data)}, {"--validation", validation_sets(validation)}}) {
+    for (const FileSet& set : sets) {
+      for (const std::string& path : set.files) inputs.push_back({option, path});
+    }
+  }
+  return inputs;
+}
+
+const NamedPath* data_folder_around(const std::string& path, const std::vector<NamedPath>& inputs) {
+  const std::string resolved = resolved_path(path);
+  for (const NamedPath& input : inputs) {
+    if ((input.option != "--data" && input.option != "--validation") || !is_folder(input.path)) continue;
+    const std::string entry = entry_leading_to(resolved, resolved_path(input.path));
+    // What is hidden is not read as data.
+    if (!entry.empty() && !entry.starts_with('.')) return &input;
+  }
+  return nullptr;
+}
+
+bool Outputs::Admitted::collides_with(const Admitted& other) const {
+  const std::string entry = entry_leading_to(other.resolved, resolved);
+  if (kind == Claim::Kind::file) return !entry.empty() || other.resolved == resolved;
+  return names != nullptr && !entry.empty() && names(entry);
+}
+
+void Outputs::admit(const NamedPath& output, Claim::Kind kind, OwnNames names) {
   const auto& [option, path] = output;
   for (const NamedPath& input : inputs_) {
     std::error_code absent;
     check(!std::filesystem::equivalent(path, input.path, absent), "{} would overwrite the {}, {}; choose another name.",
           option, input.option, input.path);
   }
+  if (const NamedPath* data = data_folder_around(path, inputs_)) {
+    fail("{} {} lies in the {} folder {}, where it would be read as data; choose a place outside it.", option, path,
+         data->option, data->path);
+  }
   check_not_in_checkpoint(option, path);
   check(kind == Claim::Kind::folder || !(is_folder(path) || path.ends_with('/')),
         "{} takes a file, and {} is a folder.", option, path);
-  const auto [other, is_new] = admitted_.try_emplace(resolved_path(path), Admitted{option, kind});
-  check(is_new || (kind == Claim::Kind::folder && other->second.kind == kind),
-        "{} and {} would both write {}; give each a name of its own.", other->second.option, option, path);
+  Admitted added{option, resolved_path(path), kind, names};
+  for (const Admitted& other : admitted_) {
+    check(!other.collides_with(added) && !added.collides_with(other),
+          "{} and {} would both write {}; give each a name of its own.", other.option, option,
+          std::max(other.resolved, added.resolved));
+  }
+  admitted_.push_back(std::move(added));
 }
 
-void Outputs::claim(const NamedPath& output, Claim::Kind kind) {
+void Outputs::claim(const NamedPath& output, Claim::Kind kind, OwnNames names) {
   if (kind == Claim::Kind::file && is_stream(output.path)) return;
-  const bool is_held = admitted_.contains(resolved_path(output.path));
-  admit(output, kind);
+  const bool is_held = std::ranges::count(admitted_, resolved_path(output.path), &Admitted::resolved) > 0;
+  admit(output, kind, names);
   if (!is_held) claims_.emplace_front(output.path, kind);
 }
 

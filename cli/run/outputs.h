@@ -17,29 +17,43 @@ struct NamedPath {
   std::string path;
 };
 
+/// Whether a folder's owner writes an entry of this name, or would be misled by one.
+using OwnNames = bool (*)(const std::string& name);
+
+/// The files and folders that these words of --data and --validation name.
+std::vector<NamedPath> data_inputs(const std::vector<std::string>& data, const std::vector<std::string>& validation);
+/// The --data or --validation folder that `path` lies in, among the `inputs`; null if there is none.
+const NamedPath* data_folder_around(const std::string& path, const std::vector<NamedPath>& inputs);
+
 /// The guard for all that a command writes. Each output is claimed before the work starts, and held until it ends.
 class Outputs {
  public:
   explicit Outputs(std::vector<NamedPath> inputs) : inputs_(std::move(inputs)) {}
 
-  /// Throws if the output is one of the inputs, lies in a checkpoint, is a file that another option writes, or is held
-  /// by another job. Several options may share a folder. A pipe or a device needs no claim.
-  void claim(const NamedPath& output, Claim::Kind kind);
+  /// Throws if the output is one of the inputs, lies in a checkpoint or a folder of data, is in the way of what another
+  /// option writes, or is held by another job. Several options may share a folder, and none may use the `names` of
+  /// another in it. A pipe or a device needs no claim.
+  void claim(const NamedPath& output, Claim::Kind kind, OwnNames names = nullptr);
   /// The same checks for an output that something else locks.
-  void admit(const NamedPath& output, Claim::Kind kind);
+  void admit(const NamedPath& output, Claim::Kind kind, OwnNames names = nullptr);
   /// Throws unless the disk of this existing folder has room for `bytes`, beside those reserved on it so far.
   void reserve(const NamedPath& folder, int64_t bytes);
 
  private:
   struct Admitted {
     std::string option;
+    std::string resolved;
     Claim::Kind kind;
+    OwnNames names;
+
+    /// Whether `other` is, or lies in, something that this output writes.
+    bool collides_with(const Admitted& other) const;
   };
 
   std::vector<NamedPath> inputs_;
-  std::map<std::string, Admitted> admitted_;  ///< By resolved path.
-  std::map<uint64_t, int64_t> reserved_;      ///< Bytes, by device.
-  std::list<Claim> claims_;                   ///< The newest comes first, and so is released first.
+  std::vector<Admitted> admitted_;
+  std::map<uint64_t, int64_t> reserved_;  ///< Bytes, by device.
+  std::list<Claim> claims_;               ///< The newest comes first, and so is released first.
 };
 
 /// Whether `path` is a pipe, a terminal or the like, which has no contents to lose.

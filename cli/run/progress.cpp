@@ -101,6 +101,7 @@ StringMap checkpoint_attributes(const RunSetup& setup, const Course& course, con
   attributes["position"] = std::to_string(progress.position);
   attributes["tokens"] = std::to_string(progress.tokens);
   attributes["health"] = progress.health;
+  if (progress.owes_score) attributes["unscored"] = "true";
   for (size_t set = 0; set < setup.data.size(); ++set) {
     attributes["taken"] += fmt::format("{}{} {}", set > 0 ? " " : "", setup.data[set].fingerprint, progress.taken[set]);
   }
@@ -119,7 +120,9 @@ Progress resumed_progress(const Checkpoint& checkpoint, const RunSetup& setup) {
         setup.options.out, key == "data" ? "it was trained on other data" : describe_change(checkpoint, key, value),
         checkpoint.folder());
   }
-  return saved_progress(checkpoint, setup);
+  Progress progress = saved_progress(checkpoint, setup);
+  progress.owes_score = checkpoint.has_attribute("unscored");
+  return progress;
 }
 
 Progress branched_progress(const Checkpoint& checkpoint, const RunSetup& setup) {

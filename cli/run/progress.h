@@ -14,6 +14,7 @@ struct Progress {
   std::vector<int64_t> taken;  ///< The samples that each data set has given.
   int64_t tokens = 0;          ///< The targets that it has trained on.
   std::string health;          ///< As Health saves it.
+  bool owes_score = false;     ///< The validation of this step was interrupted.
 };
 
 /// What makes the run the one it is, and its settings. It names no file, so it is the same on every host.

@@ -37,6 +37,7 @@ RankRun::RankRun(const RunSetup& setup, const DeviceMesh& mesh)
   share_errors(mesh, "claiming the outputs", [&] {
     if (mesh.rank() == 0) results_.emplace(setup, course_, resumed, progress_.step, saver_, console_);
   });
+  exports_ = Poll(mesh, "asking whether to export").any(results_ && results_->exports());
   rank_.emplace(setup, mesh, start ? std::optional(start->tensors()) : std::nullopt);
   rank_->trainer.set_steps_taken(progress_.step);
   // Scoring or exporting a run doesn't change what it will resume with.
@@ -80,7 +81,8 @@ std::optional<Checkpoint> RankRun::find_start(const std::optional<Checkpoint>& r
 }
 
 std::optional<std::string> RankRun::run() {
-  progress_.step < course_.steps ? train_to_the_end() : score_only();
+  if (progress_.step >= course_.steps || progress_.owes_score) score_the_start();
+  if (progress_.step < course_.steps) train_to_the_end();
 
   std::vector<std::string> problems = keep_the_weights();
   const std::string resume = fmt::format("`weft train --out {}`", shell_word(saver_.folder()));
@@ -89,6 +91,7 @@ std::optional<std::string> RankRun::run() {
     problems.push_back(fmt::format("Step {} is saved, and {} goes on from there.", progress_.step, resume));
   }
   share_errors(mesh_, "ending the run", [&] {
+    if (results_) results_->logs().finish();
     check(problems.empty(), "{}", fmt::format("{}", fmt::join(problems, "\n")));
     check(options_.trains() || !results_ || !results_->logs().has_failed(), "the score could not be logged.");
   });
@@ -105,7 +108,7 @@ std::vector<std::string> RankRun::keep_the_weights() {
   note(interruptions_.failure());
   note(describe_bad_gradients());
   const bool had_folder = !saver_.folder().empty();
-  const bool exports = !options_.export_folder.empty() && !interruptions_.has_stopped() && problems.empty();
+  const bool exports = exports_ && !interruptions_.has_stopped() && problems.empty();
   const std::string blow_up = had_folder || exports ? describe_blow_up() : "";
   note(blow_up);
   if (had_folder) note(save_at_the_end());
@@ -118,10 +121,11 @@ std::vector<std::string> RankRun::keep_the_weights() {
   return problems;
 }
 
-void RankRun::score_only() {
+void RankRun::score_the_start() {
   Record record{progress_.step};
   validate(setup_, mesh_, rank_->trainer, interruptions_, console_, record);
-  if (results_ && !options_.trains() && !record.values.empty()) results_->logs().write(record);
+  if (!results_ || record.values.empty()) return;
+  options_.trains() ? results_->logs().write_missing(record) : results_->logs().write(record);
 }
 
 void RankRun::train_to_the_end() {
@@ -148,9 +152,9 @@ void RankRun::train_to_the_end() {
     }
 
     Record record = record_of(*report);
-    if (is_multiple(step, options_.validate_every) || step == last_step) {
-      validate(setup_, mesh_, rank_->trainer, interruptions_, console_, record);
-    }
+    const bool is_scored = is_multiple(step, options_.validate_every) || step == last_step;
+    if (is_scored) validate(setup_, mesh_, rank_->trainer, interruptions_, console_, record);
+    progress_.owes_score = is_scored && interruptions_.has_stopped();
     if (results_) results_->logs().write(record);
 
     if (step < last_step && saver_.is_due(step, interruptions_.take_alarm())) {

@@ -26,7 +26,8 @@ class RankRun {
   /// Nothing if the run is interrupted first.
   std::optional<StepReport> train_step();
   Record record_of(const StepReport& report) const;
-  void score_only();
+  /// Scores the weights that the run starts with.
+  void score_the_start();
 
   /// Judges the weights, once for each step, and warns if they have become worse.
   Standing standing();
@@ -55,6 +56,7 @@ class RankRun {
   std::optional<TokenLoader> loader_;
   std::optional<Results> results_;  ///< Only on rank 0.
   std::optional<RankTrainer> rank_;
+  bool exports_ = false;
 
   const Batch* batch_ = nullptr;  ///< The last that was read.
   int64_t judged_step_ = 0;

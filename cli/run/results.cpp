@@ -34,16 +34,22 @@ std::string run_id(const RunSetup& setup, const Course& course) {
 
 std::vector<NamedPath> inputs_of(const RunSetup& setup) {
   const TrainOptions& options = setup.options;
-  std::vector<NamedPath> inputs;
+  std::vector<NamedPath> inputs = data_inputs(options.data, options.validation);
   if (!names_preset(options.model)) inputs.push_back({"--model", options.model});
   if (!options.tokenizer.empty()) inputs.push_back({"--tokenizer", options.tokenizer});
   for (const std::string& path : options.config) inputs.push_back({"--config", path});
-  for (const auto& [option, sets] : {std::pair{"--data", &setup.data}, {"--validation", &setup.validation}}) {
-    for (const DataSet& set : *sets) {
-      for (const std::string& path : set.files) inputs.push_back({option, path});
-    }
-  }
   return inputs;
+}
+
+bool belongs_to_a_run(const std::string& name) {
+  return names_checkpoint(name) || name == RunFile::kName || name == Claim::kLockName || name == Manifest::kFileName;
+}
+
+/// Whether a command whose --out holds no checkpoint starts that folder's run again, rather than another in its place.
+bool starts_again(const RunSetup& setup, const Course& course) {
+  if (setup.options.inherited.contains("model")) return true;
+  const std::optional<RunFile> file = RunFile::read(setup.options.out);
+  return file && file->options == setup.resolved_options(course);
 }
 
 }  // namespace
@@ -57,22 +63,20 @@ Results::Results(const RunSetup& setup, const Course& course, const std::optiona
       outputs_(inputs_of(setup)) {
   const TrainOptions& options = setup.options;
   if (!options.out.empty()) {
-    outputs_.admit({"--out", options.out}, Claim::Kind::folder);
-    for (const char* name : {RunFile::kName, Claim::kLockName}) {
-      outputs_.admit({"--out", options.out + "/" + name}, Claim::Kind::file);
-    }
+    outputs_.admit({"--out", options.out}, Claim::Kind::folder, belongs_to_a_run);
     outputs_.reserve({"--out", options.out}, saver.bytes_needed({step + 1, std::max(step, course.steps) + 1}));
   }
-  if (!options.export_folder.empty()) {
+  exports_ = !options.export_folder.empty();
+  if (exports_ && options.inherited.contains("export") && step >= course.steps) {
+    // A run that has ended exports again only if it was cut short before it could.
+    const std::optional<ExportMark> mark = mark_in(options.export_folder);
+    exports_ = !mark || mark->run != id_ || mark->step < step;
+  }
+  if (exports_) {
     ExportRights rights{.overwrite = options.overwrite};
-    if (resumed) {
-      rights.run = id_;
-      rights.weights = resumed->tensors();
-    } else if (options.out.empty()) {
-      rights.run = id_;
-      rights.step = std::max(step, course.steps);
-    }
-    claim_export(outputs_, {"--export", options.export_folder}, setup.source.config, setup.dtype, rights);
+    if (resumed || options.out.empty() || starts_again(setup, course)) rights.own = {id_, std::max(step, course.steps)};
+    if (resumed) rights.weights = resumed->tensors();
+    claim_export(outputs_, {"--export", options.export_folder}, setup.source.config, setup.dtype, files_, rights);
   }
   logs_.emplace(options, id_, step, outputs_, console);
   if (!options.trace.empty()) {

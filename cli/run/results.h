@@ -16,6 +16,8 @@ class Results {
 
   Logs& logs() { return *logs_; }
   const Logs& logs() const { return *logs_; }
+  /// Whether there is an export to make at the end.
+  bool exports() const { return exports_; }
   /// Records the run's options in its folder.
   void write_run_file(const std::string& folder) const;
   ExportOptions export_options(int64_t step) const;
@@ -25,6 +27,7 @@ class Results {
   const Course& course_;
   std::string id_;
   StringMap files_;  ///< What goes with the exported weights.
+  bool exports_ = false;
   Outputs outputs_;
   std::optional<Logs> logs_;
 };

@@ -96,19 +96,24 @@ Checkpoint peek_at(const std::string& path) {
   return *newest;
 }
 
+bool names_checkpoint(const std::string& name) {
+  return fnmatch("?(blown-up-)step-[0-9][0-9][0-9][0-9][0-9][0-9][0-9]+([0-9])?(.*)", name.c_str(), FNM_EXTMATCH) == 0;
+}
+
 void check_not_in_checkpoint(std::string_view option, const std::string& path) {
   if (path.empty()) return;
   for (std::filesystem::path folder = resolved_path(path); folder.has_filename(); folder = folder.parent_path()) {
-    // A checkpoint that has been pruned is still not a place to write to.
-    const bool is_named_so =
-        fnmatch("step-[0-9][0-9][0-9][0-9][0-9][0-9][0-9][0-9]", folder.filename().c_str(), 0) == 0 &&
-        is_folder(folder.parent_path()) && option == "--out" && !checkpoint_steps(folder.parent_path()).empty();
+    // A checkpoint that has been pruned, or is yet to be saved, is still not a place to write to.
+    const std::string run = folder.parent_path();
+    const bool is_named_so = names_checkpoint(folder.filename()) && is_folder(run) &&
+                             (is_file(RunFile::path_in(run)) || !checkpoint_steps(run).empty());
     if (!is_named_so && !is_checkpoint(folder)) continue;
     check(option != "--out",
           "--out must be a run's folder, and {0} is a checkpoint. To go on from it, give --resume-from {0} and a new "
           "--out; to go on from the newest, give --out {1}.",
           folder.string(), folder.parent_path().string());
-    fail("{} is a checkpoint, which {} would damage; choose another place.", folder.string(), option);
+    fail("{} is a checkpoint{}, which {} would damage; choose another place.", folder.string(),
+         is_checkpoint(folder) ? "" : "'s name", option);
   }
 }
 

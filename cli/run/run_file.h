@@ -36,6 +36,8 @@ std::optional<Checkpoint> peek_at_newest(const std::string& folder);
 /// The same for a path that must be a checkpoint, or hold one.
 Checkpoint peek_at(const std::string& path);
 
+/// Whether a run's folder has this name for a checkpoint, in any state.
+bool names_checkpoint(const std::string& name);
 /// Throws if the `path` that `option` would write to is a checkpoint, or lies in one.
 void check_not_in_checkpoint(std::string_view option, const std::string& path);
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "weft/cli/model_source.h"
+#include "weft/cli/run/outputs.h"
 #include "weft/cli/stop_signals.h"
 #include "weft/mesh/host_exchange.h"
 
@@ -29,11 +30,14 @@ std::vector<Checkpoint> readable_checkpoints(const std::string& folder) {
   return checkpoints;
 }
 
-std::string new_folder_name() {
+/// In a folder of data the name is a hidden one, so that the run is not read as data when it resumes.
+std::string new_folder_name(const RunSetup& setup) {
   const std::time_t now = std::time(nullptr);
   std::tm local{};
   localtime_r(&now, &local);
-  return fmt::format("weft-run-{:%Y%m%d-%H%M%S}-{}", local, getpid());
+  const std::string name = fmt::format("weft-run-{:%Y%m%d-%H%M%S}-{}", local, getpid());
+  return data_folder_around(name, data_inputs(setup.options.data, setup.options.validation)) == nullptr ? name
+                                                                                                        : "." + name;
 }
 
 }  // namespace
@@ -52,7 +56,7 @@ void Saver::open(const std::string& folder) {
 }
 
 bool Saver::make_own_folder() try {
-  open(all_gather_text(mesh_, new_folder_name(), "naming the run's folder").front());
+  open(all_gather_text(mesh_, new_folder_name(setup_), "naming the run's folder").front());
   catch_stop_signals();
   return true;
 } catch (const SharedError& error) {

@@ -96,6 +96,20 @@ TEST_F(DataFilesWithPython, RecordsAreReadAsTheirTextOnceAndAgainWhenTheyChange)
   EXPECT_TRUE(is_refusal(run("--model tiny --data set/more --field body"), {"has 2 tokens"}));
 }
 
+TEST_F(DataFilesWithPython, NothingThatARunWritesIsReadAsItsData) {
+  make_folder(scratch / "set");
+  scratch.write("set/a.txt", "the one and only document");
+  const std::string model = "--model " + scratch / "fresh/config.json";
+  for (const char* output : {"--out set/run", "--export set/a/b", "--metrics set/log"})
+    EXPECT_TRUE(is_refusal(run(fmt::format("{} --data set {}", model, output)), {"lies in the --data folder"}));
+  EXPECT_EQ(list_folder(scratch / "set").size(), 1U);
+
+  ASSERT_EQ(Command(train(model + " --data . --steps 2 --save-every 1"), prelude() + "; cd set").wait().status, 0);
+  const std::string folder = "set/" + std::ranges::min(list_folder(scratch / "set"));
+  EXPECT_TRUE(is_refusal(Command("export " + folder + " set/model", prelude()).wait(), {"lies in the --data folder"}));
+  EXPECT_EQ(run("--steps 3 --out " + folder).status, 0);
+}
+
 TEST_F(DataFilesWithPython, OfManyProcessesOneDoesTheWork) {
   scratch.write("a.jsonl", R"({"text": "the one and only record"})");
   std::list<Command> jobs;
@@ -124,6 +138,35 @@ TEST_F(DataFiles, ATokenFileNeedsNoPythonAndGivesFreshWeightsItsSpecialIds) {
   std::string other = contents_of(scratch / "tokenized/text.bin");
   scratch.write("other.bin", other.replace(other.find(R"("vocabulary":")") + 14, 1, "x"));
   EXPECT_TRUE(is_refusal(run("--model tiny --data tokenized/text.bin other.bin"), {"other.bin with another"}));
+}
+
+TEST_F(DataFiles, WeightsRememberWhichTokensTheyLearnt) {
+  std::string other = contents_of(scratch / "tokenized/text.bin");
+  scratch.write("other.bin", other.replace(other.find(R"("vocabulary":")") + 14, 1, "x"));
+  const std::string fresh = "--model fresh/config.json ";
+  ASSERT_EQ(run(fresh + "--data tokenized/text.bin --out ids --export exported").status, 0);
+  const std::string branch = "--steps 2 --out branch --resume-from ";
+  for (const std::string& start :
+       {branch + "ids", fresh + branch + "ids", std::string("--model ids"), std::string("--model exported")}) {
+    EXPECT_TRUE(is_refusal(run(start + " --data other.bin"), {"other.bin with another"})) << start;
+    EXPECT_TRUE(is_refusal(run(start + " --data tokenized/text.txt"), {"was not trained on bytes"})) << start;
+  }
+  EXPECT_TRUE(is_refusal(run("--out ids --steps 0 --validation other.bin"), {"other.bin with another"}));
+  EXPECT_EQ(run(fresh + branch + "ids --data tokenized/text.bin tokenized/text.bin").status, 0);
+  EXPECT_EQ(run("--model exported/config.json --data other.bin").status, 0);
+
+  ASSERT_EQ(run(fresh + "--data tokenized/text.txt --out bytes").status, 0);
+  const std::string from_bytes = "--steps 2 --resume-from bytes ";
+  EXPECT_TRUE(is_refusal(run(from_bytes + "--tokenizer tokenized"), {"was trained on bytes"}));
+  EXPECT_TRUE(is_refusal(run(fresh + from_bytes + "--data tokenized/text.bin"), {"was trained on bytes"}));
+  EXPECT_EQ(python_starts(), 0U);
+}
+
+TEST_F(DataFiles, TextUnderTheNameOfABinaryFormatIsRefused) {
+  for (const std::string name : {"a.npy", "a.parquet", "a.jsonl.gz"}) {
+    scratch.write(name, "<html><body>404: there is nothing here</body></html>");
+    EXPECT_TRUE(is_refusal(run("--model fresh/config.json --data " + name), {name, "holds text"}));
+  }
 }
 
 TEST_F(DataFiles, AnExportCoversItsSequencesOrIsRefusedBeforeTraining) {
@@ -165,6 +208,17 @@ TEST_F(DataFilesWithTransformers, TextIsTokenisedForTheModelAndOtherTokensAreRef
   scratch.write("model/tokenizer.json", swapped);
   EXPECT_NE(loss("--model model --data tokenized/text.txt"), expected);
   EXPECT_TRUE(is_refusal(run("--model model --data tokenized/text.bin"), {"text.bin", "another tokenizer"}));
+}
+
+TEST_F(DataFilesWithTransformers, WeightsTakeOnlyTheTokenizerThatMadeTheirData) {
+  ASSERT_EQ(run("--model fresh/config.json --data tokenized/text.bin --out run").status, 0);
+  EXPECT_EQ(loss("--model run --tokenizer tokenized --data tokenized/text.txt"),
+            loss("--model run --data tokenized/text.bin"));
+  std::string swapped = contents_of(scratch / "tokenized/tokenizer.json");
+  swapped.replace(swapped.find(R"("o": 21, "p": 22)"), 16, R"("o": 22, "p": 21)");
+  scratch.write("tokenized/tokenizer.json", swapped);
+  EXPECT_TRUE(is_refusal(run("--model run --tokenizer tokenized --data tokenized/text.txt"),
+                         {"the data that trained run", "another tokenizer"}));
 }
 
 TEST_F(DataFilesWithTransformers, FreshWeightsGrowToATokenizerAndTheExportCarriesIt) {

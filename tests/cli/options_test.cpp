@@ -47,6 +47,26 @@ TEST_F(Options, ScoringARunChangesNothingThatItResumesWith) {
   EXPECT_EQ(contents_of(scratch / "run/weft-run.toml"), before);
 }
 
+TEST_F(Options, ARefusalNamesTheSavedOptionBehindIt) {
+  scratch.write("held.txt", "a little text to hold out");
+  ASSERT_TRUE(ok(train("--steps 1 --out run --min-lr 1e-3 --validation held.txt --mesh pp=2 --cuts norm")));
+  const std::string resume = "train --out run --steps 2 ";
+  EXPECT_TRUE(is_refusal(weft(resume + "--mesh dp=2"), {"--cuts norm comes from the saved run", "--unset cuts"}));
+  EXPECT_TRUE(is_refusal(weft(resume + "--lr 1e-4"), {"--unset min-lr"}));
+  EXPECT_THAT(weft(resume + "--min-lr 1").err, Not(HasSubstr("--unset")));
+  EXPECT_TRUE(is_refusal(weft(resume, "rm held.txt"), {"--unset validation"}));
+  EXPECT_TRUE(ok(weft(resume + "--mesh dp=2 --lr 1e-4 --unset cuts min-lr validation")));
+}
+
+TEST_F(Options, TrueAndFalseAreNoPaths) {
+  for (const char* line : {"export = false", "out = true", "validation = [false]"}) {
+    scratch.write("run.toml", line);
+    const Outcome outcome = train("--steps 1 --config run.toml");
+    EXPECT_EQ(outcome.status, 2);
+    EXPECT_TRUE(is_refusal(outcome, {"takes a path"}));
+  }
+}
+
 TEST_F(Options, AnyFileNameSurvivesBeingSaved) {
   for (const std::string name : {"a \"b\" #c, [d]\\e\n=f.txt", "caf\xe9.txt", "1e3", "odd:0.5"}) {
     remove_path(scratch / "run");

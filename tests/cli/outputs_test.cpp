@@ -31,10 +31,76 @@ TEST_F(Outputs, AnExportIsReplacedOnlyByItsOwnRunOrOnRequest) {
   EXPECT_TRUE(weights() == tuned);
   EXPECT_FALSE(is_folder(scratch / "rnu"));
 
-  EXPECT_TRUE(ok(weft("export run/step-00000002 tuned")));
+  EXPECT_TRUE(ok(weft("export run tuned --dtype bf16")));
   EXPECT_TRUE(ok(weft("export other tuned --overwrite")));
   EXPECT_TRUE(ok(train("--steps 1 --export tuned --overwrite")));
   EXPECT_TRUE(ok(train("--steps 1 --export tuned")));  // With no folder, the same command is the same run.
+}
+
+// The limit, in blocks of 512 bytes, lies between the sizes of an export and of a checkpoint.
+constexpr const char* kNoRoomToSave = "ulimit -f 80";
+
+TEST_F(Outputs, AnExportIsNeverReplacedByAnEarlierStepOrByScoring) {
+  const auto weights = [&] { return contents_of(scratch / "tuned/model.safetensors"); };
+  ASSERT_TRUE(ok(train("--steps 1 --out run --export tuned")));
+  const std::string first = weights();
+  EXPECT_TRUE(ok(weft("train --out run --steps 0 --dtype bf16 --batch 48 --validation text.txt")));
+  EXPECT_TRUE(ok(weft("train --out run --dtype bf16")));
+  EXPECT_TRUE(weights() == first);
+
+  ASSERT_TRUE(is_refusal(weft("train --out run --steps 3 --dtype f32", kNoRoomToSave), {"step 3 is not saved"}));
+  const std::string only_copy = weights();
+  ASSERT_FALSE(only_copy == first);
+  EXPECT_TRUE(ok(weft("train --out run --steps 0 --batch 48 --validation text.txt --overwrite")));
+  for (const char* command :
+       {"train --out run --steps 0 --export tuned", "train --out run --steps 2", "export run tuned"})
+    EXPECT_TRUE(is_refusal(weft(command), {"holds step 3 of this run", "--overwrite"})) << command;
+  EXPECT_TRUE(weights() == only_copy);
+  EXPECT_TRUE(ok(weft("export run tuned --overwrite")));
+  EXPECT_TRUE(weights() == first);
+}
+
+TEST_F(Outputs, ARunWhoseOnlySaveFailedStillKnowsItsExport) {
+  const std::string options = "--steps 2 --out run --export tuned";
+  for (int again = 0; again < 2; ++again) ASSERT_TRUE(is_refusal(train(options, kNoRoomToSave), {"is not saved"}));
+  EXPECT_TRUE(is_refusal(train(options + " --seed 1"), {"another run"}));
+  EXPECT_TRUE(ok(weft("train --out run --steps 3")));
+}
+
+TEST_F(Outputs, AnExportReplacesTheUsersOwnFilesOnlyOnRequest) {
+  make_folder(scratch / "tuned");
+  scratch.write("tuned/tokenizer.json", "mine");
+  ASSERT_TRUE(ok(train("--steps 1 --out run")));
+  EXPECT_TRUE(is_refusal(train("--steps 1 --export tuned"), {"tokenizer.json", "--overwrite"}));
+  EXPECT_TRUE(is_refusal(weft("export run tuned"), {"tokenizer.json", "--overwrite"}));
+  EXPECT_EQ(contents_of(scratch / "tuned/tokenizer.json"), "mine");
+  ASSERT_TRUE(ok(weft("export run tuned --overwrite")));
+  EXPECT_TRUE(ok(weft("export run tuned")));
+  scratch.write("tuned/tokenizer_config.json", "edited");
+  EXPECT_TRUE(is_refusal(weft("export run tuned"), {"tokenizer_config.json"}));
+}
+
+TEST_F(Outputs, OneThatIsInTheWayOfAnotherIsRefusedBeforeTheFirstStep) {
+  ASSERT_TRUE(ok(train("--steps 1 --out run")));
+  const std::pair<const char*, const char*> cases[] = {
+      {"--out new --export new/step-00000002", "--out and --export"},
+      {"--out new --metrics new/blown-up-step-00000002/log", "--out and --metrics"},
+      {"--out new --tensorboard new/metrics.jsonl/events", "--out and --tensorboard"},
+      {"--export new --metrics new/config.json", "--export and --metrics"},
+      {"--export new --trace new/model.safetensors", "--export and --trace"},
+      {"--export new --out new/tokenizer.json", "--out and --export"},
+      {"--metrics new --trace new/trace", "--metrics and --trace"},
+      {"--out new --metrics run/metrics.jsonl --overwrite", "the log of the run in"},
+      {"--export run/step-00000009", "a checkpoint's name"},
+      {"--out dangling/run", "symbolic link to nowhere"}};
+  std::filesystem::create_symlink("nowhere", scratch / "dangling");
+  for (const auto& [options, cause] : cases) {
+    const Outcome outcome = train(fmt::format("--steps 2 {}", options));
+    EXPECT_TRUE(is_refusal(outcome, {cause})) << options;
+    EXPECT_EQ(outcome.out, "");
+  }
+  EXPECT_THAT(list_folder(scratch.path()), UnorderedElementsAre("model.json", "text.txt", "dangling", "run"));
+  EXPECT_THAT(logged("run", "step"), ElementsAre(1));
 }
 
 TEST_F(Outputs, NoneMayBeAnInputACheckpointOrAnotherOutput) {

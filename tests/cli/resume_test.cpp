@@ -96,7 +96,7 @@ TEST_F(Resume, AnotherModelOrDataSetIsRefusedAndNothingChanges) {
 
 TEST_F(Resume, ASignalSavesAndASecondJobIsTurnedAway) {
   std::signal(SIGHUP, SIG_DFL);  // The tests may be under nohup.
-  for (const int signal : {SIGTERM, SIGINT, SIGHUP, SIGUSR1}) {
+  for (const int signal : {SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2, SIGXCPU}) {
     const std::string name = std::to_string(signal), endless = job(name, "--steps 1000000");
     Command first(endless);
     wait_for_a_step(name);

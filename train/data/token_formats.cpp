@@ -185,6 +185,12 @@ DataKind data_kind(const std::string& path, std::optional<TokenType> headerless)
   check(seen.use == FileKind::Use::text, "{} is {}; {}.", path, seen.name, seen.remedy);
   check(!path.ends_with(".bin"),
         "{} is named .bin, but seems to be text. Name it .txt; or if it holds bare tokens, give --token-bits.", path);
+  for (const char* ending : {".npy", ".npz", ".idx", ".parquet", ".arrow", ".gz", ".zst", ".bz2", ".xz", ".zip"}) {
+    check(!path.ends_with(ending),
+          "{} is named {}, but holds text, such as the error page of a failed download. Fetch it again; or if the text "
+          "is the data, name it .txt.",
+          path, ending);
+  }
   return DataKind::text;
 }
 

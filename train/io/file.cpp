@@ -192,6 +192,13 @@ void rename_path(const std::string& from, const std::string& to) {
 void make_folder(const std::string& path) {
   std::error_code error;
   std::filesystem::create_directories(path, error);
+  for (std::filesystem::path part = path; error && part.has_relative_path(); part = part.parent_path()) {
+    std::error_code no_link, absent;
+    const std::string target = std::filesystem::read_symlink(part, no_link);
+    check(static_cast<bool>(no_link) || std::filesystem::exists(part, absent),
+          "{} is a symbolic link to {}, which doesn't exist; make that folder, or remove the link.", part.string(),
+          target);
+  }
   check(!error, "cannot make the folder {}: {}.", path, error.message());
   if (access(path.c_str(), W_OK) != 0) fail_on_file("write to", path);
 }
