@@ -46,7 +46,9 @@ std::vector<std::vector<std::string>> typed(const std::vector<CLI::Option*>& opt
 
 }  // namespace
 
-std::string as_sentence(std::string text) { return text.ends_with('.') || text.ends_with('?') ? text : text + "."; }
+std::string as_sentence(const std::string& text) {
+  return text.ends_with('.') || text.ends_with('?') ? text : text + ".";
+}
 
 void add_train_command(CLI::App& app) {
   CLI::App& command = *app.add_subcommand("train", "Train a Llama, Mistral or Qwen model on a mesh of devices");

@@ -29,6 +29,6 @@ void add_verify_command(CLI::App& app);
 void add_export_command(CLI::App& app);
 
 /// The text with a full stop at its end, unless it has one.
-std::string as_sentence(std::string text);
+std::string as_sentence(const std::string& text);
 
 }  // namespace weft::cli

@@ -43,6 +43,12 @@ std::string absolute_pattern(const std::string& pattern) {
   return folder + "/" + pattern;
 }
 
+void add_matches(const std::string& pattern, FileSet& set) {
+  const std::vector<std::string> files = matching_files(pattern);
+  std::ranges::copy(files, std::back_inserter(set.files));
+  if (files != std::vector{pattern}) set.patterns.push_back(absolute_pattern(pattern));
+}
+
 struct WeightedWord {
   std::string path;
   std::optional<double> weight;
@@ -73,11 +79,11 @@ std::vector<FileSet> training_sets(const std::vector<std::string>& words) {
   for (const std::string& word : words) {
     const auto [path, weight] = split_weight(word);
     if (!weight) {
-      std::ranges::copy(matching_files(path), std::back_inserter(unweighted.files));
+      add_matches(path, unweighted);
       continue;
     }
     check(*weight > 0 && std::isfinite(*weight), "the weight in --data {} must be a number above 0.", word);
-    sets.push_back({matching_files(path), *weight});
+    add_matches(path, sets.emplace_back(FileSet{.weight = *weight}));
   }
   if (unweighted.files.empty()) return sets;
   check(sets.empty(),
@@ -94,7 +100,7 @@ std::vector<FileSet> validation_sets(const std::vector<std::string>& words) {
     const std::string name = word.substr(0, length > 0 ? length - 1 : 0);
     auto set = std::ranges::find(sets, name, &FileSet::name);
     if (set == sets.end()) set = sets.insert(set, FileSet{.name = name});
-    std::ranges::copy(matching_files(word.substr(length)), std::back_inserter(set->files));
+    add_matches(word.substr(length), *set);
   }
   return sets;
 }

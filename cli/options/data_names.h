@@ -13,7 +13,8 @@ namespace weft::cli {
 struct FileSet {
   std::vector<std::string> files;
   double weight = 1;
-  std::string name;  ///< Empty unless the user gave one.
+  std::string name;                   ///< Empty unless the user gave one.
+  std::vector<std::string> patterns;  ///< The absolute wildcards that found files. A resume expands them again.
 };
 
 /// A set for each word if they have weights, and otherwise one set of them all.

@@ -1,5 +1,6 @@
 #include "weft/cli/run/outputs.h"
 
+#include <fnmatch.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -32,6 +33,7 @@ std::vector<NamedPath> data_inputs(const std::vector<std::string>& data, const s
        {std::pair{"--data", training_sets(data)}, {"--validation", validation_sets(validation)}}) {
     for (const FileSet& set : sets) {
       for (const std::string& path : set.files) inputs.push_back({option, path});
+      for (const std::string& pattern : set.patterns) inputs.push_back({option, pattern});
     }
   }
   return inputs;
@@ -40,7 +42,13 @@ std::vector<NamedPath> data_inputs(const std::vector<std::string>& data, const s
 const NamedPath* data_folder_around(const std::string& path, const std::vector<NamedPath>& inputs) {
   const std::string resolved = resolved_path(path);
   for (const NamedPath& input : inputs) {
-    if ((input.option != "--data" && input.option != "--validation") || !is_folder(input.path)) continue;
+    if ((input.option != "--data" && input.option != "--validation") || is_file(input.path)) continue;
+    if (!is_folder(input.path)) {
+      const std::filesystem::path pattern = std::filesystem::path(input.path).lexically_normal(),
+                                  name = std::filesystem::absolute(path).lexically_normal();
+      if (fnmatch(pattern.c_str(), name.c_str(), FNM_PATHNAME | FNM_PERIOD | FNM_LEADING_DIR) == 0) return &input;
+      continue;
+    }
     const std::string entry = entry_leading_to(resolved, resolved_path(input.path));
     // What is hidden is not read as data.
     if (!entry.empty() && !entry.starts_with('.')) return &input;
@@ -56,14 +64,14 @@ bool Outputs::Admitted::collides_with(const Admitted& other) const {
 
 void Outputs::admit(const NamedPath& output, Claim::Kind kind, OwnNames names) {
   const auto& [option, path] = output;
+  if (const NamedPath* data = data_folder_around(path, inputs_)) {
+    fail("{} {} lies in the {} {}, so it would be read as data; choose a place outside that.", option, path,
+         data->option, data->path);
+  }
   for (const NamedPath& input : inputs_) {
     std::error_code absent;
     check(!std::filesystem::equivalent(path, input.path, absent), "{} would overwrite the {}, {}; choose another name.",
           option, input.option, input.path);
-  }
-  if (const NamedPath* data = data_folder_around(path, inputs_)) {
-    fail("{} {} lies in the {} folder {}, where it would be read as data; choose a place outside it.", option, path,
-         data->option, data->path);
   }
   check_not_in_checkpoint(option, path);
   check(kind == Claim::Kind::folder || !(is_folder(path) || path.ends_with('/')),

@@ -20,9 +20,9 @@ struct NamedPath {
 /// Whether a folder's owner writes an entry of this name, or would be misled by one.
 using OwnNames = bool (*)(const std::string& name);
 
-/// The files and folders that these words of --data and --validation name.
+/// The files, folders and patterns that these words of --data and --validation name.
 std::vector<NamedPath> data_inputs(const std::vector<std::string>& data, const std::vector<std::string>& validation);
-/// The --data or --validation folder that `path` lies in, among the `inputs`; null if there is none.
+/// The --data or --validation folder or pattern that takes in `path`, among the `inputs`; null if there is none.
 const NamedPath* data_folder_around(const std::string& path, const std::vector<NamedPath>& inputs);
 
 /// The guard for all that a command writes. Each output is claimed before the work starts, and held until it ends.

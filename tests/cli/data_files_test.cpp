@@ -101,12 +101,15 @@ TEST_F(DataFilesWithPython, NothingThatARunWritesIsReadAsItsData) {
   scratch.write("set/a.txt", "the one and only document");
   const std::string model = "--model " + scratch / "fresh/config.json";
   for (const char* output : {"--out set/run", "--export set/a/b", "--metrics set/log"})
-    EXPECT_TRUE(is_refusal(run(fmt::format("{} --data set {}", model, output)), {"lies in the --data folder"}));
+    EXPECT_TRUE(is_refusal(run(fmt::format("{} --data set {}", model, output)), {"lies in the --data"}));
+  EXPECT_TRUE(is_refusal(run(model + " --data './set/*:1' --out set/run"), {"lies in the --data"}));
+  EXPECT_EQ(run(model + " --data 'set/*.txt' --metrics set/log").status, 0);
+  remove_path(scratch / "set/log");
   EXPECT_EQ(list_folder(scratch / "set").size(), 1U);
 
   ASSERT_EQ(Command(train(model + " --data . --steps 2 --save-every 1"), prelude() + "; cd set").wait().status, 0);
   const std::string folder = "set/" + std::ranges::min(list_folder(scratch / "set"));
-  EXPECT_TRUE(is_refusal(Command("export " + folder + " set/model", prelude()).wait(), {"lies in the --data folder"}));
+  EXPECT_TRUE(is_refusal(Command("export " + folder + " set/model", prelude()).wait(), {"lies in the --data"}));
   EXPECT_EQ(run("--steps 3 --out " + folder).status, 0);
 }
 
