@@ -7,7 +7,12 @@ target_compile_definitions(cli_test PRIVATE WEFT_CUDA_EMULATED=$<BOOL:${WEFT_CUD
 find_program(WEFT_PYTHON python3)
 # The tests of `weft train` need the interpreter itself, since a shim for it may depend on the PATH.
 execute_process(COMMAND ${WEFT_PYTHON} -c "import sys; print(sys.executable, end='')" OUTPUT_VARIABLE python)
-target_compile_definitions(cli_test PRIVATE WEFT_PYTHON="${python}" WEFT_SANITIZED=$<BOOL:${WEFT_SANITIZE}>)
+target_compile_definitions(cli_test PRIVATE WEFT_PYTHON="${python}")
+if(WEFT_SANITIZE)
+  target_compile_definitions(cli_test PRIVATE WEFT_SANITIZED=1)
+else()
+  target_compile_definitions(cli_test PRIVATE WEFT_SANITIZED=0)
+endif()
 if(WEFT_PYTHON AND NOT WEFT_SANITIZE)
   add_test(NAME tokenize_text COMMAND ${WEFT_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/tokenize_test.py)
   set_tests_properties(tokenize_text PROPERTIES SKIP_RETURN_CODE 77)
