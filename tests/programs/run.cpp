@@ -135,10 +135,14 @@ Outcome run_on_one_device(const Program& program, float nudge) {
 }
 
 void run_on_mesh(const Program& program, const std::function<void(int, RankOutcomes)>& report) {
+  std::vector<std::weak_ptr<Device>> devices(rank_count(program.mesh));
   launch(program.mesh, on_the_cpu(), [&](const DeviceMesh& mesh) {
+    devices[mesh.rank()] = mesh.device().weak_from_this();
     report(mesh.rank(), {labelled("recorded", [&] { return run_recorded(program, mesh); }),
                          labelled("eager", [&] { return run_eager(program, mesh, Parallelism::all_but_stages); })});
   });
+  // Every buffer keeps its device alive.
+  check(std::ranges::all_of(devices, &std::weak_ptr<Device>::expired), "a tensor has leaked.");
 }
 
 }  // namespace weft::programs
