@@ -1,9 +1,9 @@
 #include "weft/runtime/rematerializer.h"
 
 #include <algorithm>
+#include <array>
 #include <ranges>
 #include <unordered_map>
-#include <unordered_set>
 #include <utility>
 
 #include "weft/runtime/scope_exit.h"
@@ -13,9 +13,23 @@ namespace {
 
 using Buffers = std::unordered_set<const Buffer*>;
 
+/// Whether `buffer`, which is among those `created`, may itself be refilled from one of `products`. If a step read it,
+/// the two Rematerializers would own each other through their buffers, and never be freed.
+bool is_refilled_from(const Buffer& buffer, const Buffers& products, const Buffers& created) {
+  if (!created.contains(&buffer)) return false;
+  const auto leads_there = [&](const Buffer* input) {
+    return products.contains(input) || is_refilled_from(*input, products, created);
+  };
+  return std::ranges::any_of(std::array{buffer.refill.get(), buffer.gather.get()}, [&](const Rematerializer* source) {
+    return source != nullptr && std::ranges::any_of(source->inputs(), leads_there);
+  });
+}
+
 /// Removes from `products` the outputs of the instructions that must not run twice, and returns whether it found any.
-/// Those are sends and receives, instructions that also change other memory, and ones whose input is changed later on.
-bool keep_outputs_of_unrepeatable(const std::vector<Emitted>& all, bool cheap_only, Buffers& products) {
+/// Those are sends and receives, instructions that also change other memory, and ones whose input is changed later on
+/// or is refilled from a product.
+bool keep_outputs_of_unrepeatable(const std::vector<Emitted>& all, bool cheap_only, const Buffers& created,
+                                  Buffers& products) {
   const size_t before = products.size();
   Buffers changed;
   for (const auto& [instruction, buffers] : std::views::reverse(all)) {
@@ -24,7 +38,8 @@ bool keep_outputs_of_unrepeatable(const std::vector<Emitted>& all, bool cheap_on
     for (size_t i = 0; i < buffers.size(); ++i) {
       if (!buffers[i] || products.contains(buffers[i].get())) continue;
       if (instruction.uses[i].access != Access::read) changed.insert(buffers[i].get());
-      repeatable &= !changed.contains(buffers[i].get());
+      repeatable =
+          repeatable && !changed.contains(buffers[i].get()) && !is_refilled_from(*buffers[i], products, created);
     }
     for (size_t i = 0; i < buffers.size() && !repeatable; ++i) {
       if (instruction.uses[i].access != Access::read) products.erase(buffers[i].get());
@@ -41,10 +56,11 @@ std::shared_ptr<Rematerializer> Rematerializer::capture(Recorder& recorder, cons
   recorder.captures_.push_back(&captured);
   const ScopeExit close([&] { recorder.captures_.pop_back(); });
   body();
-  Buffers products;
-  for (const auto& buffer : captured.allocated) products.insert(buffer.get());
+  Buffers created;
+  for (const auto& buffer : captured.allocated) created.insert(buffer.get());
+  Buffers products = created;
   // A buffer that is kept is no longer the replay's to write, which may rule out further instructions.
-  while (keep_outputs_of_unrepeatable(captured.emitted, captured.cheap, products)) continue;
+  while (keep_outputs_of_unrepeatable(captured.emitted, captured.cheap, created, products)) continue;
   std::erase_if(captured.allocated, [&](const auto& buffer) { return !products.contains(buffer.get()); });
 
   auto result = std::make_shared<Rematerializer>();
@@ -71,11 +87,18 @@ std::shared_ptr<Rematerializer> Rematerializer::capture(Recorder& recorder, cons
   return result;
 }
 
+std::unordered_set<const Buffer*> Rematerializer::inputs() const {
+  Buffers inputs;
+  for (const Step& step : steps_) {
+    for (const auto& input : step.emitted.buffers) inputs.insert(input.get());
+  }
+  inputs.erase(nullptr);
+  return inputs;
+}
+
 uint64_t Rematerializer::writes_to_inputs() const {
   uint64_t writes = 0;
-  for (const Step& step : steps_) {
-    for (const auto& input : step.emitted.buffers) writes += input ? input->writes : 0;
-  }
+  for (const Buffer* input : inputs()) writes += input->writes;
   return writes;
 }
 

@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <unordered_set>
 #include <vector>
 
 #include "weft/runtime/recorder.h"
@@ -29,6 +30,8 @@ class Rematerializer : public std::enable_shared_from_this<Rematerializer> {
   /// Frees the buffers that the body created, except those behind `keep`.
   void evict(std::span<const Tensor> keep = {});
 
+  /// The buffers that the instructions read and don't fill. It keeps them alive.
+  std::unordered_set<const Buffer*> inputs() const;
   /// Whether something that the instructions read has been written since, as weights are by an update.
   bool inputs_have_changed() const { return writes_to_inputs() != captured_writes_; }
 
