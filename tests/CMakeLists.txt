@@ -9,6 +9,8 @@ function(weft_test name)
   target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR})
   # Tests spend their time in the library, and optimising them would double the time to build.
   target_compile_options(${name}_test PRIVATE -O0)
+  # Parsing GoogleTest's headers is most of what is left.
+  set_target_properties(${name}_test PROPERTIES UNITY_BUILD ON)
   target_link_libraries(${name}_test PRIVATE ${ARG_LIBRARIES} GTest::gmock GTest::gtest_main)
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
                        WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} PROPERTIES TIMEOUT 600 LABELS ${name})
