@@ -67,6 +67,10 @@ DTensor Parameter::value() const {
         s.name, s.stage.value_or(Split{}).owner);
   const Shape local = s.compute_layout.local_shape(s.mesh, s.shape);
   DTensor value(Tensor::placeholder(s.mesh.device(), local, s.compute.dtype()), s.mesh, s.shape, s.compute_layout);
+  if (s.lent && !s.frozen) {
+    value = value.detach(true);
+    state().note(value.edge());
+  }
   if (OpObserver* observer = s.mesh.device().recorder().op_observer()) observer->observe_parameter(value);
   return value;
 }

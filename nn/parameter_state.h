@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -64,6 +65,7 @@ struct ParameterPlacement {
   /// In a pipeline, the stage that owns the master weight. The others have an empty shard of it.
   std::optional<Split> stage;
   bool used_here = true;  ///< A stage that uses a parameter that it doesn't own has a compute copy and a gradient.
+  bool lent = false;      ///< Whether a later stage uses it too.
 };
 
 /// This rank's memory for a parameter, which `materialize` provides.
@@ -80,11 +82,19 @@ struct ParameterStorage {
 };
 
 struct ParameterState : ParameterPlacement, ParameterStorage {
+  /// Returns `edge`, an entry of the tape that stands for this parameter, and notes it in `edges` if need be.
+  Edge note(Edge edge) {
+    if (lent) edges.emplace(edge.node->serial, edge.output);
+    return edge;
+  }
+
   std::string name;  ///< Set by `materialize`.
   Init init;
   bool frozen = false;
   bool syncs_gradient = true;  ///< See Module::set_gradient_sync.
   uint64_t version = 0;        ///< Goes up with each update or assignment.
+  /// By node and output. From these a pipeline finds out whether the loss depends on a later stage's use of it.
+  std::set<std::pair<uint64_t, size_t>> edges;
 };
 
 }  // namespace weft::detail

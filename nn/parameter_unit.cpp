@@ -164,7 +164,9 @@ void ParameterUnit::begin_pass() {
   };
 }
 
-Edge ParameterUnit::edge_of(size_t index) const { return members_[index]->frozen ? Edge{} : Edge{node_, index}; }
+Edge ParameterUnit::edge_of(size_t index) const {
+  return members_[index]->frozen ? Edge{} : members_[index]->note({node_, index});
+}
 
 std::vector<Tensor> ParameterUnit::local_values() {
   std::vector<Tensor> locals;

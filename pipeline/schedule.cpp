@@ -22,12 +22,30 @@ DTensor as_stored(const Parameter& parameter, const Tensor& local) {
   return {local, state.mesh, state.shape, state.layout};
 }
 
+/// Whether a backward pass from `root` would come to the parameter.
+bool depends_on(const Edge& root, const ParameterState& parameter) {
+  std::set<const Node*> seen;
+  for (std::vector<const Edge*> pending{&root}; !pending.empty();) {
+    const Edge& edge = *pending.back();
+    pending.pop_back();
+    if (!edge) continue;
+    if (parameter.edges.contains({edge.node->serial, edge.output})) return true;
+    if (!seen.insert(edge.node.get()).second) continue;
+    for (const Edge& input : edge.node->inputs) pending.push_back(&input);
+  }
+  return false;
+}
+
 }  // namespace
 
 // Between two passes a stage starts one send and then one receive, with nothing in between. Its neighbour does the
 // matching pair, so the two never wait for each other, even where a send blocks until it is received.
 void Stage::emit(const MicroBatchSteps& steps) {
-  const ScopeExit forget([this] { in_flight_.clear(); });
+  const ScopeExit forget([this] {
+    in_flight_.clear();
+    with_gradient_.clear();
+    for (const SharedWeight& shared : shared_weights_) shared.parameter.state().edges.clear();
+  });
   const ContextGuard context(mesh_.device().recorder(), fmt::format("stage {}", mesh_.rank()));
   lend_weights();
 
@@ -62,11 +80,20 @@ void Stage::forward(const MicroBatchSteps& steps, size_t index) {
           reached_ + 1);
     leave_stage(micro_batch.loss.sum);
   }
+  for (const size_t i : micro_batch.borrowed) {
+    if (shared_weights_[i].borrower >= micro_batch.first_stage_reached) with_gradient_.insert(i);
+  }
   if (!steps.training) tally(steps, micro_batch.loss);
 }
 
 void Stage::leave_stage(const DTensor& result) {
-  if (!reaches(result.edge(), std::exchange(stage_input_, {}))) in_flight_.back().first_stage_reached = reached_;
+  InFlight& micro_batch = in_flight_.back();
+  if (!reaches(result.edge(), std::exchange(stage_input_, {}))) micro_batch.first_stage_reached = reached_;
+  for (size_t i = 0; i < shared_weights_.size(); ++i) {
+    const SharedWeight& shared = shared_weights_[i];
+    if (shared.borrower == reached_ && depends_on(result.edge(), shared.parameter.state()))
+      micro_batch.borrowed.push_back(i);
+  }
 }
 
 DTensor Stage::cross_into(int next, const DTensor& x) {
@@ -94,7 +121,7 @@ void Stage::backward(const MicroBatchSteps& steps, size_t index) {
   const InFlight micro_batch = std::move(in_flight_.front());
   in_flight_.pop_front();
   steps.begin_backward(index);
-  const auto& [input, output, loss, first_stage_reached] = micro_batch;
+  const auto& [input, output, loss, first_stage_reached, borrowed] = micro_batch;
   if (is_last()) {
     if (loss.sum.requires_grad()) loss.sum.backward();
     tally(steps, loss);
@@ -125,8 +152,9 @@ void Stage::lend_weights() const {
 }
 
 void Stage::collect_gradients() const {
-  for (const auto& [parameter, owner, borrower] : shared_weights_) {
-    if (parameter.frozen() || (mesh_.rank() != owner && mesh_.rank() != borrower)) continue;
+  for (const size_t index : with_gradient_) {
+    const auto& [parameter, owner, borrower] = shared_weights_[index];
+    if (mesh_.rank() != owner && mesh_.rank() != borrower) continue;
     Accumulator& grad = parameter.state().grad;
     const DTensor gradient = as_stored(parameter, grad.local);
     if (mesh_.rank() == owner) {

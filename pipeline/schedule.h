@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <set>
 #include <vector>
 
 #include "weft/nn/micro_batch_schedule.h"
@@ -38,13 +39,16 @@ class Stage final : public MicroBatchSchedule {
     Loss loss;
     /// The earliest stage that the loss's gradient comes back to. A `detach` or an i32 at a cut can stop it early.
     int first_stage_reached = 0;
+    /// The shared weights, by index, that their borrowers' results depend on.
+    std::vector<size_t> borrowed;
   };
 
   bool is_last() const { return mesh_.rank() + 1 == mesh_.size(); }
   /// How many forward passes the backward ones lag behind.
   size_t lead_of(const MicroBatchSteps& steps) const;
   void forward(const MicroBatchSteps& steps, size_t index);
-  /// Notes whether the stage that the code is leaving passes a gradient back from its `result` to its input.
+  /// Notes whether the stage that the code is leaving passes a gradient back from its `result` to its input, and to the
+  /// weights that it borrows.
   void leave_stage(const DTensor& result);
   void backward(const MicroBatchSteps& steps, size_t index);
   void tally(const MicroBatchSteps& steps, const Loss& loss) const;
@@ -60,6 +64,9 @@ class Stage final : public MicroBatchSchedule {
   DeviceMesh mesh_;
   PipelineSchedule schedule_;
   std::vector<SharedWeight> shared_weights_;
+  /// The indices of those whose borrowers give them a gradient in this step. No others are collected, so that a weight
+  /// which the loss doesn't depend on has no gradient, and doesn't decay, as on one device.
+  std::set<size_t> with_gradient_;
   std::deque<InFlight> in_flight_;
   Edge stage_input_;  ///< Of the stage that the model's code is in.
   int reached_ = -1;  ///< The stage that the model's code is in; negative outside a forward pass.

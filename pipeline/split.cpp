@@ -74,6 +74,7 @@ std::vector<SharedWeight> assign_parameters(const Modules& modules, const std::v
         state.used_here = false;
       }
       state.used_here |= stage == mesh.rank();
+      state.lent |= stage != state.stage->owner;
       const SharedWeight shared{parameter, state.stage->owner, stage};
       if (shared.owner != shared.borrower && std::ranges::count(shared_weights, shared) == 0)
         shared_weights.push_back(shared);

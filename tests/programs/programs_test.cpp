@@ -2,7 +2,7 @@
 //
 //   WEFT_FIRST_SEED=1000 WEFT_DRAWS=10000 build/bin/programs_test
 
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -95,6 +95,12 @@ Verdict judge(const Program& program) try {
   return verdict;
 } catch (const std::exception& error) {
   return {.error = INFINITY, .problems = fmt::format("{}\n", error.what())};
+}
+
+TEST(DrawnPrograms, ATiedWeightThatNoStageUsesDoesNotDecay) {
+  const Program program = draw_program(6990);
+  ASSERT_THAT(listing(program), ::testing::HasSubstr("section3.linear11 = Linear(4, 4), tied to section2.linear9"));
+  EXPECT_EQ(judge(program).problems, "");
 }
 
 TEST(DrawnPrograms, GiveTheResultsOfOneDeviceWhetherRecordedOrEager) {
