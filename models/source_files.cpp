@@ -99,7 +99,8 @@ std::vector<std::string> add_source_files(const std::string& folder, const std::
 void add_files_for_loading(const std::string& folder, bool with_tokenizer, StringMap& files) {
   std::vector<std::string> names = list_folder(folder);
   if (const std::string templates = "additional_chat_templates/"; is_folder(folder + "/" + templates)) {
-    for (const std::string& name : list_folder(folder + "/" + templates)) names.push_back(templates + name);
+    for (const std::string& name : list_folder(fmt::format("{}/{}", folder, templates)))
+      names.push_back(templates + name);
   }
   const auto add = [&](bool code) {
     for (const std::string& name : names) {

@@ -42,7 +42,7 @@ class Model {
  public:
   Model(const Program& program, DeviceMesh mesh, Parallelism parallelism);
 
-  Loss loss(const Batch& batch);
+  Loss loss(const Batch& given);
   Tensors run_forward(size_t function, const Tensors& inputs) { return run(program_.forwards[function], inputs); }
 
   template <class T = Module>

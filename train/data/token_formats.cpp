@@ -177,7 +177,7 @@ DataKind data_kind(const std::string& path, std::optional<TokenType> headerless)
 
   const FileKind seen = identify_file(path, head);
   // A text may be held out beside bare tokens, if its name leaves no doubt.
-  if (headerless && !(path.ends_with(".txt") && seen.use == FileKind::Use::text)) {
+  if (headerless && (!path.ends_with(".txt") || seen.use != FileKind::Use::text)) {
     check_holds_bare_tokens(file, head, seen, *headerless);
     return DataKind::tokens;
   }
