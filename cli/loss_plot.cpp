@@ -1,6 +1,6 @@
 #include "weft/cli/loss_plot.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

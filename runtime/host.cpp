@@ -1,6 +1,6 @@
 #include "weft/runtime/host.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sched.h>
 #include <sys/resource.h>
 #include <unistd.h>

@@ -76,8 +76,9 @@ MappedFile::Window MappedFile::window(int64_t offset, int64_t bytes) const {
   for (int64_t done = 0; done < std::ssize(pages); done += kRequest) {
     madvise(pages.data() + done, std::min(kRequest, std::ssize(pages) - done), MADV_WILLNEED);
   }
-  // This reports what touching the pages would turn into SIGBUS.
-  if (madvise(pages.data(), pages.size(), MADV_POPULATE_READ) != 0 && errno == EFAULT) {
+  // This reports what touching the pages would turn into SIGBUS. Linux before 5.14 refuses it, with EINVAL.
+  constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, which glibc names only from 2.35 on.
+  if (madvise(pages.data(), pages.size(), kPopulateRead) != 0 && errno == EFAULT) {
     fail("cannot read {} at offset {}: it was cut short while in use, or its disk has failed.", path_, offset);
   }
   return {mapping.subspan(offset, bytes), covering(mapping, offset, bytes, kReleaseUnit)};

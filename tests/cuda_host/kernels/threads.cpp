@@ -1,6 +1,6 @@
 #include "tests/cuda_host/kernels/threads.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstring>
