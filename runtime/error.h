@@ -18,7 +18,11 @@ namespace detail {
 
 template <class... Args>
 [[noreturn]] void fail(fmt::format_string<const Args&...> message, const Args&... args) {
+#if FMT_VERSION >= 100000
+  detail::throw_error(message.get(), fmt::make_format_args(args...));
+#else
   detail::throw_error(message, fmt::make_format_args(args...));
+#endif
 }
 
 /// Throws unless `condition` holds. The arguments are evaluated either way, so hot paths use `if` and `fail`.
