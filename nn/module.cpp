@@ -36,6 +36,14 @@ std::vector<Named<Module*>> Module::named_modules() {
   return modules;
 }
 
+Module& Module::get_submodule(std::string_view path) {
+  const std::vector<Named<Module*>> modules = named_modules();
+  const auto found = std::ranges::find(modules, path, &Named<Module*>::name);
+  if (found == modules.end())
+    fail("get_submodule: there is no module \"{}\". The modules are: {}.", path, sample_paths(modules));
+  return *found->item;
+}
+
 std::vector<Named<Parameter>> Module::named_parameters(bool with_ties) const {
   std::vector<Named<Parameter>> parameters;
   std::unordered_set<const ParameterState*> seen;
@@ -79,6 +87,14 @@ void Module::set_gradient_sync(bool sync) const {
   for (const Module* child : children_) child->set_gradient_sync(sync);
 }
 
+Parameter Module::add_parameter(const std::string& name, const Parameter& parameter) {
+  check(static_cast<bool>(parameter), "add_parameter: \"{}\" is absent; give it a shape.", join_path(path(), name));
+  const auto owned = std::make_shared<Parameter>(parameter);
+  register_parameters({{name, *owned}});
+  owned_.push_back(owned);
+  return parameter;
+}
+
 void Module::register_modules(std::initializer_list<Named<Module&>> modules) {
   for (const auto& [name, module] : modules) {
     check(module.parent_ == nullptr, "register_modules: \"{}\" is registered already, as \"{}\".", name, module.path());
@@ -119,6 +135,18 @@ bool path_matches(std::string_view pattern, std::string_view path) {
   const auto [name, path_rest] = split_first_name(path);
   if (wanted == "**") return path_matches(pattern_rest, path) || (!path.empty() && path_matches(pattern, path_rest));
   return !path.empty() && fnmatch(wanted.c_str(), name.c_str(), 0) == 0 && path_matches(pattern_rest, path_rest);
+}
+
+std::string detail::sample_paths(const std::vector<Named<Module*>>& modules) {
+  constexpr size_t kMost = 16;
+  std::string text;
+  size_t listed = 0;
+  for (const auto& [name, module] : modules) {
+    if (name.empty()) continue;
+    if (++listed > kMost) return text + ", ...";
+    text += (listed > 1 ? ", " : "") + name;
+  }
+  return text;
 }
 
 }  // namespace weft

@@ -5,6 +5,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <memory>
 #include <string>
 #include <type_traits>
 #include <vector>
@@ -54,6 +55,8 @@ class Module {
 
   /// This module, named "", and all those below it, parents first.
   std::vector<Named<Module*>> named_modules();
+  /// The one at a path below this module. It throws if there is none.
+  Module& get_submodule(std::string_view path);
   /// Those of this module and below. A tied parameter is listed once, under its first name, unless `with_ties`.
   std::vector<Named<Parameter>> named_parameters(bool with_ties = false) const;
   /// Those registered with this module itself.
@@ -66,6 +69,18 @@ class Module {
   /// While it is off, backward passes keep this rank's gradients unreduced and communicate nothing for them, as under
   /// PyTorch's `no_sync`. The next backward pass with it on reduces them all.
   void set_gradient_sync(bool sync) const;
+
+  /// Constructs a T as a child of this module, which owns it. A hook can then call it. Like `add_parameter`, this is
+  /// for extending a model from outside, before its parallel plan is applied.
+  template <class T, class... Args>
+  T& add_module(const std::string& name, Args&&... args) {
+    const auto module = std::make_shared<T>(std::forward<Args>(args)...);
+    register_modules({{name, *module}});
+    owned_.push_back(module);
+    return *module;
+  }
+  /// Makes `parameter` one of this module's own, and returns it.
+  Parameter add_parameter(const std::string& name, const Parameter& parameter);
 
   /// Adds a hook around those that the module has, or inside them all.
   void add_hook(Hook hook) { hooks_.push_back(std::move(hook)); }
@@ -94,6 +109,7 @@ class Module {
   std::string name_;
   std::vector<Module*> children_;
   std::vector<Named<const Parameter*>> parameters_;
+  std::vector<std::shared_ptr<const void>> owned_;  ///< What `add_module` and `add_parameter` have attached.
   std::vector<Hook> hooks_;
   std::shared_ptr<detail::MicroBatchSchedule> schedule_;
 };
@@ -153,5 +169,10 @@ class ModuleList : public Module {
 
 /// Whether a dotted path fits a pattern, in which `*` stands for any part of one name and `**` for any number of names.
 bool path_matches(std::string_view pattern, std::string_view path);
+
+namespace detail {
+/// The first few of their paths, for an error about a pattern or a path that matches none.
+std::string sample_paths(const std::vector<Named<Module*>>& modules);
+}  // namespace detail
 
 }  // namespace weft

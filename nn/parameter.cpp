@@ -50,6 +50,19 @@ ParameterState& Parameter::state() const {
 
 const std::shared_ptr<ParameterUnit>& Parameter::unit() const { return shared_->unit; }
 const Shape& Parameter::shape() const { return state().shape; }
+
+void Parameter::shard(const DeviceMesh& mesh, Shard placement) const {
+  ParameterState& s = state();
+  check(!s.materialized(), "\"{}\" has its memory already; call parallelize_module before materialize.", s.name);
+  check(!unit(), "a parameter is in a data-parallel unit already; call parallelize_module first, then fully_shard.");
+  const Layout layout = s.layout.with(mesh, {placement});
+  check((s.layout.sharded() & axes_of(mesh)) == 0 || layout == s.layout,
+        "a parameter would be {}, but is {} already. Tied weights need styles that agree: RowwiseParallel for an "
+        "embedding and ColwiseParallel for its head.",
+        to_string(layout, mesh), to_string(s.layout, mesh));
+  s.layout = s.compute_layout = layout;
+}
+
 void Parameter::freeze() const {
   state().frozen = true;
   zero_grad();

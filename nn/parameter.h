@@ -30,6 +30,10 @@ class Parameter {
   bool operator==(const Parameter&) const = default;
   const Shape& shape() const;
 
+  /// Splits it over the 1-D `mesh`, both as it is stored and as ops see it. This is what a parallel style does to a
+  /// weight, so it comes before fully_shard and materialize. Asking again for the same split does nothing.
+  void shard(const DeviceMesh& mesh, Shard placement) const;
+
   /// The tensor that ops use, in the compute type and with FSDP's shards gathered. Null if the parameter is absent.
   DTensor value() const;
 

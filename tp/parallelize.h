@@ -1,8 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "weft/nn/module.h"
@@ -12,24 +12,32 @@
 
 namespace weft {
 
+/// Prepares one module to run over a 1-D mesh. It may split parameters with Parameter::shard, redistribute inputs and
+/// outputs in a hook, and replace a Linear's product. Any function or object with this call is a style.
+using ParallelStyle = std::function<void(Module& module, const DeviceMesh& mesh)>;
+
 /// Shards a Linear's output features, or an Embedding's width. A head sharded so gives a vocabulary-parallel loss.
 struct ColwiseParallel {
+  void operator()(Module& module, const DeviceMesh& mesh) const;
+
   int64_t grain = 0;                ///< The head size, for a projection into attention.
   std::optional<Placement> output;  ///< By default it stays sharded on its features.
 };
 
 /// Shards a Linear's input features, or an Embedding's vocabulary, and sums the partial outputs.
 struct RowwiseParallel {
+  void operator()(Module& module, const DeviceMesh& mesh) const;
+
   int64_t grain = 0;               ///< The head size, for the projection out of attention.
   Placement output = Replicate{};  ///< Shard{0} for sequence parallelism.
 };
 
 /// Runs a module, such as a norm, on this rank's share of the tokens, with whole parameters.
 struct SequenceParallel {
+  void operator()(Module& module, const DeviceMesh& mesh) const;
+
   int dim = 0;
 };
-
-using ParallelStyle = std::variant<ColwiseParallel, RowwiseParallel, SequenceParallel>;
 
 /// Patterns of paths below a module, as in "layers.*.mlp.up_proj", and a style for each.
 using ParallelPlan = std::vector<std::pair<std::string, ParallelStyle>>;

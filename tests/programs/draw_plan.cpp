@@ -70,14 +70,14 @@ void draw_frozen(Builder& b) {
 }
 
 std::string describe_style(const ParallelStyle& style) {
-  if (const auto* colwise = std::get_if<ColwiseParallel>(&style)) {
+  if (const auto* colwise = style.target<ColwiseParallel>()) {
     return fmt::format("ColwiseParallel({}, {})", colwise->grain,
                        colwise->output ? describe(*colwise->output) : "unset");
   }
-  if (const auto* rowwise = std::get_if<RowwiseParallel>(&style)) {
+  if (const auto* rowwise = style.target<RowwiseParallel>()) {
     return fmt::format("RowwiseParallel({}, {})", rowwise->grain, describe(rowwise->output));
   }
-  return fmt::format("SequenceParallel({})", std::get<SequenceParallel>(style).dim);
+  return fmt::format("SequenceParallel({})", style.target<SequenceParallel>()->dim);
 }
 
 std::optional<ParallelStyle> draw_any_style(Builder& b, const DrawnModule& module) {
@@ -94,16 +94,16 @@ std::optional<ParallelStyle> draw_any_style(Builder& b, const DrawnModule& modul
 /// Megatron's plan, with or without sequence parallelism.
 std::optional<ParallelStyle> usual_style(const DrawnModule& module, bool sequence_parallel) {
   std::optional<ParallelStyle> style = module.usual_style;
-  if (!style || (!sequence_parallel && std::holds_alternative<SequenceParallel>(*style))) return std::nullopt;
-  if (auto* rowwise = std::get_if<RowwiseParallel>(&*style); rowwise && sequence_parallel) rowwise->output = Shard{0};
+  if (!style || (!sequence_parallel && style->target<SequenceParallel>())) return std::nullopt;
+  if (auto* rowwise = style->target<RowwiseParallel>(); rowwise && sequence_parallel) rowwise->output = Shard{0};
   return style;
 }
 
 /// How a style shards a module's weight, if it does.
 std::optional<Shard> weight_shard(const DrawnModule& module, const ParallelStyle& style) {
   const int output_dim = module.kind == DrawnModule::Kind::linear ? 0 : 1;
-  if (const auto* colwise = std::get_if<ColwiseParallel>(&style)) return Shard{output_dim, colwise->grain};
-  if (const auto* rowwise = std::get_if<RowwiseParallel>(&style)) return Shard{1 - output_dim, rowwise->grain};
+  if (const auto* colwise = style.target<ColwiseParallel>()) return Shard{output_dim, colwise->grain};
+  if (const auto* rowwise = style.target<RowwiseParallel>()) return Shard{1 - output_dim, rowwise->grain};
   return std::nullopt;
 }
 
