@@ -13,7 +13,7 @@ set(headers
   dtensor/op.h dtensor/ops.h dtensor/ops/activation.h dtensor/ops/attention.h dtensor/ops/dropout.h
   dtensor/ops/elementwise.h dtensor/ops/embedding.h dtensor/ops/linear.h dtensor/ops/loss.h dtensor/ops/matmul.h
   dtensor/ops/norm.h dtensor/ops/rearrange.h dtensor/ops/reduce.h dtensor/ops/reshape.h dtensor/signature.h
-  nn/layers.h nn/materialize.h nn/module.h nn/parameter.h nn/recompute.h
+  nn/layers.h nn/lora.h nn/materialize.h nn/module.h nn/parameter.h nn/recompute.h
   fsdp/fully_shard.h fsdp/replicate.h
   tp/linear.h tp/parallelize.h
   pipeline/split.h

@@ -3,6 +3,7 @@ weft_library(dtensor
           signature.cpp
           check_op.cpp custom_op.cpp
           ops/activation.cpp ops/attention.cpp ops/dimensions.cpp ops/dropout.cpp ops/elementwise.cpp ops/embedding.cpp
-          ops/linear.cpp ops/local_linear.cpp ops/loss.cpp ops/matmul.cpp ops/norm.cpp ops/rearrange.cpp
+          ops/linear.cpp ops/local_adapters.cpp
+          ops/local_linear.cpp ops/loss.cpp ops/matmul.cpp ops/norm.cpp ops/rearrange.cpp
           ops/reduce.cpp ops/reshape.cpp ops/swiglu.cpp
   PUBLIC weft_launch)

@@ -1,5 +1,8 @@
 #include "weft/nn/layers.h"
 
+#include <cmath>
+
+#include "weft/nn/parameter_state.h"
 #include "weft/runtime/error.h"
 
 namespace weft {
@@ -8,7 +11,31 @@ using namespace detail;
 
 Linear::Linear(int64_t in, int64_t out, LinearOptions options)
     : weight({out, in}, {.deviation = options.deviation}), bias(options.bias ? Parameter({out}, {}) : Parameter()) {
-  register_parameters({{"weight", weight}, {"bias", bias}});
+  register_parameters({{"weight", weight}, {"bias", bias}, {kLoraA, lora_a}, {kLoraB, lora_b}});
+}
+
+void Linear::add_adapter(int64_t rank, float scale) {
+  const ParameterState& base = weight.state();
+  check(!lora_a, "LoRA: \"{}\" has an adapter already.", path());
+  check(rank > 0 && std::isfinite(scale),
+        "LoRA: the rank must be positive and the scale finite, but they are {} and {}.", rank, scale);
+  check(!base.materialized() && !weight.unit() && !base.stage,
+        "LoRA: it is too late to give \"{}\" an adapter; add adapters before fully_shard, replicate, split_stages and "
+        "materialize.",
+        path());
+  const int64_t out = base.shape[0], in = base.shape[1];
+  // PEFT draws A uniformly from ±1/√in, which has this deviation.
+  lora_a = Parameter({rank, in}, {.deviation = 1 / std::sqrt(3 * static_cast<float>(in))});
+  lora_b = Parameter({out, rank}, {});
+  lora_scale_ = scale;
+
+  // If a style has split the weight already, each matrix is split on the dimension that it shares with the weight.
+  for (const size_t dim : {0, 1}) {
+    ParameterState& matrix = (dim == 0 ? lora_b : lora_a).state();
+    matrix.layout.dims[dim] = base.layout.dims[dim];
+    matrix.compute_layout = matrix.layout;
+    matrix.is_adapter = true;
+  }
 }
 
 std::vector<DTensor> Linear::multiply(const DTensor& x, const std::vector<LinearWeights>& projections,
@@ -19,9 +46,7 @@ std::vector<DTensor> Linear::multiply(const DTensor& x, const std::vector<Linear
 DTensor Linear::operator()(const ModuleInput& x, const DTensor& residual) const {
   check(static_cast<bool>(residual), "\"{}\" was called with a residual that is a null DTensor.", path());
   if (has_hooks()) return residual + (*this)(x);
-  return call(x, [&](const DTensor& input) {
-    return multiply(input, {{weight.value(), bias.value()}}, {.residual = residual});
-  })[0];
+  return call(x, [&](const DTensor& input) { return multiply(input, {values()}, {.residual = residual}); })[0];
 }
 
 namespace {
@@ -37,7 +62,7 @@ std::vector<DTensor> project_jointly(const ModuleInput& x, Linears layers, const
   Recorder& recorder = x.tensor.mesh().device().recorder();
   const ContextGuard context(recorder, recorder.context().scope, x.source);
   std::vector<LinearWeights> projections;
-  for (const Linear& layer : layers) projections.push_back({layer.weight.value(), layer.bias.value()});
+  for (const Linear& layer : layers) projections.push_back(layer.values());
   return layers.begin()->get().multiply(x.tensor, projections, epilogue);
 }
 
@@ -59,7 +84,8 @@ DTensor project_swiglu(const ModuleInput& x, const Linear& gate, const Linear& u
 Loss linear_cross_entropy(const ModuleInput& x, const Linear& head, const DTensor& targets) {
   check(!head.bias, "linear_cross_entropy: \"{}\" has a bias, which a fused head doesn't take.", head.path());
   const Module::Outputs loss = head.call(x, [&](const DTensor& input) {
-    const auto [sum, count] = linear_cross_entropy(input, head.weight.value(), targets);
+    const auto [sum, count] = head.lora_a ? cross_entropy(head.forward(input), targets)
+                                          : linear_cross_entropy(input, head.weight.value(), targets);
     return Module::Outputs{sum, count};
   });
   check(loss.size() == 2, "linear_cross_entropy: a hook of \"{}\" must return the sum and the count.", head.path());

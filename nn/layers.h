@@ -18,12 +18,20 @@ struct LinearProduct {
 
 class Linear : public Layer<Linear> {
  public:
+  static constexpr const char* kLoraA = "lora_A";
+  static constexpr const char* kLoraB = "lora_B";
+
   Linear(int64_t in, int64_t out, LinearOptions options = {});
-  DTensor forward(const DTensor& x) const { return multiply(x, {{weight.value(), bias.value()}}, {})[0]; }
+  DTensor forward(const DTensor& x) const { return multiply(x, {values()}, {})[0]; }
 
   using Layer::operator();
   /// residual + (*this)(x), which may be one kernel. Hooks see the layer's own output, without the residual.
   DTensor operator()(const ModuleInput& x, const DTensor& residual) const;
+
+  /// Gives it a LoRA adapter, which adds `scale * lora_b lora_a` to the weight and starts at zero. See `add_lora`.
+  void add_adapter(int64_t rank, float scale);
+  /// Its parameters, as the op `linear` takes them.
+  LinearWeights values() const { return {weight.value(), bias.value(), {lora_a.value(), lora_b.value(), lora_scale_}}; }
 
   void set_product(LinearProduct product) { product_ = std::move(product); }
   /// Whether `project` may make it one op with other layers.
@@ -34,8 +42,11 @@ class Linear : public Layer<Linear> {
 
   Parameter weight;  ///< [out, in]
   Parameter bias;
+  Parameter lora_a;  ///< [rank, in], named "lora_A". It is absent without an adapter, as the next is.
+  Parameter lora_b;  ///< [out, rank], named "lora_B".
 
  private:
+  float lora_scale_ = 0;
   LinearProduct product_;
 };
 
@@ -45,7 +56,7 @@ std::vector<DTensor> project(const ModuleInput& x, std::initializer_list<std::re
 DTensor project_swiglu(const ModuleInput& x, const Linear& gate, const Linear& up);
 
 /// The loss of the logits head(x), which are never all in memory. `head` must have no bias. Its hooks
-/// run, and see the sum and the count as outputs.
+/// run, and see the sum and the count as outputs. A head with an adapter does keep its logits.
 Loss linear_cross_entropy(const ModuleInput& x, const Linear& head, const DTensor& targets);
 
 struct EmbeddingOptions {

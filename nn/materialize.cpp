@@ -34,7 +34,10 @@ void initialize(const ParameterState& state, uint64_t seed) {
     options.total_cols = product(shape.subspan(1));
     matrix = matrix.reshape({local[0], product(local.subspan(1))});
   }
-  emit_kernel(state.mesh, "random_normal", &Kernels::random_normal, {.out = write_to(matrix)}, options);
+  const bool rounds = matrix.dtype() != DType::f32;
+  const Tensor drawn = rounds ? Tensor::empty(matrix.device(), matrix.shape(), DType::f32) : matrix;
+  emit_kernel(state.mesh, "random_normal", &Kernels::random_normal, {.out = write_to(drawn)}, options);
+  if (rounds) emit_copy(state.mesh, drawn, write_to(matrix));
 }
 
 /// Points a parameter at its span of the slabs. What a stage only borrows from another lies outside them.
@@ -51,45 +54,53 @@ void place(ParameterState& state) {
   if (!state.frozen) state.grad = {state.layout, working(state.slabs->grad)};
 }
 
-}  // namespace
-
-void materialize(const Module& model, const DeviceMesh& mesh, const MaterializeOptions& options) {
-  check(options.dtype != DType::i32, "materialize: the compute type must be f32 or bf16.");
-  check(!mesh.device().recorder().recording(), "materialize: call it before recording begins.");
-  std::vector<Named<Parameter>> parameters = model.named_parameters();
-  std::erase_if(parameters, [](const auto& parameter) { return parameter.item.state().materialized(); });
+/// Gives one set of slabs to `parameters`, which are either all frozen or all trained.
+void allocate(std::vector<Parameter> parameters, const DeviceMesh& mesh, const MaterializeOptions& options) {
   if (parameters.empty()) return;
   // Parameters that an optimizer treats alike become neighbours, and a layer's weights stay so.
-  std::ranges::stable_sort(parameters, {}, [](const auto& parameter) {
-    return std::pair{parameter.item.frozen(), parameter.item.state().is_vector()};
-  });
-
-  int64_t size = 0, trainable_size = 0;
-  for (const auto& [name, parameter] : parameters) {
+  std::ranges::stable_sort(parameters, {}, [](const Parameter& parameter) { return parameter.state().order(); });
+  int64_t size = 0;
+  for (const Parameter& parameter : parameters) {
     ParameterState& state = parameter.state();
     state.span = {size, size + (state.owned_here(mesh) ? slab_size({state.padded_size(mesh)}) : 0)};
     size = state.span.end;
-    if (!state.frozen) trainable_size = size;
   }
+  const bool trains = !parameters[0].frozen();
   const auto slabs = std::make_shared<Slabs>();
-  slabs->master = Tensor::zeros(mesh.device(), {size}, DType::f32);
-  slabs->compute = options.dtype == DType::f32 ? slabs->master : Tensor::zeros(mesh.device(), {size}, options.dtype);
-  slabs->grad = Tensor::zeros(mesh.device(), {trainable_size}, DType::f32);
+  slabs->compute = Tensor::zeros(mesh.device(), {size}, options.dtype);
+  slabs->master =
+      trains && options.dtype != DType::f32 ? Tensor::zeros(mesh.device(), {size}, DType::f32) : slabs->compute;
+  if (trains) slabs->grad = Tensor::zeros(mesh.device(), {size}, DType::f32);
 
-  for (const auto& [name, parameter] : parameters) {
+  for (const Parameter& parameter : parameters) {
     ParameterState& state = parameter.state();
-    state.name = model.is_root() ? name : model.path() + '.' + name;
     state.mesh = mesh.root();
     state.slabs = slabs;
     place(state);
     if (!parameter.unit()) std::make_shared<ParameterUnit>(state.name)->adopt({parameter});
     if (!state.used_here) parameter.unit()->remove(state);
-    if (options.initialize && state.owned_here(mesh)) initialize(state, options.seed);
+    // An adapter whose A is zero would never learn, and a base model's files have none to load.
+    if ((options.initialize || state.is_adapter) && state.owned_here(mesh)) initialize(state, options.seed);
   }
   slabs->sync(mesh);
   slabs->compute.buffer()->allocation->refresh = [weak = std::weak_ptr(slabs), mesh] {
     if (const auto alive = weak.lock()) alive->sync(mesh);
   };
+}
+
+}  // namespace
+
+void materialize(const Module& model, const DeviceMesh& mesh, const MaterializeOptions& options) {
+  check(options.dtype != DType::i32, "materialize: the compute type must be f32 or bf16.");
+  check(!mesh.device().recorder().recording(), "materialize: call it before recording begins.");
+  std::vector<Parameter> trained, frozen;
+  for (const auto& [name, parameter] : model.named_parameters()) {
+    if (parameter.state().materialized()) continue;
+    parameter.state().name = model.is_root() ? name : model.path() + '.' + name;
+    (parameter.frozen() ? frozen : trained).push_back(parameter);
+  }
+  allocate(std::move(frozen), mesh, options);
+  allocate(std::move(trained), mesh, options);
 }
 
 }  // namespace weft

@@ -5,9 +5,9 @@
 namespace weft {
 
 struct MaterializeOptions {
-  DType dtype = DType::f32;  ///< The compute type. Master weights and gradients are f32 either way.
+  DType dtype = DType::f32;  ///< The compute type. The master weights that train, and gradients, are f32.
   uint64_t seed = 0;
-  bool initialize = true;  ///< Otherwise the weights are zero, to be loaded.
+  bool initialize = true;  ///< Otherwise all weights but adapters are zero, to be loaded.
 };
 
 /// Gives each parameter that has no memory yet this rank's shard of it, and nothing more. Call it after the parallel

@@ -95,7 +95,7 @@ DTensor Parameter::master() const {
 
 void Parameter::refresh() const {
   const ParameterState& s = state_with_memory(*this);
-  if (s.compute.dtype() != DType::f32 && s.owned_here(s.mesh)) emit_copy(s.mesh, s.master, write_to(s.compute));
+  if (s.compute.dtype() != s.master.dtype() && s.owned_here(s.mesh)) emit_copy(s.mesh, s.master, write_to(s.compute));
   ++state().version;
 }
 

@@ -48,7 +48,8 @@ class Parameter {
   DTensor grad() const;
   void zero_grad() const;
 
-  /// Leaves it out of backward and of updates. Frozen before `materialize`, it gets no gradient or optimizer memory.
+  /// Leaves it out of backward and of updates. Frozen before `materialize`, it is held once, in the compute type, which
+  /// is then the type of `master()` too. It gets no gradient or optimizer memory.
   void freeze() const;
   bool frozen() const;
 

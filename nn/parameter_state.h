@@ -11,7 +11,8 @@
 
 namespace weft::detail {
 
-/// Flat memory for all of a model's parameters on one rank, so that an update is a few long kernels.
+/// Flat memory for a model's parameters on one rank, so that an update is a few long kernels. Parameters that are
+/// frozen from the start have slabs of their own, in which `master` is `compute` and `grad` is null.
 struct Slabs {
   /// Brings the compute copies up to date, if the master weights have been written to since they last were. Inside a
   /// recording it does nothing.
@@ -24,7 +25,7 @@ struct Slabs {
 
   Tensor master;
   Tensor compute;  ///< The same as `master` when computing in f32.
-  Tensor grad;     ///< Covers the parameters that aren't frozen, which come first.
+  Tensor grad;
   uint64_t synced_writes = 0;
 };
 
@@ -58,10 +59,13 @@ struct ParameterPlacement {
   /// Slabs, units and optimizers all put matrices before vectors. The weights of neighbouring layers then stay
   /// neighbours, and so do their biases, which lets one kernel take them together.
   bool is_vector() const { return shape.size() < 2; }
+  /// The key for that order. Adapters follow the other matrices, so that they don't come between Q, K and V.
+  std::pair<bool, bool> order() const { return {is_vector(), is_adapter}; }
 
   Shape shape;
   Layout compute_layout;  ///< As ops see it.
   Layout layout;          ///< As it is stored: FSDP's split comes on top.
+  bool is_adapter = false;
   /// In a pipeline, the stage that owns the master weight. The others have an empty shard of it.
   std::optional<Split> stage;
   bool used_here = true;  ///< A stage that uses a parameter that it doesn't own has a compute copy and a gradient.

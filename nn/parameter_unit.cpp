@@ -119,7 +119,7 @@ std::vector<Tensor> side_by_side(const ParameterUnit::Members& members, DType dt
 }
 
 void ParameterUnit::adopt(std::vector<Parameter> parameters) {
-  std::ranges::stable_sort(parameters, {}, [](const Parameter& parameter) { return parameter.state().is_vector(); });
+  std::ranges::stable_sort(parameters, {}, [](const Parameter& parameter) { return parameter.state().order(); });
   for (const Parameter& parameter : parameters) {
     members_.push_back(parameter.shared_->state);
     parameter.shared_->unit = shared_from_this();

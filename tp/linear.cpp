@@ -12,13 +12,13 @@ namespace {
 
 /// Adds the gradient of the gathered x to that of x itself, in `layout`. This layer made the gather, so it is the last
 /// of its consumers to run backward, and what the others have left in `gathered` is reduced along with its own part.
-void reduce_input_gradient(const Ring& ring, const LocalLinear& local, const std::vector<Tensor>& grads,
+void reduce_input_gradient(const Ring& ring, const LocalLinear& local, const LinearGradients& grads,
                            const DeviceMesh& mesh, Gradient& gathered, const Layout& partial, Gradient& source,
                            const Layout& layout) {
   const Tensor others = gathered.empty() ? Tensor{} : gathered.take(partial);
   source.add(layout, ring.reduce_scatter(local.x().dtype(), [&](Range rows, const Tensor& out) {
     if (others) emit_copy(mesh, others.slice(rows), write_to(out));
-    local.emit_input_gradient(rows_of(grads, rows), others ? add_to(out) : write_to(out));
+    local.emit_input_gradient(grads, rows, others ? add_to(out) : write_to(out));
   }));
 }
 
@@ -41,7 +41,7 @@ std::vector<DTensor> gather_and_multiply(LinearGroup& group) {
   const auto reduction = Ring::find(Hop::Kind::reduce_scatter, x.mesh(), x.shape(), port.gradient, reduced);
   return op.finish([local, reduction, reduced, partial = port.gradient, whole = gathered.edge(),
                     source = x.edge()](OpBackward& back) {
-    const std::vector<Tensor> grads = local.output_gradients(back);
+    const LinearGradients grads = local.output_gradients(back);
     // The weights' gradients need x again. Its gather can be prefetched only if it comes before the exchanges below.
     restore(*local.x().buffer());
     if (reduction && source) {
@@ -70,8 +70,9 @@ DTensor multiply_and_reduce(LinearGroup& group, const DeviceMesh& axis, const Pl
 
   return op.finish([local, gather](OpBackward& back) {
     const Tensor& own = back.grad();
-    const std::vector<Tensor> grads{Tensor::empty(own.device(), gather->whole_shape(), own.dtype())};
-    gather->all_gather(own, grads[0], local.input_gradient(back, grads));
+    const LinearGradients grads =
+        local.gradients_from({Tensor::empty(own.device(), gather->whole_shape(), own.dtype())});
+    gather->all_gather(own, grads.outputs[0], local.input_gradient(back, grads));
     local.emit_parameter_gradients(back, grads);
   })[0];
 }

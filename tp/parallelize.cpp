@@ -33,8 +33,9 @@ void place_output(Module& module, const DeviceMesh& mesh, const Placement& place
 
 void ColwiseParallel::operator()(Module& module, const DeviceMesh& mesh) const {
   if (auto* layer = dynamic_cast<Linear*>(&module)) {
-    layer->weight.shard(mesh, {0, grain});
-    if (layer->bias) layer->bias.shard(mesh, {0, grain});
+    for (const Parameter& parameter : {layer->weight, layer->bias, layer->lora_b}) {
+      if (parameter) parameter.shard(mesh, {0, grain});
+    }
     layer->set_product({.run = column_parallel_linear, .joins = true});
   } else {
     table_of(module, "ColwiseParallel").shard(mesh, {1, grain});
@@ -49,6 +50,7 @@ void RowwiseParallel::operator()(Module& module, const DeviceMesh& mesh) const {
     return place_output(module, mesh, output);
   }
   layer->weight.shard(mesh, {1, grain});
+  if (layer->lora_a) layer->lora_a.shard(mesh, {1, grain});
   const auto run = [mesh, output = output](const DTensor& x, const std::vector<LinearWeights>& projections,
                                            const LinearEpilogue& epilogue) {
     return std::vector{row_parallel_linear(x, projections[0], mesh, output, epilogue.residual)};

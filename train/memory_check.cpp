@@ -64,7 +64,7 @@ void check_state_fits(const Module& model, const DeviceMesh& mesh, const UpdateR
   for (const auto& [name, parameter] : model.named_parameters()) {
     const ParameterState& state = parameter.state();
     int64_t each = state.frozen ? 0 : moments * kFloat;
-    if (!state.materialized()) each += (state.frozen ? 1 : 2) * kFloat + (dtype == DType::f32 ? 0 : size_of(dtype));
+    if (!state.materialized()) each += size_of(dtype) + (state.frozen ? 0 : (dtype == DType::f32 ? 1 : 2) * kFloat);
     bytes += each * slab_size(state.master_layout().local_shape(mesh, state.shape));
   }
   if (const auto shortfall = find_shortfall(mesh, bytes)) {

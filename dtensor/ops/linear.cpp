@@ -13,19 +13,33 @@ using namespace detail;
 
 namespace {
 
+Sharding shard_projection(const DTensor& x, const LinearWeights& projection) {
+  const auto& [weight, bias, adapter] = projection;
+  Signature signature{.factors = "... i, o i, o -> ... o", .weights = {1}, .addends = {2}, .optional = {2}};
+  if (!adapter.a && !adapter.b) return propagate("linear", signature, std::vector{x, weight, bias});
+  signature.factors = "... i, o i, o, r i, o r -> ... o";
+  signature.whole = "r";
+  return propagate("linear", signature, std::vector{x, weight, bias, adapter.a, adapter.b});
+}
+
 std::vector<LinearGroup> group_projections(const DTensor& x, const std::vector<LinearWeights>& projections) {
   std::vector<LinearGroup> groups;
-  for (const auto& [weight, bias] : projections) {
-    const Sharding own =
-        propagate("linear", {.factors = "... i, o i, o -> ... o", .weights = {1}, .addends = {2}, .optional = {2}},
-                  std::vector{x, weight, bias});
+  for (const LinearWeights& projection : projections) {
+    const Sharding own = shard_projection(x, projection);
     if (groups.empty() || own.inputs[0] != groups.back().sharding.inputs[0]) {
       groups.push_back({.sharding = {.inputs = {own.inputs[0]}}, .inputs = {x}});
     }
     LinearGroup& group = groups.back();
-    group.inputs.insert(group.inputs.end(), {weight, bias});
-    group.sharding.inputs.insert(group.sharding.inputs.end(), {own.inputs[1], own.inputs[2]});
+    std::vector<Sharding::Port>& ports = group.sharding.inputs;
+    const size_t index = group.sharding.outputs.size();
+    const auto place = static_cast<ptrdiff_t>(1 + 2 * index);
+    group.inputs.insert(group.inputs.begin() + place, {projection.weight, projection.bias});
+    ports.insert(ports.begin() + place, {own.inputs[1], own.inputs[2]});
     group.sharding.outputs.push_back(own.outputs[0]);
+    if (!projection.adapter.a) continue;
+    group.adapters.push_back({index, projection.adapter.scale});
+    group.inputs.insert(group.inputs.end(), {projection.adapter.a, projection.adapter.b});
+    ports.insert(ports.end(), {own.inputs[3], own.inputs[4]});
   }
   return groups;
 }
@@ -68,10 +82,10 @@ std::vector<DTensor> detail::run_whole_linear(LinearGroup& group) {
   local.allocate_outputs(op, group);
   local.emit_forward({}, op.outputs(), adds ? op.input(local.residual_input()) : Tensor{}, group.activation);
   return op.finish([local, adds](OpBackward& back) {
-    const std::vector<Tensor> grads = local.output_gradients(back);
+    const LinearGradients grads = local.output_gradients(back);
     local.input_gradient(back, grads)({});
     local.emit_parameter_gradients(back, grads);
-    if (adds) back.pass(local.residual_input(), grads[0]);
+    if (adds) back.pass(local.residual_input(), grads.outputs[0]);
   });
 }
 

@@ -6,9 +6,17 @@
 
 namespace weft {
 
+/// LoRA's term, which makes a layer act as if `scale * b a` had been added to its weight.
+struct LowRankTerm {
+  DTensor a;  ///< [rank, in]
+  DTensor b;  ///< [out, rank]
+  float scale = 1;
+};
+
 struct LinearWeights {
-  DTensor weight;  ///< [out, in]
-  DTensor bias;    ///< [out], optional.
+  DTensor weight;       ///< [out, in]
+  DTensor bias;         ///< [out], optional.
+  LowRankTerm adapter;  ///< Optional. It adds no collective of activations, however the weight is sharded.
 };
 
 /// What follows a linear layer. Where TrainerOptions::fuse and the layouts allow, the GEMM's own kernel does it.

@@ -45,7 +45,8 @@ std::vector<Tensor> rows_of(std::vector<Tensor> tensors, Rows rows) {
   return tensors;
 }
 
-LocalLinear::LocalLinear(const OpCall& op, const LinearGroup& group) : mesh_(op.mesh()), x_(op.input(0)) {
+LocalLinear::LocalLinear(const OpCall& op, const LinearGroup& group)
+    : mesh_(op.mesh()), x_(op.input(0)), adapters_(op, group.adapters, weight_input(group.sharding.outputs.size())) {
   for (size_t i = 0; i < group.sharding.outputs.size(); ++i) {
     op.common_type({0, weight_input(i), bias_input(i)});
     weights_.push_back(op.input(weight_input(i)));
@@ -80,10 +81,11 @@ void LocalLinear::allocate_outputs(OpCall& op, LinearGroup& group) const {
     op.set_output(i, whole.columns(columns), hint);
   }
 
-  // Cheap recompute keeps whatever a GEMM writes, and the activation is what it is meant to drop.
+  // Cheap recompute keeps whatever a GEMM writes, and the activation is what it is meant to drop. Adapters add
+  // to gate and up after their GEMM, which is too late for an epilogue.
   const std::vector<Sharding::Port>& ports = op.sharding().outputs;
   if (group.epilogue.swiglu && ports[0] == ports[1] && ports[0].layout.partial == 0 && is_joint(op.outputs()) &&
-      !mesh_.device().recorder().capturing_cheap()) {
+      !mesh_.device().recorder().capturing_cheap() && adapters_.size() == 0) {
     group.activation = Tensor::empty(mesh_.device(), op.output_shape(0), x_.dtype());
   }
 }
@@ -108,34 +110,46 @@ void LocalLinear::emit_forward(Rows rows, const std::vector<Tensor>& outputs, co
       emit_gemm(mesh_, "linear", x, weights_[i], biases_[i], write_to(outputs[i]), {.transpose_b = true});
     }
   }
+  adapters_.emit_forward(x, rows, outputs);
 }
 
-std::vector<Tensor> LocalLinear::output_gradients(OpBackward& back) const {
+LinearGradients LocalLinear::output_gradients(OpBackward& back) const {
   std::vector<Tensor> grads(weights_.size());
   for (size_t i = 0; i < grads.size(); ++i) grads[i] = back.has_grad(i) ? back.grad(i) : Tensor{};
-  return grads;
+  return gradients_from(std::move(grads));
 }
 
-void LocalLinear::emit_input_gradient(const std::vector<Tensor>& grads, Operand out) const {
-  const Tensor all_grads = join_gradients(grads);
-  if (all_grads && all_weights_) return emit_gemm(mesh_, "linear.grad_input", all_grads, all_weights_, {}, out, {});
-  for (size_t i = 0; i < weights_.size(); ++i) {
-    if (!grads[i]) continue;
-    emit_gemm(mesh_, "linear.grad_input", grads[i], weights_[i], {}, out, {});
-    out.access = Access::accumulate;
+LinearGradients LocalLinear::gradients_from(std::vector<Tensor> outputs) const {
+  return {std::move(outputs), adapters_.allocate_gradient()};
+}
+
+void LocalLinear::emit_input_gradient(const LinearGradients& all, Rows rows, Operand out) const {
+  const std::vector<Tensor> grads = rows_of(all.outputs, rows);
+  if (const Tensor joined = join_gradients(grads); joined && all_weights_) {
+    emit_gemm(mesh_, "linear.grad_input", joined, all_weights_, {}, out, {});
+  } else {
+    for (size_t i = 0; i < weights_.size(); ++i) {
+      if (!grads[i]) continue;
+      emit_gemm(mesh_, "linear.grad_input", grads[i], weights_[i], {}, out, {});
+      out.access = Access::accumulate;
+    }
   }
+  adapters_.emit_input_gradient(grads, rows_of(all.low_rank, rows), out.tensor);
 }
 
-std::function<void(Rows)> LocalLinear::input_gradient(OpBackward& back, const std::vector<Tensor>& grads) const {
-  if (const Gradient::ProductSink sink = grads.size() == 1 ? back.product_sink(0) : nullptr) {
-    return [this, sink, grads](Rows rows) { sink(rows_of(grads[0], rows), weights_[0], rows); };
+std::function<void(Rows)> LocalLinear::input_gradient(OpBackward& back, const LinearGradients& grads) const {
+  const bool is_one_product = weights_.size() == 1 && adapters_.size() == 0;
+  if (const Gradient::ProductSink sink = is_one_product ? back.product_sink(0) : nullptr) {
+    return [this, sink, grads](Rows rows) { sink(rows_of(grads.outputs[0], rows), weights_[0], rows); };
   }
   return [this, grads, out = back.into(0)](Rows rows) {
-    emit_input_gradient(rows_of(grads, rows), {rows_of(out.tensor, rows), out.access});
+    emit_input_gradient(grads, rows, {rows_of(out.tensor, rows), out.access});
   };
 }
 
-void LocalLinear::emit_parameter_gradients(OpBackward& back, const std::vector<Tensor>& grads) const {
+void LocalLinear::emit_parameter_gradients(OpBackward& back, const LinearGradients& all) const {
+  const std::vector<Tensor>& grads = all.outputs;
+  adapters_.emit_parameter_gradients(back, x_, grads, all.low_rank);
   std::vector<Operand> weight_grads, bias_grads;
   for (size_t i = 0; i < grads.size(); ++i) {
     weight_grads.push_back(grads[i] ? back.into(weight_input(i)) : Operand{});

@@ -5,6 +5,7 @@
 
 #include "weft/dtensor/op.h"
 #include "weft/dtensor/ops/linear.h"
+#include "weft/dtensor/ops/local_adapters.h"
 
 // The parts of the op `linear`. The column and row parallel layers of tp/ are built from the same ones.
 
@@ -13,8 +14,10 @@ namespace weft::detail {
 /// Projections that need their input in the same layout, and so are one op.
 struct LinearGroup {
   Sharding sharding;
-  std::vector<DTensor> inputs;  ///< x, then each projection's weight and bias, and last any absorbed residual.
-  LinearEpilogue epilogue;      ///< What the op may do in its GEMM.
+  /// x, then each projection's weight and bias, then each adapter's A and B, and last any absorbed residual.
+  std::vector<DTensor> inputs;
+  std::vector<AdapterUse> adapters;
+  LinearEpilogue epilogue;  ///< What the op may do in its GEMM.
   bool residual_absorbed = false;
   Tensor activation;  ///< Set by an op that has computed the epilogue's SwiGLU.
 };
@@ -26,6 +29,13 @@ std::vector<DTensor> run_linear_groups(const DTensor& x, const std::vector<Linea
 
 /// The ordinary op, which communicates before and after its GEMMs as its signature asks.
 std::vector<DTensor> run_whole_linear(LinearGroup& group);
+
+/// What the GEMMs of a LinearGroup's backward pass share.
+struct LinearGradients {
+  /// An output that nothing used has a null one, and its weights then get no gradient, as if it had not been made.
+  std::vector<Tensor> outputs;
+  Tensor low_rank;  ///< That of the adapters' x Aᵀ, which is filled on the way to x's. Null without adapters.
+};
 
 /// This rank's GEMMs for a LinearGroup, on all of its rows or on some of them. Tensors that lie side by side in memory
 /// share one GEMM.
@@ -43,16 +53,18 @@ class LocalLinear {
   void emit_forward(Rows rows, const std::vector<Tensor>& outputs, const Tensor& residual = {},
                     const Tensor& activation = {}) const;
 
-  /// An output that nothing used has a null one, and its weights then get no gradient, as if it had not been made.
-  std::vector<Tensor> output_gradients(OpBackward& back) const;
-  /// `grads` and `out` hold the same rows.
-  void emit_input_gradient(const std::vector<Tensor>& grads, Operand out) const;
-  /// Returns a function that computes rows of x's gradient from all of `grads`, and gives them to the op that made x.
-  std::function<void(Rows)> input_gradient(OpBackward& back, const std::vector<Tensor>& grads) const;
-  void emit_parameter_gradients(OpBackward& back, const std::vector<Tensor>& grads) const;
+  LinearGradients output_gradients(OpBackward& back) const;
+  /// The same for a caller that gathers the outputs' gradients itself.
+  LinearGradients gradients_from(std::vector<Tensor> outputs) const;
+  /// Computes `rows` of x's gradient into `out`, which holds only those rows and may be absent.
+  void emit_input_gradient(const LinearGradients& grads, Rows rows, Operand out) const;
+  /// Returns a function that computes rows of x's gradient, and gives them to the op that made x.
+  std::function<void(Rows)> input_gradient(OpBackward& back, const LinearGradients& grads) const;
+  /// Call it after one of those two has seen every row, even where x needs no gradient.
+  void emit_parameter_gradients(OpBackward& back, const LinearGradients& grads) const;
 
   /// The index of an absorbed residual among the op's inputs.
-  size_t residual_input() const { return 1 + 2 * weights_.size(); }
+  size_t residual_input() const { return 1 + 2 * (weights_.size() + adapters_.size()); }
 
  private:
   /// Whether one GEMM makes all the outputs.
@@ -62,6 +74,7 @@ class LocalLinear {
   Tensor x_;
   std::vector<Tensor> weights_, biases_;
   Tensor all_weights_, all_biases_;  ///< Null unless they lie side by side.
+  LocalAdapters adapters_;
 };
 
 std::vector<Tensor> rows_of(std::vector<Tensor> tensors, Rows rows);

@@ -3,13 +3,17 @@
 #include <cstdlib>
 #include <mutex>
 
+#include "weft/nn/lora.h"
+#include "weft/nn/parameter_state.h"
 #include "weft/runtime/error.h"
 
 namespace weft::testing {
 namespace {
 
 Llama& planned(Llama& model, const LlamaRun& run, const DeviceMesh& mesh) {
+  if (!run.adapted.empty()) add_lora(model, run.adapted, {.rank = 3, .alpha = 5});
   for (const auto& [name, parameter] : model.named_parameters()) {
+    if (name.ends_with(Linear::kLoraB)) parameter.state().init.deviation = run.config.init_deviation;
     if (path_matches(run.frozen, name)) parameter.freeze();
   }
   parallelize_llama(model, mesh, run.plan);
@@ -58,6 +62,9 @@ LlamaRun draw_run(Draws& draws, const MeshShape& mesh) {
   run.options.reduce_every_micro_batch = draws.one_in(2);
   run.options.async_tp = draws.one_in(2) ? AsyncTp::always : AsyncTp::never;
   if (draws.one_in(2)) run.options.fuse = draws.one_in(2);
+  const std::vector<std::string> adapted[] = {{"**"}, {"layers.**"}, {"**.[qv]_proj", "**.up_proj"}};
+  if (draws.one_in(4)) run.adapted = adapted[draws.between(0, 2)];
+  if (!run.adapted.empty() && config.layers == 1) run.frozen = "none";
   return run;
 }
 

@@ -21,6 +21,7 @@ struct LlamaRun {
   int64_t batch = 4;
   int64_t seq = 6;
   int steps = 1;
+  std::vector<std::string> adapted;  ///< Patterns of layers that get adapters, with a B that isn't zero.
 };
 
 /// One rank's model and trainer. They use SGD with momentum, whose state after one step is the gradient.
