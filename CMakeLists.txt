@@ -3,7 +3,7 @@ project(weft VERSION 0.1.0 DESCRIPTION "Trains transformers sharded over a devic
 
 option(WEFT_CUDA "Build the CUDA back end where nvcc is found" ON)
 option(WEFT_CUDA_HOST "Run the CUDA back end on the host, against the doubles in tests/cuda_host" OFF)
-option(WEFT_ONEDNN "Run bf16 GEMMs on oneDNN where the CPU has AMX" ON)
+option(WEFT_ONEDNN "Run bf16 GEMMs on oneDNN where it is found and the CPU has AMX" ON)
 option(WEFT_CLI "Build the weft command" ${PROJECT_IS_TOP_LEVEL})
 option(WEFT_INSTALL "Add the rules for cmake --install and CPack" ${PROJECT_IS_TOP_LEVEL})
 option(WEFT_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
@@ -13,7 +13,10 @@ set(WEFT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,und
 
 include(cmake/toolchain.cmake)
 include(cmake/targets.cmake)
+include(cmake/summary.cmake)
+include(cmake/libraries.cmake)
 include(cmake/cuda.cmake)
+weft_write_summary()
 
 # Each folder depends only on those before it.
 add_subdirectory(runtime)
@@ -45,6 +48,8 @@ endif()
 enable_testing()
 if(WEFT_PROGRAMS)
   add_subdirectory(examples)
+endif()
+if(WEFT_BENCHMARKS)
   add_subdirectory(bench)
 endif()
 

@@ -1,5 +1,3 @@
-find_package(nlohmann_json 3.9 REQUIRED)
-
 weft_library(analysis
   SOURCES cuts.cpp dry_mesh.cpp estimate.cpp hardware.cpp json.cpp memory.cpp plan.cpp probe.cpp
           rank_plan.cpp report.cpp search.cpp sketch.cpp trace.cpp verify.cpp workload.cpp

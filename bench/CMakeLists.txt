@@ -1,6 +1,3 @@
-find_package(benchmark REQUIRED)
-find_package(CLI11 REQUIRED)
-
 add_library(mesh_benchmark STATIC mesh_benchmark.cpp)
 target_link_libraries(mesh_benchmark PUBLIC weft::weft PRIVATE benchmark::benchmark CLI11::CLI11)
 # It only parses options and reports, and CLI11 is slow to optimise.

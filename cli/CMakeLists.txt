@@ -1,7 +1,3 @@
-find_package(CLI11 2.1 REQUIRED)
-# The headers of toml++ alone will do, so the program needs no library of it at run time.
-find_path(TOML_INCLUDE_DIR toml++/toml.h REQUIRED)
-
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${WEFT_INCLUDE_DIR}/weft/cli SYMBOLIC)
 add_executable(weft_cli commands.cpp console.cpp loss_plot.cpp main.cpp memory_check.cpp model_source.cpp outlet.cpp
                         plan_command.cpp profile.cpp setup.cpp stop_signals.cpp train.cpp train_options.cpp
@@ -13,7 +9,6 @@ target_sources(weft_cli PRIVATE run/assessment.cpp run/banner.cpp run/events.cpp
                                 run/rank_run.cpp run/results.cpp run/run_file.cpp run/saver.cpp run/validation.cpp)
 target_sources(weft_cli PRIVATE launcher/child.cpp launcher/supervisor.cpp)
 set_target_properties(weft_cli PROPERTIES OUTPUT_NAME weft)
-target_compile_definitions(weft_cli PRIVATE WEFT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(weft_cli PRIVATE weft::weft CLI11::CLI11)
 target_include_directories(weft_cli SYSTEM PRIVATE ${TOML_INCLUDE_DIR})
 # Parsing options takes no time, and optimising CLI11 and toml++ takes a lot.

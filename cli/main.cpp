@@ -10,6 +10,7 @@
 #include "weft/cli/commands.h"
 #include "weft/cli/options/suggest.h"
 #include "weft/cli/stop_signals.h"
+#include "weft/summary.h"
 
 namespace {
 
@@ -55,7 +56,7 @@ int check_printed() {
 
 int run(int argc, char** argv) {
   CLI::App app("Trains transformers sharded over a mesh of devices.", "weft");
-  app.set_version_flag("--version", "weft " WEFT_VERSION);
+  app.set_version_flag("--version", kBuildSummary);
   app.require_subcommand(0, 1);
   weft::cli::add_train_command(app);
   char** const end = argv + argc;

@@ -9,7 +9,7 @@ list(REVERSE WEFT_LIBRARIES)
 install(TARGETS ${WEFT_LIBRARIES} ARCHIVE DESTINATION ${CMAKE_INSTALL_LIBDIR}/weft)
 
 if(TARGET weft_cli)
-  # NCCL and cuDNN often lie outside the loader's path.
+  # NVIDIA's libraries often lie outside the loader's path.
   set_target_properties(weft_cli PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
   install(TARGETS weft_cli)
   install(PROGRAMS ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/weft-tokenize TYPE BIN)
@@ -19,6 +19,8 @@ install(CODE "set(source \"${PROJECT_SOURCE_DIR}\")\nset(includes \"${CMAKE_INST
 install(SCRIPT ${CMAKE_CURRENT_LIST_DIR}/install_headers.cmake)
 install(DIRECTORY docs DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/weft)
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/weft)
+
+install(FILES ${PROJECT_BINARY_DIR}/summary.txt DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/weft)
 
 set(package ${PROJECT_BINARY_DIR}/package)
 configure_package_config_file(${CMAKE_CURRENT_LIST_DIR}/weftConfig.cmake.in ${package}/weftConfig.cmake

@@ -1,5 +1,10 @@
 # Compiler settings for every target of this project.
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
+  message(FATAL_ERROR "weft needs GCC 12 or later, and ${CMAKE_CXX_COMPILER} is ${CMAKE_CXX_COMPILER_VERSION}. Name "
+                      "another in CXX and start a new build folder, or let `scripts/build --conda` fetch one.")
+endif()
+
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
@@ -24,7 +29,17 @@ endif()
 if(WEFT_SANITIZE)
   add_compile_options(-fsanitize=${WEFT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${WEFT_SANITIZE})
+  if(WEFT_SANITIZE STREQUAL thread AND CMAKE_CXX_COMPILER_ID MATCHES Clang)
+    # Clang's runtime would bring a second operator new beside the one with which the tests count allocations.
+    add_link_options(-fno-sanitize-link-c++-runtime)
+  endif()
 endif()
 
-find_package(Threads REQUIRED)
-find_package(fmt REQUIRED)
+# Unoptimised programs are large, and mold links them several times as fast.
+if(PROJECT_IS_TOP_LEVEL AND CMAKE_BUILD_TYPE STREQUAL Debug)
+  include(CheckLinkerFlag)
+  check_linker_flag(CXX -fuse-ld=mold WEFT_LINKS_WITH_MOLD)
+  if(WEFT_LINKS_WITH_MOLD)
+    add_link_options(-fuse-ld=mold)
+  endif()
+endif()

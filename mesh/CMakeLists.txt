@@ -7,6 +7,9 @@ weft_library(mesh
           threads/pending_collective.cpp threads/thread_world.cpp
   PUBLIC weft_kernels)
 set_source_files_properties(sum.cpp PROPERTIES COMPILE_OPTIONS -O3)
+if(WEFT_SANITIZE MATCHES thread)
+  set_source_files_properties(sum.cpp PROPERTIES COMPILE_DEFINITIONS WEFT_SANITIZE_THREAD)
+endif()
 
 if(WEFT_HAS_CUDA)
   target_sources(weft_mesh PRIVATE cuda/fake_devices.cpp cuda/nccl_calls.cpp cuda/nccl_communicator.cpp
@@ -19,7 +22,6 @@ endif()
 
 # Asio is all headers, and slow to compile. These two files alone include it, and no data of a collective passes through
 # them, so they need no optimisation.
-find_path(WEFT_ASIO_INCLUDE_DIR asio.hpp REQUIRED)
 target_include_directories(weft_mesh SYSTEM PRIVATE ${WEFT_ASIO_INCLUDE_DIR})
 set_source_files_properties(tcp/server.cpp tcp/socket.cpp PROPERTIES COMPILE_OPTIONS -O0 SKIP_UNITY_BUILD_INCLUSION ON)
 if(WEFT_SANITIZE MATCHES thread AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)

@@ -4,7 +4,7 @@
 #include <type_traits>
 
 // The loader picks a clone before ThreadSanitizer is ready for instrumented code.
-#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
+#if defined(__x86_64__) && !defined(WEFT_SANITIZE_THREAD)
 #define WEFT_WIDEST_VECTORS __attribute__((target_clones("default", "avx2")))
 #else
 #define WEFT_WIDEST_VECTORS

@@ -1,5 +1,3 @@
-find_package(nlohmann_json 3.9 REQUIRED)
-
 weft_library(models
   SOURCES byte_tokenizer.cpp config_json.cpp export.cpp hugging_face.cpp llama.cpp llama_config.cpp llama_plan.cpp
           presets.cpp source_files.cpp

@@ -1,4 +1,3 @@
-find_package(GTest REQUIRED)
 include(GoogleTest)
 
 # weft_test(<name> SOURCES ... LIBRARIES ...) builds bin/<name>_test and registers its cases, which run in the

@@ -1,7 +1,3 @@
-find_package(nlohmann_json 3.9 REQUIRED)
-find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
-find_library(XXHASH_LIBRARY xxhash REQUIRED)
-
 weft_library(train
   SOURCES allowances.cpp batch.cpp kernel_choice.cpp memory_check.cpp micro_batches.cpp optimizer.cpp schedule.cpp
           separable.cpp shared_error.cpp trainer.cpp

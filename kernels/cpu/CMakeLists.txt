@@ -6,6 +6,10 @@ add_library(weft_cpu_kernels OBJECT
 target_link_libraries(weft_cpu_kernels PRIVATE weft_runtime)
 target_compile_options(weft_cpu_kernels PRIVATE
   -O3 -fopenmp-simd -ffp-contract=fast -fno-math-errno -fno-trapping-math -U_GLIBCXX_ASSERTIONS)
+if(NOT CMAKE_BUILD_TYPE STREQUAL Debug)
+  # The compiler's limits on inlining are for each translation unit, so joining these could change their speed.
+  set_target_properties(weft_cpu_kernels PROPERTIES UNITY_BUILD OFF)
+endif()
 if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
   # Clang's `flatten` inlines only one level, and what it leaves out is built for the baseline.
   target_compile_options(weft_cpu_kernels PRIVATE -mllvm=-inline-threshold=5000 -Wno-pass-failed)
@@ -16,10 +20,6 @@ endif()
 target_sources(weft_kernels PRIVATE simd.cpp $<TARGET_OBJECTS:weft_cpu_kernels>)
 
 if(WEFT_ONEDNN)
-  # oneDNN's own CMake package asks for OpenCL on Debian, so its header and library are found directly.
-  find_path(DNNL_INCLUDE_DIR dnnl.hpp REQUIRED)
-  find_library(DNNL_LIBRARY dnnl REQUIRED)
-  find_package(OpenMP REQUIRED COMPONENTS CXX)
   target_sources(weft_kernels PRIVATE onednn_gemm.cpp)
   target_include_directories(weft_kernels SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
   target_link_libraries(weft_kernels PRIVATE ${DNNL_LIBRARY} ${OpenMP_CXX_LIBRARIES})

@@ -7,7 +7,7 @@ namespace weft {
 int gpu_count() { return 0; }
 
 std::shared_ptr<Device> make_cuda_device(int /*index*/) {
-  fail("no GPU: weft was built without CUDA. Use --device cpu, or rebuild where nvcc and NCCL are installed.");
+  fail("no GPU: weft was built without CUDA. Use --device cpu, or see `weft --version` for what the build needs.");
 }
 
 CUstream_st* compute_stream(Device& /*device*/) { fail("a CPU device has no CUDA stream."); }

@@ -1,5 +1,3 @@
-find_package(Eigen3 3.4 REQUIRED NO_MODULE)
-
 weft_test(kernels
   SOURCES attention_test.cpp fused_test.cpp gemm_test.cpp map_test.cpp model_kernels_test.cpp reference.cpp
           rig.cpp row_test.cpp thread_pool_test.cpp
