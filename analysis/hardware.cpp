@@ -33,6 +33,8 @@ class Measurements {
   void add(const JsonField& run) {
     const std::string& name = run["name"].string();
     if (run["aggregate_name"] || run["error_occurred"] || name.starts_with("fused_")) return;
+    // Rates such as that of "documents_attention" depend on the masks, which a plan doesn't know.
+    if (name.find("_attention") != std::string::npos) return;
     const auto rate = [&](const char* counter) { return 1e9 * run[counter].number(1e-12, 1e12); };
     const bool bf16 = name.find("/bf16") != std::string::npos;
     if (name.starts_with("gemm_")) {

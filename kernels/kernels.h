@@ -42,19 +42,23 @@ struct NormOptions {
 };
 
 struct RopeOptions {
-  int64_t first_token = 0;  ///< Row r is at position (first_token + r) mod table.rows.
+  int64_t first_token = 0;  ///< Unless positions are given, row r is at (first_token + r) mod table.rows.
   bool inverse = false;
 };
 
-/// Scores are scaled by 1 / sqrt(head_dim). Query head h of the model reads its KV head h / group.
+/// Query head h of the model reads its KV head h / group.
 struct AttentionOptions {
-  int64_t seq = 0;  ///< The operands hold whole sequences of this many rows.
+  int64_t seq = 0;  ///< q holds whole sequences of this many rows.
   int64_t head_dim = 0;
   int64_t group = 1;
   int64_t first_head = 0;     ///< The model's index of the first query head in q.
   int64_t first_kv_head = 0;  ///< The same for k and v, which hold at least the heads that q reads.
-  bool causal = true;
-  int64_t window = 0;  ///< If positive, a causal query sees only this many keys, its own included.
+  bool causal = true;         ///< Query i sees no key after its own, which is key i + keys() - seq.
+  int64_t window = 0;         ///< If positive, a causal query sees only this many keys, its own included.
+  float scale = 0;            ///< Of the scores, if it is positive. Otherwise that is 1 / sqrt(head_dim).
+  int64_t key_seq = 0;        ///< If positive, the rows of a sequence in k and v. Otherwise they have `seq`.
+
+  WEFT_HOST_DEVICE int64_t keys() const { return key_seq > 0 ? key_seq : seq; }
 };
 
 /// This rank's part of a vocabulary. An id at or past `size` (or below 0, except for a target) is an Error on the
@@ -149,12 +153,18 @@ class Kernels {
   virtual void layer_norm_backward(const NormBackwardOperands<>& args) = 0;
 
   /// Rotates elements i and i + D/2 of each head of D = table.cols elements. A row of the f32 `table` holds D/2
-  /// cosines, then D/2 sines. `out` may be the same view as `x`.
+  /// cosines, then D/2 sines. `out` may be the same view as `x`. The optional `positions` (i32 [rows, 1]) picks each
+  /// row's angles. One that is outside the table is an Error on the CPU, and gives NaN on CUDA.
   virtual void rope(const RopeOperands<>& args, RopeOptions options) = 0;
 
   /// q and out are [tokens, heads * head_dim]; k and v are [tokens, kv_heads * head_dim]. With the optional
   /// `rope_table` ([seq, head_dim]), q and k are rotated on the way in. `log_sum_exp` is tokens * heads contiguous
   /// floats in an order of the back end's choosing. Memory is linear in seq.
+  ///
+  /// Three optional i32 operands narrow the keys that a query sees. `first_key` and `end_key` are [sequences, seq] or
+  /// [sequences, 1], and may hold any values. `positions` ([tokens, 1]) is each token's index in its document: a query
+  /// sees only its own document, and the rotation reads it as `rope` does. A query that sees no key gives zeros.
+  /// `rope_table` and `positions` need as many keys as queries.
   virtual void attention(const AttentionOperands<>& args, AttentionOptions options) = 0;
   /// Writes all three gradients, with zeros for KV heads that no query head here reads.
   virtual void attention_backward(const AttentionBackwardOperands<>& args, AttentionOptions options) = 0;

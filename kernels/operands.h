@@ -70,17 +70,17 @@ struct NormBackwardOperands {
 
 template <class T = View>
 struct RopeOperands {
-  WEFT_OPERANDS(x, table, out)
+  WEFT_OPERANDS(x, table, positions, out)
 };
 
 template <class T = View>
 struct AttentionOperands {
-  WEFT_OPERANDS(q, k, v, rope_table, out, log_sum_exp)
+  WEFT_OPERANDS(q, k, v, rope_table, first_key, end_key, positions, out, log_sum_exp)
 };
 
 template <class T = View>
 struct AttentionBackwardOperands {
-  WEFT_OPERANDS(grad_out, q, k, v, rope_table, out, log_sum_exp, grad_q, grad_k, grad_v)
+  WEFT_OPERANDS(grad_out, q, k, v, rope_table, first_key, end_key, positions, out, log_sum_exp, grad_q, grad_k, grad_v)
 };
 
 template <class T = View>

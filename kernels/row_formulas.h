@@ -29,7 +29,7 @@ WEFT_HOST_DEVICE inline Values<2> rotate(float first, float second, float cosine
 }
 
 WEFT_HOST_DEVICE inline float score_scale(const AttentionOptions& options) {
-  return 1.0F / sqrtf(static_cast<float>(options.head_dim));
+  return options.scale > 0 ? options.scale : 1.0F / sqrtf(static_cast<float>(options.head_dim));
 }
 
 /// The head of k and v that a head of q reads. Both count from the operands' first column.
@@ -44,7 +44,15 @@ struct Interval {
 
   WEFT_HOST_DEVICE bool contains(int64_t index) const { return begin <= index && index < end; }
   WEFT_HOST_DEVICE bool empty() const { return end <= begin; }
-  WEFT_HOST_DEVICE Interval within(int64_t count) const { return {begin > 0 ? begin : 0, end < count ? end : count}; }
+  WEFT_HOST_DEVICE Interval overlap(Interval other) const {
+    return {begin > other.begin ? begin : other.begin, end < other.end ? end : other.end};
+  }
+  WEFT_HOST_DEVICE Interval within(int64_t count) const { return overlap({0, count}); }
+  /// The shortest interval that covers both.
+  WEFT_HOST_DEVICE Interval hull(Interval other) const {
+    if (empty() || other.empty()) return empty() ? other : *this;
+    return {begin < other.begin ? begin : other.begin, end > other.end ? end : other.end};
+  }
 };
 
 /// Those of q's `heads` that read a head of k and v. There may be none.
@@ -53,17 +61,11 @@ WEFT_HOST_DEVICE inline Interval heads_reading(const AttentionOptions& options, 
   return Interval{first, first + options.group}.within(heads);
 }
 
-/// The positions of the keys that a query sees. Neither end falls as the query moves on.
-WEFT_HOST_DEVICE inline Interval keys_seen_by(const AttentionOptions& options, int64_t query) {
-  if (!options.causal) return {0, options.seq};
-  return Interval{options.window > 0 ? query + 1 - options.window : 0, query + 1}.within(options.seq);
-}
-
-/// The positions of the queries that see a key.
-WEFT_HOST_DEVICE inline Interval queries_seeing(const AttentionOptions& options, int64_t key) {
-  if (!options.causal) return {0, options.seq};
-  return Interval{key, options.window > 0 && options.window < options.seq ? key + options.window : options.seq}.within(
-      options.seq);
+/// The gradient of a score, before its scale. `grad` is that of its probability, and `mean_grad` the mean of those over
+/// the query's keys. A masked key's `grad` may have overflowed, and must not turn its zero into NaN.
+WEFT_HOST_DEVICE inline float score_gradient(float probability, float grad, float mean_grad) {
+  const float difference = grad - mean_grad;
+  return probability * (probability == 0 ? 0.0F : difference);
 }
 
 /// What the loss needs of a row of logits over the whole vocabulary.

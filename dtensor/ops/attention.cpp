@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "weft/dtensor/op.h"
+#include "weft/dtensor/ops/reshape.h"
 #include "weft/runtime/error.h"
 
 namespace weft {
@@ -17,11 +18,71 @@ int64_t count_heads(std::string_view op, const DTensor& x, int64_t seq, int64_t 
   return x.shape()[1] / head_dim;
 }
 
-/// Of one of attention's matrix products: two in the forward pass, and four in the backward.
-double product_flops(const Tensor& q, const AttentionSettings& settings) {
-  const auto seq = static_cast<double>(settings.seq);
-  const double window = settings.window > 0 ? std::min(static_cast<double>(settings.window), seq) : seq;
-  const double mean_keys = settings.causal ? window * (1 - window / (2 * seq)) : seq;
+/// Throws unless `x` is null or has an i32 for each of the `tokens` or, if that is allowed, for each sample.
+void check_indices(std::string_view op, std::string_view name, const DTensor& x, int64_t tokens, int64_t seq,
+                   bool per_sample) {
+  if (!x) return;
+  const int64_t samples = tokens / seq;
+  const bool fits =
+      x.shape() == Shape{tokens} || x.shape() == Shape{samples, seq} || (per_sample && x.shape() == Shape{samples});
+  check(fits && x.dtype() == DType::i32,
+        "{}: {} is {} {}, but must be i32 [{}] or [{}, {}], with a value for each token{}.", op, name,
+        name_of(x.dtype()), to_string(x.shape()), tokens, samples, seq,
+        per_sample ? fmt::format(", or [{}], with one for each sample", samples) : "");
+}
+
+/// Returns the options for all heads, after checking the operands against the settings.
+AttentionOptions checked_options(const DTensor& q, const DTensor& k, const DTensor& v,
+                                 const AttentionSettings& settings) {
+  const int64_t seq = settings.seq, head_dim = settings.head_dim;
+  const int64_t key_seq = settings.key_seq != 0 ? settings.key_seq : seq;
+  const int64_t heads = count_heads("attention", q, seq, head_dim),
+                kv_heads = count_heads("attention", k, key_seq, head_dim);
+  const int64_t tokens = q.shape()[0];
+  check(heads % kv_heads == 0 && k.shape() == v.shape(),
+        "attention: k {} and v {} must have one shape, with a number of heads that divides the {} of q {}.",
+        to_string(k.shape()), to_string(v.shape()), heads, to_string(q.shape()));
+  check(k.shape()[0] / key_seq == tokens / seq,
+        "attention: q {} has {} samples of {} tokens, but k {} has {} of {}; set key_seq to the number of keys in a "
+        "sample.",
+        to_string(q.shape()), tokens / seq, seq, to_string(k.shape()), k.shape()[0] / key_seq, key_seq);
+  check(!settings.rope || settings.rope->head_dim() == head_dim, "attention: the Rope is not for heads of size {}.",
+        head_dim);
+  check(key_seq == seq || (!settings.rope && !settings.positions),
+        "attention: rope and positions need as many keys as queries, not {} and {}; call rotate on q and k, and mask "
+        "with first_key and end_key.",
+        key_seq, seq);
+  const auto scale = static_cast<float>(settings.scale);
+  check(settings.scale == 0 || (scale > 0 && std::isnormal(scale)),
+        "attention: the scale must be positive and finite, or 0 for 1 / sqrt(head_dim), not {}.", settings.scale);
+  check_indices("attention", "first_key", settings.first_key, tokens, seq, true);
+  check_indices("attention", "end_key", settings.end_key, tokens, seq, true);
+  check_indices("attention", "positions", settings.positions, tokens, seq, false);
+  return {.seq = seq,
+          .head_dim = head_dim,
+          .group = heads / kv_heads,
+          .causal = settings.causal,
+          .window = settings.window,
+          .scale = scale,
+          .key_seq = key_seq};
+}
+
+/// This rank's part of an optional input, as a matrix with `rows`.
+Tensor indices_of(const OpCall& op, size_t input, int64_t rows) {
+  const Tensor local = op.input(input);
+  return local && rows > 0 ? contiguous(op.mesh(), local).reshape({rows, local.size() / rows}) : Tensor{};
+}
+
+/// Of one of attention's matrix products: two in the forward pass, and four in the backward. Masks that are tensors
+/// aren't known yet, and count as if they removed nothing.
+double product_flops(const Tensor& q, const AttentionOptions& options) {
+  const auto seq = static_cast<double>(options.seq), keys = static_cast<double>(options.keys());
+  // The area of the causal band, in the rows whose own keys are the first `count`.
+  const auto band = [&](double count) {
+    const double width = options.window > 0 ? std::min(static_cast<double>(options.window), count) : count;
+    return width * (count - width / 2);
+  };
+  const double mean_keys = options.causal ? (band(keys) - band(std::max(keys - seq, 0.0))) / seq : keys;
   return 2 * static_cast<double>(q.size()) * mean_keys;
 }
 
@@ -44,12 +105,13 @@ bool can_rotate_in_place(const OpCall& op, const DTensor& q, const DTensor& k) {
 }
 
 /// With one instruction, if the two are neighbours in a joint projection.
-void rotate_in_place(const DeviceMesh& mesh, const Tensor& q, const Tensor& k, const Tensor& table, bool inverse) {
+void rotate_in_place(const DeviceMesh& mesh, const Tensor& q, const Tensor& k, const Tensor& table,
+                     const Tensor& positions, bool inverse) {
   std::vector parts{q, k};
   if (const Tensor both = Tensor::join_columns(parts)) parts = {both};
   for (const Tensor& part : parts) {
     emit_kernel(mesh, inverse ? "rotate.backward" : "rotate", &Kernels::rope,
-                {.x = part, .table = table, .out = write_to(part)}, {.inverse = inverse});
+                {.x = part, .table = table, .positions = positions, .out = write_to(part)}, {.inverse = inverse});
   }
 }
 
@@ -75,62 +137,65 @@ const Tensor& Rope::table(Device& device, int64_t seq) const {
   return table = Tensor::from_values(device, {seq, head_dim()}, values);
 }
 
-DTensor rotate(const DTensor& x, const Rope& rope, int64_t seq) {
-  OpCall op(
-      "rotate",
-      {.factors = "t h -> t h", .blocks = {{'h', count_heads("rotate", x, seq, rope.head_dim())}}, .linear = true},
-      {x});
+DTensor rotate(const DTensor& x, const Rope& rope, int64_t seq, const DTensor& positions) {
+  const int64_t heads = count_heads("rotate", x, seq, rope.head_dim());
+  check_indices("rotate", "positions", positions, x.shape()[0], seq, false);
+  OpCall op("rotate", {.factors = "t h, t -> t h", .blocks = {{'h', heads}}, .optional = {1}, .linear = !positions},
+            {x, positions ? flatten(positions) : DTensor{}});
   const Tensor& table = rope.table(op.mesh().device(), seq);
   op.note_constant(static_cast<double>(seq));
-  const int64_t first_token = op.input_range(0, 0).begin;
-  emit_kernel(op.mesh(), "rotate", &Kernels::rope, {op.input(0), table, write_to(op.output(0, op.common_type({0})))},
-              RopeOptions{first_token});
-  return op.finish([table, first_token](OpBackward& back) {
+  const Range tokens = op.input_range(0, 0);
+  const Tensor column = indices_of(op, 1, tokens.size());
+  emit_kernel(op.mesh(), "rotate", &Kernels::rope,
+              {op.input(0), table, column, write_to(op.output(0, op.common_type({0})))}, RopeOptions{tokens.begin});
+  return op.finish([table, column, tokens](OpBackward& back) {
     const Tensor grad_x = back.scratch(0, back.grad().dtype());
-    emit_kernel(back.mesh(), "rotate.backward", &Kernels::rope, {back.grad(), table, write_to(grad_x)},
-                RopeOptions{first_token, true});
+    emit_kernel(back.mesh(), "rotate.backward", &Kernels::rope, {back.grad(), table, column, write_to(grad_x)},
+                RopeOptions{tokens.begin, true});
     back.pass(0, grad_x);
   })[0];
 }
 
 DTensor attention(const DTensor& q, const DTensor& k, const DTensor& v, const AttentionSettings& settings) {
-  const int64_t seq = settings.seq, head_dim = settings.head_dim;
-  const int64_t heads = count_heads("attention", q, seq, head_dim),
-                kv_heads = count_heads("attention", k, seq, head_dim);
-  check(heads % kv_heads == 0 && k.shape() == v.shape() && k.shape()[0] == q.shape()[0],
-        "attention: k {} and v {} must have the tokens of q {}, and a number of heads that divides its {}.",
-        to_string(k.shape()), to_string(v.shape()), to_string(q.shape()), heads);
-  check(!settings.rope || settings.rope->head_dim() == head_dim, "attention: the Rope is not for heads of size {}.",
-        head_dim);
+  AttentionOptions options = checked_options(q, k, v, settings);
+  const int64_t seq = options.seq, head_dim = options.head_dim;
+  const int64_t heads = q.shape()[1] / head_dim, kv_heads = heads / options.group;
 
   int64_t head_shards = 1;
   for (const Split& split : q.layout().dims[1]) head_shards *= q.mesh().shape()[split.axis].size;
   const bool split_kv = kv_heads % head_shards == 0;
-  OpCall op("attention",
-            {.factors = split_kv ? "t h, t h, t h -> t h" : "t h, t _, t _ -> t h",
-             .blocks = {{'t', q.shape()[0] / seq}, {'h', split_kv ? kv_heads : heads}}},
-            {q, k, v});
+  // The blocks of the factor t are samples, so it is the first dimension of every input, whatever its length.
+  const auto letters = [](const DTensor& indices) { return indices && indices.ndim() == 2 ? "t _" : "t"; };
+  OpCall op(
+      "attention",
+      {.factors = fmt::format("t h, {0}, {0}, {1}, {2}, {3} -> t h", split_kv ? "t h" : "t _",
+                              letters(settings.first_key), letters(settings.end_key), letters(settings.positions)),
+       .blocks = {{'t', q.shape()[0] / seq}, {'h', split_kv ? kv_heads : heads}},
+       .optional = {3, 4, 5}},
+      {q, k, v, settings.first_key, settings.end_key, settings.positions});
+  op.note_constant(settings.scale);
 
-  const AttentionOptions options{.seq = seq,
-                                 .head_dim = head_dim,
-                                 .group = heads / kv_heads,
-                                 .first_head = op.input_range(0, 1).begin / head_dim,
-                                 .first_kv_head = op.input_range(1, 1).begin / head_dim,
-                                 .causal = settings.causal,
-                                 .window = settings.window};
+  options.first_head = op.input_range(0, 1).begin / head_dim;
+  options.first_kv_head = op.input_range(1, 1).begin / head_dim;
+  const int64_t tokens = op.input_range(0, 0).size();
+  const Tensor first_key = indices_of(op, 3, tokens / seq), end_key = indices_of(op, 4, tokens / seq);
+  const Tensor positions = indices_of(op, 5, tokens);
   const std::array in{op.input(0), op.input(1), op.input(2)};
   const Tensor table = settings.rope ? settings.rope->table(op.mesh().device(), seq) : Tensor{};
   const Tensor out = op.output(0, op.common_type({0, 1, 2}));
   const Tensor log_sum_exp = Tensor::empty(op.mesh().device(), {out.rows(), out.cols() / head_dim}, DType::f32);
-  const double flops = product_flops(in[0], settings);
+  const double flops = product_flops(in[0], options);
   const bool in_place = table && settings.in_place && can_rotate_in_place(op, q, k);
-  if (in_place) rotate_in_place(op.mesh(), in[0], in[1], table, false);
+  if (in_place) rotate_in_place(op.mesh(), in[0], in[1], table, positions, false);
   const Tensor kernel_table = in_place ? Tensor{} : table;
   emit_kernel(op.mesh(), {"attention", InstructionKind::attention, 2 * flops}, &Kernels::attention,
               {.q = in[0],
                .k = in[1],
                .v = in[2],
                .rope_table = kernel_table,
+               .first_key = first_key,
+               .end_key = end_key,
+               .positions = positions,
                .out = write_to(out),
                .log_sum_exp = write_to(log_sum_exp)},
               options);
@@ -144,13 +209,16 @@ DTensor attention(const DTensor& q, const DTensor& k, const DTensor& v, const At
                  .k = in[1],
                  .v = in[2],
                  .rope_table = kernel_table,
+                 .first_key = first_key,
+                 .end_key = end_key,
+                 .positions = positions,
                  .out = out,
                  .log_sum_exp = log_sum_exp,
                  .grad_q = write_to(grads[0]),
                  .grad_k = write_to(grads[1]),
                  .grad_v = write_to(grads[2])},
                 options);
-    if (in_place) rotate_in_place(back.mesh(), grads[0], grads[1], table, true);
+    if (in_place) rotate_in_place(back.mesh(), grads[0], grads[1], table, positions, true);
     for (size_t i = 0; i < grads.size(); ++i) back.pass(i, grads[i]);
   })[0];
 }

@@ -1,7 +1,8 @@
 # The loops, which are optimised in every build type. The -fno flags let those with sqrtf or selections vectorise, and
 # change no result.
 add_library(weft_cpu_kernels OBJECT
-  attention.cpp attention_backward.cpp attention_plan.cpp gemm.cpp map.cpp multiply.cpp norm.cpp pack.cpp random.cpp
+  attention.cpp attention_backward.cpp attention_blocks.cpp attention_plan.cpp
+  gemm.cpp map.cpp multiply.cpp norm.cpp pack.cpp random.cpp
   rope.cpp rows.cpp strided.cpp sum.cpp thread_pool.cpp vocabulary.cpp workers.cpp)
 target_link_libraries(weft_cpu_kernels PRIVATE weft_runtime)
 target_compile_options(weft_cpu_kernels PRIVATE

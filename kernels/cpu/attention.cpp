@@ -54,32 +54,50 @@ class AttentionForward {
  public:
   AttentionForward(const AttentionPlan& plan, Scratch& scratch)
       : plan_(plan),
+        blocks_(plan.blocks(scratch)),
         stage_(plan.stage(scratch)),
-        keys_(Factor::packed(scratch, plan.seq(), plan.head_dim(), plan.dtype())),
-        values_(Factor::packed(scratch, plan.head_dim(), plan.seq(), plan.dtype())),
+        keys_(Factor::packed(scratch, plan.key_seq(), plan.head_dim(), plan.dtype())),
+        values_(Factor::packed(scratch, plan.head_dim(), plan.key_seq(), plan.dtype())),
         queries_(Factor::packed(scratch, kQueryBlock, plan.head_dim(), plan.dtype())),
         weights_(Factor::packed(scratch, kQueryBlock, kKeyBlock, plan.dtype())),
         scores_(scratch.matrix(kKeyBlock, plan.query_block())),
         sums_(scratch.matrix(kQueryBlock, plan.padded_head_dim())) {}
 
-  void set_keys(const View& k, const View& v) const {
-    for_pieces({0, plan_.seq()}, kKeyBlock, [&](Range keys) {
-      pack_rows(plan_.rotated(rows_of(k, keys), keys, stage_), keys_.after_lines(keys.begin));
-    });
-    pack_columns(v, values_);
+  void run(const AttentionOperands<>& args, const AttentionPlan::Task& task) {
+    blocks_.set_sequence(task.sequence);
+    set_keys(task, plan_.keys_of(args.k, task), plan_.keys_of(args.v, task));
+    plan_.for_query_blocks(
+        task, blocks_, [&](const AttentionPlan::Queries& queries, const AttentionPlan::Queries& next) {
+          const View out = plan_.queries_of(args.out, task, queries);
+          Lookahead lookahead;
+          lookahead.add(out);
+          lookahead.add(plan_.queries_of(args.q, task, next));
+          pack_rows(plan_.rotated(plan_.queries_of(args.q, task, queries), task, queries.block.queries.begin, stage_),
+                    queries_);
+          attend(queries.block, out, plan_.statistics_of(args.log_sum_exp, task, queries), lookahead);
+        });
   }
 
-  void attend(const View& q, Range queries, const View& out, float* log_sum_exp, const Lookahead& lookahead) const {
-    pack_rows(plan_.rotated(q, queries, stage_), queries_);
+ private:
+  void set_keys(const AttentionPlan::Task& task, const View& k, const View& v) const {
+    const Range used = blocks_.keys_in_use();
+    for_pieces(used, kKeyBlock, [&](Range keys) {
+      pack_rows(plan_.rotated(rows_of(k, keys), task, keys.begin, stage_), keys_.after_lines(keys.begin));
+    });
+    pack_columns(rows_of(v, used), values_.after_depth(used.begin));
+  }
+
+  /// For the queries that were packed last.
+  void attend(const AttentionBlocks::Block& block, const View& out, float* log_sum_exp,
+              const Lookahead& lookahead) const {
+    const Range queries = block.queries;
     RunningSoftmax softmax;
     const View sums = rows_of(sums_, {0, queries.size()});
-    const Range seen = plan_.keys_seen_by(queries);
-    for_pieces(seen, kKeyBlock, [&](Range keys) {
-      const bool first = keys.begin == seen.begin;
+    const bool sees_keys = blocks_.for_key_blocks(block, [&](Range keys, bool first) {
       const View scores = block_of(scores_, {0, keys.size()}, {0, queries.size()});
       multiply(keys_.after_lines(keys.begin), queries_, plan_.head_dim(), scores,
                first ? lookahead.lines() : Addresses{});
-      plan_.mask(scores, keys, queries);
+      blocks_.mask(scores, block, keys);
       vectorized([&] {
         for (int64_t i = 0; i < queries.size(); i += kPanel)
           softmax.absorb(scores, i, plan_.scale() * formulas::kLog2E);
@@ -88,21 +106,24 @@ class AttentionForward {
       pack_columns(scores, weights_);
       multiply(weights_, values_.after_depth(keys.begin), keys.size(), accumulating(sums, !first));
     });
+    if (!sees_keys) set_to_zero(sums);
     vectorized([&] {
-      for_lanes(queries.size(), [&](int64_t i) { softmax.decay[i] = 1.0F / softmax.sum[i]; });
+      for_lanes(queries.size(),
+                [&](int64_t i) { softmax.decay[i] = softmax.sum[i] == 0 ? 0.0F : 1.0F / softmax.sum[i]; });
       scale_rows(sums, softmax.decay);
     });
     store(out, sums);
     for (int64_t i = 0; i < queries.size(); ++i) {
-      log_sum_exp[i] = softmax.largest[i] * formulas::kLn2 + logf(softmax.sum[i]);
+      // For a query that sees no key, any finite value leaves the backward pass with probabilities of zero.
+      log_sum_exp[i] = softmax.sum[i] == 0 ? 0.0F : softmax.largest[i] * formulas::kLn2 + logf(softmax.sum[i]);
     }
   }
 
- private:
   const AttentionPlan& plan_;
+  AttentionBlocks blocks_;
   AttentionPlan::Stage stage_;
-  Factor keys_;     ///< seq lines, head_dim deep
-  Factor values_;   ///< head_dim lines, seq deep
+  Factor keys_;     ///< key_seq lines, head_dim deep
+  Factor values_;   ///< head_dim lines, key_seq deep
   Factor queries_;  ///< kQueryBlock lines, head_dim deep
   Factor weights_;  ///< kQueryBlock lines, kKeyBlock deep
   View scores_;     ///< [kKeyBlock, kQueryBlock]
@@ -113,21 +134,11 @@ class AttentionForward {
 
 void CpuKernels::attention(const AttentionOperands<>& args, AttentionOptions options) {
   if (args.q.size() == 0) return;
-  const AttentionPlan plan(args.q, args.k, args.rope_table, options, workers_.threads());
+  const AttentionPlan plan(args.q, args.k, args.rope_table, {args.first_key, args.end_key, args.positions}, options,
+                           workers_.threads());
   workers_.run(
       plan.tasks(), [&](Scratch& scratch) { return AttentionForward(plan, scratch); },
-      [&](int64_t index, const AttentionForward& forward) {
-        const AttentionPlan::Task task = plan.task(index);
-        const auto kv_head = [&](const View& x) { return plan.head_of(x, task, task.kv_head, {0, plan.seq()}); };
-        forward.set_keys(kv_head(args.k), kv_head(args.v));
-        plan.for_query_blocks(task, [&](AttentionPlan::Queries queries, AttentionPlan::Queries next) {
-          Lookahead lookahead;
-          lookahead.add(plan.head_of(args.out, task, queries));
-          lookahead.add(plan.head_of(args.q, task, next));
-          forward.attend(plan.head_of(args.q, task, queries), queries.positions, plan.head_of(args.out, task, queries),
-                         plan.statistics_of(args.log_sum_exp, task, queries), lookahead);
-        });
-      });
+      [&](int64_t index, AttentionForward forward) { forward.run(args, plan.task(index)); });
 }
 
 }  // namespace weft::detail::cpu

@@ -8,7 +8,7 @@ namespace {
 
 /// One head's block of queries, in each operand.
 struct QueryBlock {
-  Range positions;
+  AttentionBlocks::Block place;
   View q;
   View out;
   View grad_out;
@@ -28,7 +28,7 @@ struct SoftmaxGradient {
       for_lanes(width, [&](int64_t i) {
         const float probability = formulas::power_of_two(rate * p[i] - log2_sum[i]);
         p[i] = probability;
-        grad[i] = scale * probability * (grad[i] - mean_grad[i]);
+        grad[i] = scale * formulas::score_gradient(probability, grad[i], mean_grad[i]);
       });
     }
   }
@@ -52,7 +52,7 @@ struct TwoWayFactor {
 };
 
 /// The rows of a task's sums: dK of the rotated keys, then dV, each in whole strips.
-int64_t rows_of_sums(const AttentionPlan& plan) { return 2 * round_up(plan.seq(), kStrip); }
+int64_t rows_of_sums(const AttentionPlan& plan) { return 2 * round_up(plan.key_seq(), kStrip); }
 Range value_rows(const View& sums, Range keys) { return {sums.rows / 2 + keys.begin, sums.rows / 2 + keys.end}; }
 
 /// One thread's buffers for the backward pass.
@@ -60,9 +60,10 @@ class AttentionBackward {
  public:
   AttentionBackward(const AttentionPlan& plan, Scratch& scratch)
       : plan_(plan),
+        blocks_(plan.blocks(scratch)),
         stage_(plan.stage(scratch)),
-        keys_(scratch, plan.seq(), plan.head_dim(), plan.dtype()),
-        values_(Factor::packed(scratch, plan.seq(), plan.head_dim(), plan.dtype())),
+        keys_(scratch, plan.key_seq(), plan.head_dim(), plan.dtype()),
+        values_(Factor::packed(scratch, plan.key_seq(), plan.head_dim(), plan.dtype())),
         queries_(scratch, kQueryBlock, plan.head_dim(), plan.dtype()),
         grad_out_(scratch, kQueryBlock, plan.head_dim(), plan.dtype()),
         scores_(scratch.matrix(kKeyBlock, plan.query_block())),
@@ -74,27 +75,47 @@ class AttentionBackward {
 
   const View& own_sums() const { return own_sums_; }
 
-  void set_keys(const View& k, const View& v) const {
-    for_pieces({0, plan_.seq()}, kKeyBlock,
-               [&](Range keys) { keys_.pack(plan_.rotated(rows_of(k, keys), keys, stage_), keys.begin); });
-    pack_rows(v, values_);
+  /// Writes grad_q for the task's queries, and their share of dK and dV to `sums`.
+  void run(const AttentionBackwardOperands<>& args, const AttentionPlan::Task& task, const View& sums) {
+    set_to_zero(sums);
+    blocks_.set_sequence(task.sequence);
+    set_keys(task, plan_.keys_of(args.k, task), plan_.keys_of(args.v, task));
+    plan_.for_query_blocks(task, blocks_,
+                           [&](const AttentionPlan::Queries& queries, const AttentionPlan::Queries& next) {
+                             const auto block = [&](const View& x) { return plan_.queries_of(x, task, queries); };
+                             Lookahead lookahead;
+                             lookahead.add(block(args.grad_q));
+                             for (const View& x : {args.q, args.grad_out, args.out})
+                               lookahead.add(plan_.queries_of(x, task, next));
+                             differentiate(task,
+                                           {queries.block, block(args.q), block(args.out), block(args.grad_out),
+                                            block(args.grad_q), plan_.statistics_of(args.log_sum_exp, task, queries)},
+                                           sums, lookahead);
+                           });
+  }
+
+ private:
+  void set_keys(const AttentionPlan::Task& task, const View& k, const View& v) const {
+    const Range used = blocks_.keys_in_use();
+    for_pieces(used, kKeyBlock,
+               [&](Range keys) { keys_.pack(plan_.rotated(rows_of(k, keys), task, keys.begin, stage_), keys.begin); });
+    pack_rows(rows_of(v, used), values_.after_lines(used.begin));
   }
 
   /// Writes the block's grad_q, and adds its share of dK and dV to `sums`.
-  void differentiate(const QueryBlock& block, const View& sums, const Lookahead& lookahead) const {
-    const Range queries = block.positions;
-    queries_.pack(plan_.rotated(block.q, queries, stage_));
+  void differentiate(const AttentionPlan::Task& task, const QueryBlock& block, const View& sums,
+                     const Lookahead& lookahead) const {
+    const Range queries = block.place.queries;
+    queries_.pack(plan_.rotated(block.q, task, queries.begin, stage_));
     grad_out_.pack(block.grad_out);
     const SoftmaxGradient softmax = softmax_gradient(block);
-    const Range seen = plan_.keys_seen_by(queries);
-    for_pieces(seen, kKeyBlock, [&](Range keys) {
-      const bool first = keys.begin == seen.begin;
+    const bool sees_keys = blocks_.for_key_blocks(block.place, [&](Range keys, bool first) {
       const View scores = block_of(scores_, {0, keys.size()}, {0, queries.size()});
       const View grads = block_of(grad_scores_, {0, keys.size()}, {0, queries.size()});
       multiply(keys_.by_rows.after_lines(keys.begin), queries_.by_rows, plan_.head_dim(), scores,
                first ? lookahead.lines() : Addresses{});
       multiply(values_.after_lines(keys.begin), grad_out_.by_rows, plan_.head_dim(), grads);
-      plan_.mask(scores, keys, queries);
+      blocks_.mask(scores, block.place, keys);
       vectorized([&] { softmax.apply(scores, grads, plan_.scale()); });
       multiply(by_key(scores), grad_out_.by_columns, queries.size(),
                accumulating(rows_of(sums, value_rows(sums, keys))));
@@ -103,10 +124,10 @@ class AttentionBackward {
       multiply(grad_by_query_, keys_.by_columns.after_depth(keys.begin), keys.size(),
                accumulating(rows_of(grad_q_, {0, queries.size()}), !first));
     });
-    plan_.store_unrotated(block.grad_q, grad_q_, queries);
+    if (!sees_keys) set_to_zero(grad_q_);
+    plan_.store_unrotated(block.grad_q, grad_q_, task, queries.begin);
   }
 
- private:
   SoftmaxGradient softmax_gradient(const QueryBlock& block) const {
     SoftmaxGradient result;
     const View out = load(block.out, stage_.floats);
@@ -130,9 +151,10 @@ class AttentionBackward {
   }
 
   const AttentionPlan& plan_;
+  AttentionBlocks blocks_;
   AttentionPlan::Stage stage_;
   TwoWayFactor keys_;
-  Factor values_;  ///< seq lines, head_dim deep
+  Factor values_;  ///< key_seq lines, head_dim deep
   TwoWayFactor queries_;
   TwoWayFactor grad_out_;
   View scores_;  ///< [kKeyBlock, kQueryBlock], like the next two
@@ -147,14 +169,11 @@ class AttentionBackward {
 
 void CpuKernels::attention_backward(const AttentionBackwardOperands<>& args, AttentionOptions options) {
   if (args.k.size() == 0) return;
-  const AttentionPlan plan(args.q, args.k, args.rope_table, options, workers_.threads());
-  const Range all{0, plan.seq()};
-  const auto kv_head = [&](const View& x, const AttentionPlan::Task& task) {
-    return plan.head_of(x, task, task.kv_head, all);
-  };
+  const AttentionPlan plan(args.q, args.k, args.rope_table, {args.first_key, args.end_key, args.positions}, options,
+                           workers_.threads());
   const auto finish = [&](const AttentionPlan::Task& task, const View& sums) {
-    plan.store_unrotated(kv_head(args.grad_k, task), sums, all);
-    store(kv_head(args.grad_v, task), rows_of(sums, value_rows(sums, all)));
+    plan.store_unrotated(plan.keys_of(args.grad_k, task), sums, task, 0);
+    store(plan.keys_of(args.grad_v, task), rows_of(sums, value_rows(sums, {0, plan.key_seq()})));
   };
 
   // The parts of one KV head keep separate sums, which are then added in order.
@@ -164,20 +183,10 @@ void CpuKernels::attention_backward(const AttentionBackwardOperands<>& args, Att
 
   workers_.run(
       plan.tasks(), [&](Scratch& scratch) { return AttentionBackward(plan, scratch); },
-      [&](int64_t index, const AttentionBackward& backward) {
+      [&](int64_t index, AttentionBackward backward) {
         const AttentionPlan::Task task = plan.task(index);
         const View sums = plan.parts() > 1 ? shared_sums(index) : backward.own_sums();
-        set_to_zero(sums);
-        backward.set_keys(kv_head(args.k, task), kv_head(args.v, task));
-        plan.for_query_blocks(task, [&](AttentionPlan::Queries queries, AttentionPlan::Queries next) {
-          const auto block = [&](const View& x) { return plan.head_of(x, task, queries); };
-          Lookahead lookahead;
-          lookahead.add(block(args.grad_q));
-          for (const View& x : {args.q, args.grad_out, args.out}) lookahead.add(plan.head_of(x, task, next));
-          backward.differentiate({queries.positions, block(args.q), block(args.out), block(args.grad_out),
-                                  block(args.grad_q), plan.statistics_of(args.log_sum_exp, task, queries)},
-                                 sums, lookahead);
-        });
+        backward.run(args, task, sums);
         if (plan.parts() == 1) finish(task, sums);
       });
   if (plan.parts() == 1) return;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "weft/kernels/cuda/attention_mask.cuh"
 #include "weft/kernels/cuda/grids.cuh"
 #include "weft/kernels/cuda/launchers.h"
 #include "weft/kernels/cuda/tile.cuh"
@@ -9,8 +10,6 @@
 // 16 to a warp, and walks over the positions that they meet. Nothing is written twice, so there are no atomics.
 
 namespace weft::detail::cuda {
-
-constexpr int kWarpPositions = 16;
 
 /// Tiles for heads padded to D elements. Each is at most 16 KiB, so that six fit any GPU from sm_80 on.
 template <class T, int D, int MostStep>
@@ -36,24 +35,25 @@ void with_head_type(const Attention& a, Body body) {
   with_float_type(a.q.dtype, with_size);
 }
 
-/// The keys that a query sees or, if the block owns keys, the queries that see a key.
-template <bool OwnsKeys>
-__device__ formulas::Interval met_by(const AttentionOptions& options, int position) {
-  return OwnsKeys ? formulas::queries_seeing(options, position) : formulas::keys_seen_by(options, position);
-}
-
-/// Rows are the positions from `own` on, and columns those from `met` on. Pairs that don't meet become -inf.
+/// Sets to -inf the scores of the pairs that don't meet. Rows are queries and columns keys or, if the block owns keys,
+/// the other way round. They start at `query` and `key`.
 template <bool OwnsKeys, int Cols>
-__device__ void mask(Fragment<kWarpPositions, Cols>& scores, const AttentionOptions& options, int own, int met) {
-  const auto columns = [&](int row) {
-    const formulas::Interval positions = met_by<OwnsKeys>(options, own + row);
-    return int2{static_cast<int>(positions.begin) - met, static_cast<int>(positions.end) - met};
-  };
-  if (columns(kWarpPositions - 1).x <= 0 && columns(0).y >= Cols) return;
-  const int2 visible[] = {columns(scores.row(0)), columns(scores.row(1))};
-  scores.for_each([&](float& score, int i, int j) {
-    if (scores.col(j) < visible[i].x || scores.col(j) >= visible[i].y) score = -INFINITY;
-  });
+__device__ void mask(Fragment<kWarpPositions, Cols>& scores, const SequenceMask& masks, int query, int key) {
+  if constexpr (OwnsKeys) {
+#pragma unroll
+    for (int j = 0; j < scores.kMyCols; ++j) {
+      const Span seen = masks.keys_of(query + scores.col(j));
+#pragma unroll
+      for (int i = 0; i < scores.kMyRows; ++i) {
+        if (!seen.contains(key + scores.row(i))) scores(i, j) = -INFINITY;
+      }
+    }
+  } else {
+    const Span seen[] = {masks.keys_of(query + scores.row(0)), masks.keys_of(query + scores.row(1))};
+    scores.for_each([&](float& score, int i, int j) {
+      if (!seen[i].contains(key + scores.col(j))) score = -INFINITY;
+    });
+  }
 }
 
 /// The positions that this block owns.
@@ -63,17 +63,19 @@ struct Place {
   int first;
 
   /// Blocks start in the order of their index, so under a causal mask those with the most to do come first.
-  __device__ static Place of_block(unsigned block, const Attention& a, unsigned heads, int owned, bool last_first) {
+  __device__ static Place of_block(unsigned block, const Attention& a, unsigned heads, int length, int owned,
+                                   bool last_first) {
     const unsigned all_heads = a.sequences() * heads;
     const int tile = block / all_heads;
-    const int last = (static_cast<int>(a.options.seq) - 1) / owned;
+    const int last = (length - 1) / owned;
     return {block % all_heads / heads, block % heads, (last_first ? last - tile : tile) * owned};
   }
 };
 
-/// One head of one sequence: [seq, head_dim].
-__device__ inline View head_of(const View& view, const AttentionOptions& options, int64_t sequence, int64_t head) {
-  return part_of(view, sequence * options.seq, head * options.head_dim, options.seq, options.head_dim);
+/// One head of one sequence that has `length` rows: [length, head_dim].
+__device__ inline View head_of(const View& view, const AttentionOptions& options, int length, int64_t sequence,
+                               int64_t head) {
+  return part_of(view, sequence * length, head * options.head_dim, length, options.head_dim);
 }
 
 }  // namespace weft::detail::cuda

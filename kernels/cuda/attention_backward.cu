@@ -34,15 +34,20 @@ template <class Tiles>
 constexpr int kGradientCols = least(Tiles::kDim, 128);
 
 template <class Tiles, bool OwnsKeys>
-__global__ void __launch_bounds__(Tiles::kThreads, 1) attention_backward_kernel(Attention a, const float* delta) {
+__global__ void __launch_bounds__(Tiles::kThreads, 1)
+    attention_backward_kernel(Attention a, MaskTables tables, const float* delta) {
   constexpr int kCols = kGradientCols<Tiles>;
   constexpr int kParts = Tiles::kDim / kCols;
   const AttentionOptions& options = a.options;
-  const int seq = options.seq;
+  const int seq = options.seq, key_seq = options.keys();
+  const int own_length = OwnsKeys ? key_seq : seq, met_length = OwnsKeys ? seq : key_seq;
   const int64_t heads = a.heads();
   const Place place =
-      Place::of_block(blockIdx.x / kParts, a, OwnsKeys ? a.kv_heads() : heads, Tiles::kOwned, !OwnsKeys);
-  const auto head = [&](const View& view, int64_t index) { return head_of(view, options, place.sequence, index); };
+      Place::of_block(blockIdx.x / kParts, a, OwnsKeys ? a.kv_heads() : heads, own_length, Tiles::kOwned, !OwnsKeys);
+  const SequenceMask masks{options, tables, place.sequence};
+  const auto own_head = [&](const View& view) {
+    return head_of(view, options, own_length, place.sequence, place.head);
+  };
   const int first_col = blockIdx.x % kParts * kCols;
   const int warp_row = warp_index() * kWarpPositions;
   const int own = place.first + warp_row;
@@ -54,17 +59,19 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1) attention_backward_kernel(
   const int end_met = OwnsKeys ? readers.end : first_met + 1;
 
   auto& tiles = shared<BackwardStages<Tiles>>();
-  tiles.owned[0].template start_load<Tiles::kThreads>(head(OwnsKeys ? a.k : a.q, place.head), place.first, 0);
-  tiles.owned[1].template start_load<Tiles::kThreads>(head(OwnsKeys ? a.v : a.grad_out, place.head), place.first, 0);
+  tiles.owned[0].template start_load<Tiles::kThreads>(own_head(OwnsKeys ? a.k : a.q), place.first, 0);
+  tiles.owned[1].template start_load<Tiles::kThreads>(own_head(OwnsKeys ? a.v : a.grad_out), place.first, 0);
   ptx::commit_copies();
 
   Fragment<kWarpPositions, kCols> grad;
   Fragment<kWarpPositions, kCols> grad_v;
-  const int begin = met_by<OwnsKeys>(options, place.first).begin;
-  const int end = met_by<OwnsKeys>(options, place.first + Tiles::kOwned - 1).end;
+  const Span span =
+      OwnsKeys ? masks.queries_seeing<Tiles::kOwned>(place.first) : masks.reach_of<Tiles::kOwned>(place.first).any;
+  const int begin = span.begin, end = span.end;
 #pragma unroll 1
   for (int met_head = first_met, stage = 0; met_head < end_met; ++met_head) {
-    const View met[] = {head(OwnsKeys ? a.q : a.k, met_head), head(OwnsKeys ? a.grad_out : a.v, met_head)};
+    const View met[] = {head_of(OwnsKeys ? a.q : a.k, options, met_length, place.sequence, met_head),
+                        head_of(OwnsKeys ? a.grad_out : a.v, options, met_length, place.sequence, met_head)};
     const int64_t statistics = (place.sequence * heads + (OwnsKeys ? met_head : place.head)) * seq;
 #pragma unroll 1
     for (int other = begin - Tiles::kStep; other < end; other += Tiles::kStep, stage ^= 1) {
@@ -76,18 +83,22 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1) attention_backward_kernel(
         tiles.met[stage ^ 1][1].template start_load<Tiles::kThreads>(met[1], next, 0);
       }
       ptx::commit_copies();
-      if (other < begin || own >= seq) continue;
+      if (other < begin) continue;
+      const int first_query = OwnsKeys ? other : own, first_key = OwnsKeys ? own : other;
+      const Reach reach = masks.reach_of<(OwnsKeys ? Tiles::kStep : kWarpPositions)>(first_query);
+      const Span keys{first_key, first_key + (OwnsKeys ? kWarpPositions : Tiles::kStep)};
+      if (!reach.any.meets(keys)) continue;
 
       Fragment<kWarpPositions, Tiles::kStep> p;
       Fragment<kWarpPositions, Tiles::kStep> ds;
       p.template add_product<Tiles::kDim>(tiles.owned[0].rows_from(warp_row), tiles.met[stage][0].rows_from(0));
       ds.template add_product<Tiles::kDim>(tiles.owned[1].rows_from(warp_row), tiles.met[stage][1].rows_from(0));
-      mask<OwnsKeys>(p, options, own, other);
+      if (!reach.all.covers(keys)) mask<OwnsKeys>(p, masks, first_query, first_key);
       p.for_each([&](float& value, int i, int j) {
-        // Queries past the end borrow the last one's statistics; they are masked, or never written.
+        // Queries past the end borrow the last one's statistics; they are masked.
         const int64_t query = statistics + least(OwnsKeys ? other + p.col(j) : own + p.row(i), seq - 1);
         value = formulas::exponential(value * scale - a.log_sum_exp[query]);
-        ds(i, j) = value * (ds(i, j) - delta[query]);
+        ds(i, j) = formulas::score_gradient(value, ds(i, j), delta[query]);
       });
       grad.add_product(ds, tiles.met[stage][0].cols_from(first_col));
       if constexpr (OwnsKeys) grad_v.add_product(p, tiles.met[stage][1].cols_from(first_col));
@@ -95,9 +106,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, 1) attention_backward_kernel(
   }
   ptx::wait_for_copies<0>();
 
-  const auto mine = [&](const View& view) {
-    return part_of(head(view, place.head), own, first_col, kWarpPositions, kCols);
-  };
+  const auto mine = [&](const View& view) { return part_of(own_head(view), own, first_col, kWarpPositions, kCols); };
   grad.for_each([&](float& value, int /*i*/, int /*j*/) { value *= scale; });
   grad.write(mine(OwnsKeys ? a.grad_k : a.grad_q));
   if constexpr (OwnsKeys) grad_v.write(mine(a.grad_v));
@@ -110,16 +119,19 @@ void attention_backward(Queue queue, const Attention& operands) {
   auto* delta = static_cast<float*>(queue.scratch(queries * sizeof(float)));
   launch(queue, attention_delta_kernel, team_grid(queries, operands.options.head_dim), operands, delta);
 
+  const MaskTables tables = make_mask_tables(queue, operands);
   with_head_type(operands, [&](auto element, auto dim) {
     using Tiles = AttentionTiles<decltype(element), dim.value, 32>;
     constexpr size_t kBytes = sizeof(BackwardStages<Tiles>);
     static_assert(kBytes >= Tiles::kWarps * sizeof(Tile<float, kWarpPositions, kGradientCols<Tiles>>));
-    const int64_t for_each_head = operands.sequences() * ceil_div<int64_t>(operands.options.seq, Tiles::kOwned) *
-                                  (Tiles::kDim / kGradientCols<Tiles>);
-    launch(queue, attention_backward_kernel<Tiles, false>, {for_each_head * operands.heads(), Tiles::kThreads, kBytes},
-           operands, delta);
-    launch(queue, attention_backward_kernel<Tiles, true>,
-           {for_each_head * operands.kv_heads(), Tiles::kThreads, kBytes}, operands, delta);
+    const auto grid = [&](int64_t heads, int64_t length) {
+      const int64_t tiles = operands.sequences() * heads * ceil_div<int64_t>(length, Tiles::kOwned);
+      return Grid{tiles * (Tiles::kDim / kGradientCols<Tiles>), Tiles::kThreads, kBytes};
+    };
+    launch(queue, attention_backward_kernel<Tiles, false>, grid(operands.heads(), operands.options.seq), operands,
+           tables, delta);
+    launch(queue, attention_backward_kernel<Tiles, true>, grid(operands.kv_heads(), operands.options.keys()), operands,
+           tables, delta);
   });
 }
 

@@ -1,5 +1,6 @@
 #include "weft/kernels/cuda/attention_call.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "weft/kernels/row_formulas.h"
@@ -25,16 +26,35 @@ Attention last_group_of(const Attention& a) {
   const int64_t heads = a.heads() - first_head;
   const auto narrow = [&](View& view, int64_t first, int64_t count) {
     if (!view) return;
-    const int64_t offset = (view.rows - seq) * view.stride + first * dim;
-    view = {view.row<std::byte>(0) + offset * size_of(view.dtype), seq, count * dim, view.stride, view.dtype};
+    const int64_t rows = view.rows / a.sequences(), offset = (view.rows - rows) * view.stride + first;
+    view = {view.row<std::byte>(0) + offset * size_of(view.dtype), rows, count, view.stride, view.dtype};
   };
   Attention group = a;
-  for (View* view : {&group.q, &group.out, &group.grad_out, &group.grad_q}) narrow(*view, first_head, heads);
-  for (View* view : {&group.k, &group.v, &group.grad_k, &group.grad_v}) narrow(*view, kv_head, 1);
+  for (View* view : {&group.q, &group.out, &group.grad_out, &group.grad_q})
+    narrow(*view, first_head * dim, heads * dim);
+  for (View* view : {&group.k, &group.v, &group.grad_k, &group.grad_v}) narrow(*view, kv_head * dim, dim);
+  for (View* view : {&group.limits.first_key, &group.limits.end_key, &group.limits.positions})
+    narrow(*view, 0, view->cols);
   group.log_sum_exp += (a.sequences() * a.heads() - heads) * seq;
   group.options.group = heads;
   group.options.first_head = group.options.first_kv_head = 0;
   return group;
+}
+
+/// Points the limits that `a` has at made-up ones in the trial's memory. Their documents and ranges begin and end
+/// inside tiles, leave out whole tiles, and leave some queries with no key.
+void make_up_limits(Attention& a, Trial& trial) {
+  const int64_t seq = a.options.seq, keys = a.options.keys();
+  const auto make_up = [&](View& view, const auto& value_at) {
+    if (!view) return;
+    const int64_t each = view.size() / a.sequences();
+    std::vector<int32_t> values(view.size());
+    for (int64_t i = 0; i < view.size(); ++i) values[i] = static_cast<int32_t>(value_at(i % each));
+    view = trial.upload(view.rows, view.cols, values);
+  };
+  make_up(a.limits.first_key, [&](int64_t query) { return query % 29 == 28 ? keys : (query + keys / 2) / 5; });
+  make_up(a.limits.end_key, [&](int64_t query) { return keys - (query % 3 + 1) * keys / 7; });
+  make_up(a.limits.positions, [&](int64_t token) { return token < seq - seq / 8 ? token % (seq / 3 + 2) : 0; });
 }
 
 class AttentionCall final : public Call {
@@ -49,12 +69,16 @@ class AttentionCall final : public Call {
     if (skipped != 0) text += fmt::format(" from head {}", skipped);
     if (!options.causal) text += ", not causal";
     if (options.window > 0) text += fmt::format(", window {}", options.window);
+    if (options.scale > 0) text += fmt::format(", scale {}", options.scale);
     const auto add = [&](const char* name, const View& view) {
       if (view) text += fmt::format(", {} {}", name, cuda::describe(view));
     };
     add("q", a_.q);
     add("k", a_.k);
     add("v", a_.v);
+    add("first_key", a_.limits.first_key);
+    add("end_key", a_.limits.end_key);
+    add("positions", a_.limits.positions);
     add("out", a_.out);
     add("log_sum_exp", statistics_of(a_));
     add("grad_out", a_.grad_out);
@@ -83,7 +107,10 @@ class AttentionCall final : public Call {
     View statistics = statistics_of(a);
     trial.relocate({&a.q, &a.k, &a.v, &a.out, &statistics, &a.grad_out, &a.grad_q, &a.grad_k, &a.grad_v});
     a.log_sum_exp = statistics.row<float>(0);
-    for (const View& view : {a.q, a.k, a.v, a.out, a.grad_out}) trial.randomize(view);
+    for (const View& view : {a.k, a.v, a.out, a.grad_out}) trial.randomize(view);
+    // Whatever the scale is, the scores then have a deviation of 1.
+    trial.randomize(a.q, formulas::score_scale({.head_dim = a.options.head_dim}) / formulas::score_scale(a.options));
+    make_up_limits(a, trial);
 
     const Attention sample = last_group_of(a);
     const auto like = [&](const View& view) { return trial.allocate(view.rows, view.cols); };
@@ -92,14 +119,15 @@ class AttentionCall final : public Call {
                     .v = trial.copy_as_f32(sample.v),
                     .out = like(sample.out),
                     .log_sum_exp = like(statistics_of(sample)).row<float>(0),
-                    .options = sample.options};
+                    .options = sample.options,
+                    .limits = sample.limits};
     attention(queue, exact);
 
-    const auto seq = static_cast<float>(a.options.seq);
-    const Trial::Tolerance tolerance{Trial::kBf16Share, 1 / std::sqrt(seq)};
+    const auto keys = static_cast<float>(a.options.keys());
+    const Trial::Tolerance tolerance{Trial::kBf16Share, 1 / std::sqrt(keys)};
     if (a.grad_out) {
       // Outside the sample, the forward pass's results need only keep the gradients finite.
-      map(queue, formulas::Fill{std::log(seq)}, {&statistics, 1});
+      map(queue, formulas::Fill{std::log(keys)}, {&statistics, 1});
       trial.copy(statistics_of(exact), statistics_of(sample));
       trial.copy(exact.out, sample.out);
       trial.copy(sample.out, exact.out);  // Both passes then start from the same rounded values.
@@ -127,9 +155,10 @@ class AttentionCall final : public Call {
 
 void run_attention(Selector& selector, Queue queue, CudnnAttention* cudnn, Attention operands, const View& rope_table) {
   const AttentionOptions& options = operands.options;
-  check(options.head_dim <= kMaxHeadDim && options.seq <= kMaxSeq,
+  const int64_t longest = std::max(options.seq, options.keys());
+  check(options.head_dim <= kMaxHeadDim && longest <= kMaxSeq,
         "attention: on CUDA a head has at most {} elements and a sequence {} tokens, not {} and {}; use the CPU.",
-        kMaxHeadDim, kMaxSeq, options.head_dim, options.seq);
+        kMaxHeadDim, kMaxSeq, options.head_dim, longest);
 
   // NVIDIA tests cuDNN with each gradient laid out like its tensor, and some releases have ignored other strides.
   const bool match_strides = cudnn != nullptr && operands.grad_out && operands.q.dtype == DType::bf16;
@@ -139,7 +168,7 @@ void run_attention(Selector& selector, Queue queue, CudnnAttention* cudnn, Atten
     View copy = queue.scratch(in.rows, stride, in.dtype);
     copy.cols = in.cols;
     if (!selector.rehearsing()) {
-      table ? rope(queue, {.x = in, .table = table, .out = copy}, {})
+      table ? rope(queue, {.x = in, .table = table, .positions = operands.limits.positions, .out = copy}, {})
             : map(queue, formulas::Identity{}, std::array{in, copy});
     }
     in = copy;
@@ -152,7 +181,8 @@ void run_attention(Selector& selector, Queue queue, CudnnAttention* cudnn, Atten
   selector.run(queue, AttentionCall(cudnn, operands));
   if (!rope_table || !operands.grad_out || selector.rehearsing()) return;
   for (const View& grad : {operands.grad_q, operands.grad_k}) {
-    rope(queue, {.x = grad, .table = rope_table, .out = grad}, {.inverse = true});
+    rope(queue, {.x = grad, .table = rope_table, .positions = operands.limits.positions, .out = grad},
+         {.inverse = true});
   }
 }
 

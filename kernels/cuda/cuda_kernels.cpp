@@ -37,7 +37,8 @@ class CudaKernels final : public Kernels {
                                    .v = args.v,
                                    .out = args.out,
                                    .log_sum_exp = args.log_sum_exp.row<float>(0),
-                                   .options = options};
+                                   .options = options,
+                                   .limits = {args.first_key, args.end_key, args.positions}};
     cuda::run_attention(selector_, queue(), cudnn_.get(), operands, args.rope_table);
   }
 
@@ -49,6 +50,7 @@ class CudaKernels final : public Kernels {
                                    .out = args.out,
                                    .log_sum_exp = args.log_sum_exp.row<float>(0),
                                    .options = options,
+                                   .limits = {args.first_key, args.end_key, args.positions},
                                    .grad_out = args.grad_out,
                                    .grad_q = args.grad_q,
                                    .grad_k = args.grad_k,

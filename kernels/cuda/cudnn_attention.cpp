@@ -2,6 +2,7 @@
 
 #include <cudnn_frontend.h>
 
+#include <bit>
 #include <map>
 #include <unordered_map>
 
@@ -58,7 +59,7 @@ std::string unsuited(const Attention& a, const Problem& problem) {
     if (view.rows * view.stride > INT32_MAX) return "an operand spans more than 2^31 elements";
   }
   // It depends on the scores, so the self-check can't be relied on to meet it. See pytorch/pytorch#196678.
-  if (problem.is_backward() && !a.options.causal && a.options.seq % 128 == 64) {
+  if (problem.is_backward() && !a.options.causal && (a.options.seq % 128 == 64 || a.options.keys() % 128 == 64)) {
     return "without a causal mask, its backward pass may give NaN at this length of sequence";
   }
   return {};
@@ -66,17 +67,18 @@ std::string unsuited(const Attention& a, const Problem& problem) {
 
 std::vector<int64_t> key_of(const Problem& problem) {
   const AttentionOptions& options = problem.options;
-  std::vector<int64_t> key{options.seq, options.head_dim, options.causal, options.window};
+  std::vector<int64_t> key{options.seq, options.head_dim, options.causal, options.window,
+                           std::bit_cast<int32_t>(options.scale)};
   for (const View& view : problem.views) key.insert(key.end(), {view.rows, view.cols, view.stride});
   return key;
 }
 
 /// Dimensions are always [sequence, head, position, element]; the strides say that heads lie side by side in a row.
 void describe(fe::graph::Tensor_attributes& tensor, const Problem& problem, Slot slot) {
-  const int64_t seq = problem.options.seq;
   const int64_t dim = problem.options.head_dim;
   const View& view = problem.views[slot == kStatistics ? kQ : slot];
-  const int64_t sequences = view.rows / seq;
+  const int64_t sequences = problem.views[kQ].rows / problem.options.seq;
+  const int64_t seq = view.rows / sequences;
   const int64_t heads = view.cols / dim;
   tensor.set_name(fmt::format("tensor_{}", slot + 1)).set_uid(slot + 1);
   if (slot == kStatistics) {

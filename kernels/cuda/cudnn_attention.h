@@ -13,9 +13,12 @@ class CudnnAttention {
  public:
   virtual ~CudnnAttention() = default;
 
-  /// False for the calls that are left to our own kernels by design, such as those in f32.
+  /// False for the calls that are left to our own kernels by design: those in f32, and those with a mask other than a
+  /// band on the main diagonal.
   virtual bool is_meant_for(Queue /*queue*/, const Attention& operands) {
-    return operands.q.dtype == DType::bf16 && operands.q.size() > 0 && operands.options.seq > 1;
+    const AttentionOptions& options = operands.options;
+    if (operands.limits || (options.causal && options.keys() != options.seq)) return false;
+    return operands.q.dtype == DType::bf16 && operands.q.size() > 0 && options.seq > 1 && options.keys() > 1;
   }
   /// Why cuDNN can't run such a call, or an empty string if it can.
   virtual std::string refusal(Queue queue, const Attention& operands) = 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "weft/kernels/attention_mask.h"
 #include "weft/kernels/cuda/queue.h"
 #include "weft/kernels/kernels.h"
 
@@ -30,6 +31,7 @@ struct Attention {
   View q, k, v, out;
   float* log_sum_exp = nullptr;  ///< [sequence, head, position], in natural logarithms, as cuDNN has it.
   AttentionOptions options;
+  formulas::KeyLimits limits;
   View grad_out, grad_q, grad_k, grad_v;
 
   WEFT_HOST_DEVICE int64_t heads() const { return q.cols / options.head_dim; }

@@ -26,7 +26,10 @@ __global__ void __launch_bounds__(kBlockThreads) rope_kernel(RopeOperands<> args
   const Row<V> from = row_of<V>(args.x, token, count, first_head * head_size);
   const Row<V> to = row_of<V>(args.out, token, count, first_head * head_size);
 
-  const unsigned position = (shape.first_position + token) % static_cast<unsigned>(args.table.rows);
+  const auto table_rows = static_cast<unsigned>(args.table.rows);
+  unsigned position =
+      args.positions ? *args.positions.row<int32_t>(token) : (shape.first_position + token) % table_rows;
+  if (position >= table_rows) position = 0, sign = NAN;  // A negative position has wrapped round.
   const auto* angles = row_of<typename V::Floats>(args.table, position, head_size).data;
   const auto cosine = angles[index], sine = angles[shape.half + index];
   V halves[kHeadsInGroup][2];

@@ -54,6 +54,12 @@ View Trial::copy_as_f32(const View& view) {
   return result;
 }
 
+View Trial::upload(int64_t rows, int64_t cols, std::span<const int32_t> values) {
+  const View result{allocate_bytes(values.size_bytes()), rows, cols, cols, DType::i32};
+  device_.upload(result.data, values.data(), values.size_bytes());
+  return result;
+}
+
 void Trial::randomize(const View& view, float deviation) {
   if (view) fill_uniform(queue_, view, ++seed_, deviation);
 }

@@ -34,6 +34,8 @@ class Trial {
   View allocate(int64_t rows, int64_t cols);
   /// The same, holding the values of `view`.
   View copy_as_f32(const View& view);
+  /// A contiguous i32 matrix that holds `values`.
+  View upload(int64_t rows, int64_t cols, std::span<const int32_t> values);
   void copy(const View& from, View to);
 
   /// Fills an input with new random values, whose mean is 0. The view may be absent.

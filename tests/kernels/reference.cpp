@@ -22,10 +22,32 @@ Dense times(const Dense& a, const Dense& b) { return a.lazyProduct(b); }
 Dense softmax(Dense scores) {
   for (auto row : scores.rowwise()) {
     const double largest = row.maxCoeff();
-    for (double& score : row) score = std::exp(score - largest);
-    row /= row.sum();
+    for (double& score : row) score = std::isinf(largest) ? 0 : std::exp(score - largest);
+    if (!std::isinf(largest)) row /= row.sum();
   }
   return scores;
+}
+
+/// What to add to the scores of one sequence: 0 where the query sees the key, and -inf elsewhere.
+Dense mask_of(const AttentionOptions& options, const Masks& masks, int64_t sequence, int64_t keys) {
+  const int64_t seq = options.seq;
+  std::vector<int> document(seq);
+  for (int64_t token = 1; token < seq && masks.positions.rows > 0; ++token) {
+    document[token] = document[token - 1] + (masks.positions(sequence * seq + token, 0) == 0 ? 1 : 0);
+  }
+  Dense mask = Dense::Zero(seq, keys);
+  for (int64_t query = 0; query < seq; ++query) {
+    for (int64_t key = 0; key < keys; ++key) {
+      const int64_t behind = (keys - key) - (seq - query);
+      if ((options.causal && (behind < 0 || (options.window > 0 && behind >= options.window))) ||
+          (masks.first_key.rows > 0 && double(key) < masks.first_key.broadcast(sequence, query)) ||
+          (masks.end_key.rows > 0 && double(key) >= masks.end_key.broadcast(sequence, query)) ||
+          (masks.positions.rows > 0 && document[key] != document[query])) {
+        mask(query, key) = -INFINITY;
+      }
+    }
+  }
+  return mask;
 }
 
 }  // namespace
@@ -69,11 +91,11 @@ Matrix rope_table(int64_t positions, int64_t head_dim) {
   return table;
 }
 
-Matrix rope(const Matrix& x, const Matrix& table, RopeOptions options) {
+Matrix rope(const Matrix& x, const Matrix& table, RopeOptions options, const Matrix& positions) {
   Matrix result = x;
   const int64_t half = table.cols / 2;
   for (int64_t row = 0; row < x.rows && half > 0; ++row) {
-    const int64_t position = (options.first_token + row) % table.rows;
+    const int64_t position = positions.rows > 0 ? int64_t(positions(row, 0)) : (options.first_token + row) % table.rows;
     for (int64_t col = 0; col < x.cols; ++col) {
       const int64_t i = col % table.cols;
       if (i >= half) continue;
@@ -103,36 +125,32 @@ Norm rms_norm(const Matrix& x, const Matrix& weight, const Matrix& grad_out, dou
 }
 
 Attention attention(const Matrix& q, const Matrix& k, const Matrix& v, const Matrix& table, const Matrix& grad_out,
-                    const AttentionOptions& options) {
-  const int64_t seq = options.seq;
+                    const AttentionOptions& options, const Masks& masks) {
+  const int64_t seq = options.seq, key_seq = options.key_seq > 0 ? options.key_seq : seq;
   const int64_t dim = options.head_dim;
-  const double root = std::sqrt(double(dim));
-  Dense mask = Dense::Zero(seq, seq);
-  for (int64_t query = 0; query < seq && options.causal; ++query) {
-    for (int64_t key = 0; key < seq; ++key) {
-      if (key > query || (options.window > 0 && query - key >= options.window)) mask(query, key) = -INFINITY;
-    }
-  }
+  const double scale = options.scale > 0 ? options.scale : 1 / std::sqrt(double(dim));
 
-  Dense queries = dense(rope(q, table, {})), keys = dense(rope(k, table, {})), values = dense(v);
+  Dense queries = dense(rope(q, table, {}, masks.positions)), keys = dense(rope(k, table, {}, masks.positions)),
+        values = dense(v);
   Dense grads = dense(grad_out), out = Dense::Zero(q.rows, q.cols), grad_q = out;
   Dense grad_k = Dense::Zero(k.rows, k.cols), grad_v = grad_k;
   for (int64_t row = 0; row < q.rows; row += seq) {
+    const Dense mask = mask_of(options, masks, row / seq, key_seq);
     for (int64_t head = 0; head < q.cols / dim; ++head) {
       const int64_t kv_head = (options.first_head + head) / options.group - options.first_kv_head;
       const auto own = [&](Dense& x) { return x.block(row, head * dim, seq, dim); };
-      const auto shared = [&](Dense& x) { return x.block(row, kv_head * dim, seq, dim); };
-      const Dense p = softmax(times(own(queries), shared(keys).transpose()) / root + mask);
+      const auto shared = [&](Dense& x) { return x.block(row / seq * key_seq, kv_head * dim, key_seq, dim); };
+      const Dense p = softmax(times(own(queries), shared(keys).transpose()) * scale + mask);
       own(out) = times(p, shared(values));
       shared(grad_v) += times(p.transpose(), own(grads));
-      Dense grad_scores = p.cwiseProduct(times(own(grads), shared(values).transpose())) / root;
+      Dense grad_scores = p.cwiseProduct(times(own(grads), shared(values).transpose())) * scale;
       for (int64_t i = 0; i < seq; ++i) grad_scores.row(i) -= grad_scores.row(i).sum() * p.row(i);
       own(grad_q) = times(grad_scores, shared(keys));
       shared(grad_k) += times(grad_scores.transpose(), own(queries));
     }
   }
-  return {plain(out), rope(plain(grad_q), table, {.inverse = true}), rope(plain(grad_k), table, {.inverse = true}),
-          plain(grad_v)};
+  return {plain(out), rope(plain(grad_q), table, {.inverse = true}, masks.positions),
+          rope(plain(grad_k), table, {.inverse = true}, masks.positions), plain(grad_v)};
 }
 
 Matrix one_hot(const Matrix& ids, int64_t first, int64_t cols) {

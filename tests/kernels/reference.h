@@ -29,7 +29,7 @@ Matrix block(const Matrix& matrix, int64_t row, int64_t col, int64_t rows, int64
 Matrix sum(const Matrix& in, int64_t rows, int64_t cols, SumOptions options);
 Matrix product(const Matrix& a, const Matrix& b, GemmOptions options);
 Matrix rope_table(int64_t positions, int64_t head_dim);
-Matrix rope(const Matrix& x, const Matrix& table, RopeOptions options);
+Matrix rope(const Matrix& x, const Matrix& table, RopeOptions options, const Matrix& positions = {});
 
 struct Norm {
   Matrix out, inverse_rms, grad_x, grad_weight;
@@ -39,9 +39,13 @@ Norm rms_norm(const Matrix& x, const Matrix& weight, const Matrix& grad_out, dou
 struct Attention {
   Matrix out, grad_q, grad_k, grad_v;
 };
+/// As in Kernels::attention. An empty matrix is absent.
+struct Masks {
+  Matrix first_key, end_key, positions;
+};
 /// An empty `table` means no rotation.
 Attention attention(const Matrix& q, const Matrix& k, const Matrix& v, const Matrix& table, const Matrix& grad_out,
-                    const AttentionOptions& options);
+                    const AttentionOptions& options, const Masks& masks = {});
 
 /// A row for each id, with a 1 in column id - first if that is one of `cols`.
 Matrix one_hot(const Matrix& ids, int64_t first, int64_t cols);

@@ -117,6 +117,30 @@ TEST_P(RopeKernel, RotatesByPositionInEitherDirectionAndInPlace) {
   });
 }
 
+TEST_P(RopeKernel, RotatesByGivenPositionsAndNeverReadsPastItsTable) {
+  for_each_rig(launch_options(), [](Rig& rig) {
+    const Array table = rig.array(reference::rope_table(13, 16), DType::f32);
+    const Array x = rig.input(21, 48), out = rig.output(21, 48);
+    Matrix positions(21, 1);
+    for (int row = 0; row < 21; ++row) positions(row, 0) = row * 5 % 13;
+    const auto rotate = [&] {
+      rig->rope({.x = x, .table = table, .positions = rig.array(positions, DType::i32), .out = out},
+                {.first_token = 4});
+    };
+    rotate();
+    EXPECT_TRUE(is_near(out, reference::rope(x.initial(), table.initial(), {}, positions)));
+    for (const int outside : {-1, 13}) {
+      positions(20, 0) = outside;
+      if (rig.device().kind() == DeviceKind::cpu) {
+        EXPECT_TRUE(fails_with({"position " + std::to_string(outside), "sequence of 13"}, rotate));
+      } else {
+        rotate();
+        EXPECT_TRUE(std::isnan(out.read()(20, 0)));
+      }
+    }
+  });
+}
+
 Array make_ids(Rig& rig, int64_t rows, int64_t vocabulary, bool ignore_some = false) {
   Matrix ids(rows, 1);
   for (int64_t row = 0; row < rows; ++row) {

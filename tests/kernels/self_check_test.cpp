@@ -41,23 +41,42 @@ class CudaSelfCheck : public ::testing::Test {
   }
 
   /// In both directions, on two sequences. It checks the results.
-  static void run_attention(Rig& rig, const AttentionOptions& options, int64_t heads, int64_t kv_heads) {
+  static void run_attention(Rig& rig, const AttentionOptions& options, int64_t heads, int64_t kv_heads,
+                            const reference::Masks& masks = {}) {
     const int64_t tokens = 2 * options.seq, wide = heads * options.head_dim, narrow = kv_heads * options.head_dim;
-    const Array q = rig.input(tokens, wide, 2), k = rig.input(tokens, narrow, 2), v = rig.input(tokens, narrow);
+    const int64_t keys = 2 * options.keys();
+    const Array q = rig.input(tokens, wide, 2), k = rig.input(keys, narrow, 2), v = rig.input(keys, narrow);
+    const auto indices = [&](const Matrix& values) {
+      return values.rows > 0 ? rig.array(values, DType::i32) : Array();
+    };
+    const Array first_key = indices(masks.first_key), end_key = indices(masks.end_key),
+                positions = indices(masks.positions);
     const Array out = rig.output(tokens, wide), grad_out = rig.input(tokens, wide), grad_q = rig.output(tokens, wide);
     const Array statistics = rig.contiguous(Matrix(tokens, heads), DType::f32);
-    rig->attention({.q = q, .k = k, .v = v, .out = out, .log_sum_exp = statistics}, options);
+    rig->attention({.q = q,
+                    .k = k,
+                    .v = v,
+                    .first_key = first_key,
+                    .end_key = end_key,
+                    .positions = positions,
+                    .out = out,
+                    .log_sum_exp = statistics},
+                   options);
     rig->attention_backward({.grad_out = grad_out,
                              .q = q,
                              .k = k,
                              .v = v,
+                             .first_key = first_key,
+                             .end_key = end_key,
+                             .positions = positions,
                              .out = out,
                              .log_sum_exp = statistics,
                              .grad_q = grad_q,
-                             .grad_k = rig.output(tokens, narrow),
-                             .grad_v = rig.output(tokens, narrow)},
+                             .grad_k = rig.output(keys, narrow),
+                             .grad_v = rig.output(keys, narrow)},
                             options);
-    const auto expected = reference::attention(q.initial(), k.initial(), v.initial(), {}, grad_out.initial(), options);
+    const auto expected =
+        reference::attention(q.initial(), k.initial(), v.initial(), {}, grad_out.initial(), options, masks);
     EXPECT_TRUE(is_near(out, expected.out, 4 * 0x1p-8));
     EXPECT_TRUE(is_near(grad_q, expected.grad_q, 4 * 0x1p-8));
   }
@@ -93,9 +112,22 @@ TEST_F(CudaSelfCheck, PassesEveryAttentionKernel) {
       run_attention(rig, {.seq = 40, .head_dim = 32, .group = 2}, 4, 2);
       run_attention(rig, {.seq = 2, .head_dim = 8, .group = 4, .first_head = 6}, 2, 3);
       run_attention(rig, {.seq = 70, .head_dim = 8, .window = 2}, 1, 1);
+      run_attention(rig, {.seq = 20, .head_dim = 16, .causal = false, .scale = 1, .key_seq = 37}, 1, 1);
     };
     EXPECT_THAT(fallbacks(options, shapes), IsEmpty());
   }
+}
+
+TEST_F(CudaSelfCheck, PassesAttentionWithMasksWhichIsNoFallback) {
+  const auto shapes = [](Rig& rig) {
+    Matrix positions(150, 1);
+    for (int token = 0; token < 150; ++token) positions(token, 0) = token % 25;
+    run_attention(rig, {.seq = 75, .head_dim = 16, .group = 2}, 4, 2, {.positions = positions});
+    run_attention(rig, {.seq = 75, .head_dim = 8, .causal = false}, 1, 1,
+                  {Matrix(2, 75, 3), Matrix(2, 1, 60), positions});
+    run_attention(rig, {.seq = 9, .head_dim = 8, .key_seq = 30}, 1, 1);
+  };
+  EXPECT_THAT(fallbacks({}, shapes), IsEmpty());
 }
 
 TEST_F(CudaSelfCheck, AShapeThatCudnnCannotTakeIsReportedOnce) {
@@ -231,7 +263,8 @@ TEST_F(CudaSelfCheck, DeterministicAttentionIsCudnnsUnlessItsBackwardPassNeedsTo
   const auto memory = device->allocate(1);
   const auto is_cudnns = [&](bool deterministic, int64_t seq, bool backward) {
     const View x{memory.get(), seq, 64, 64, DType::bf16}, grad = backward ? x : View{};
-    const cuda::Attention operands{x, x, x, x, x.row<float>(0), {.seq = seq, .head_dim = 64}, grad, grad, grad, grad};
+    const cuda::Attention operands{x,    x,    x,    x,   x.row<float>(0), {.seq = seq, .head_dim = 64}, {},
+                                   grad, grad, grad, grad};
     return cuda::make_cudnn_attention(deterministic)->is_meant_for(cuda::Queue(workspace), operands);
   };
   EXPECT_TRUE(is_cudnns(true, 1024, true));

@@ -98,7 +98,90 @@ TEST_P(AttentionOp, AgreesWithMatmulAndSoftmax) {
   });
 }
 
+TEST_P(AttentionOp, DocumentsHoldUnderEveryShardingOfUnevenSamplesAndHeads) {
+  const Floats positions{0, 1, 0, 0, 1, 2, 0, 0, 1, 0, 0, 0};
+  const auto attend = [](bool causal) {
+    return [=](In x) {
+      const Rope rope(2, 100);
+      return attention(x[0], x[1], x[2], {.seq = 3, .head_dim = 2, .rope = &rope, .causal = causal, .positions = x[3]});
+    };
+  };
+  expect_op(attend(true), {{{12, 10}}, {{12, 2}}, {{12, 2}}, {{4, 3}, DType::i32, positions}});
+  expect_op(attend(false), {{{12, 10}}, {{12, 10}}, {{12, 10}}, {{12}, DType::i32, positions}});
+}
+
+TEST_P(AttentionOp, RangesOverKeysOfAnotherLengthHoldUnderEverySharding) {
+  const auto attend = [](In x) {
+    return attention(
+        x[0], x[1], x[2],
+        {.seq = 2, .head_dim = 2, .causal = false, .scale = 1.5, .key_seq = 5, .first_key = x[3], .end_key = x[4]});
+  };
+  expect_op(attend, {{{8, 8}}, {{20, 4}}, {{20, 4}}, ids({4, 2}, 3), {{4}, DType::i32, {5, 0, 9, 3}}});
+  expect_op(attend, {bf16({4, 6}), bf16({10, 6}), bf16({10, 6}), ids({2}, 2), ids({4}, 7)});
+}
+
+// With queries of zero, a result is the mean of the values that the query sees, and each value is its key's index.
+TEST_P(AttentionOp, EachMaskLeavesTheKeysThatItSays) {
+  on_mesh({{"x", 2}}, [](const DeviceMesh& mesh) {
+    const auto expect_means = [&](AttentionSettings settings, const Floats& means) {
+      settings.seq = 4;
+      settings.head_dim = 1;
+      const DTensor v = counting(mesh, {settings.key_seq > 0 ? settings.key_seq : 4, 1}) + 1;
+      expect_values(attention(tensor(mesh, {4, 1}, Floats(4)), v, v, settings), {4, 1}, means);
+    };
+    expect_means({.window = 1, .key_seq = 6}, {3, 4, 5, 6});
+    expect_means({.key_seq = 2}, {0, 0, 1, 1.5});
+    expect_means({.causal = false, .end_key = id_tensor(mesh, {1}, {3})}, {2, 2, 2, 2});
+    expect_means({.causal = false, .end_key = id_tensor(mesh, {4}, {2, 2, 3, 4})}, {1.5, 1.5, 2, 2.5});
+    expect_means({.first_key = id_tensor(mesh, {1, 4}, {1, -5, 2, 9})}, {0, 1.5, 3, 0});
+    expect_means({.positions = id_tensor(mesh, {4}, {0, 0, 1, 2})}, {1, 2, 2.5, 3});
+    expect_means({.causal = false, .positions = id_tensor(mesh, {4}, {0, 1, 2, 0})}, {2, 2, 2, 4});
+  });
+}
+
+TEST_P(AttentionOp, PackedDocumentsAgreeWithEachAloneAlsoWhenRotatedInPlace) {
+  on_one_device([](const DeviceMesh& mesh) {
+    const Rope rope(4, 10);
+    const DTensor x = (counting(mesh, {7, 4}) / 14 - 1).detach(true);
+    const auto attend = [&](const DTensor& part, const DTensor& positions) {
+      return attention(
+          part * 2, part * -1, part,
+          {.seq = part.shape()[0], .head_dim = 4, .rope = &rope, .in_place = true, .positions = positions});
+    };
+    const auto with_gradient = [&](const std::function<DTensor(const DTensor&)>& function) {
+      const DTensor leaf = x.detach(true), out = function(leaf);
+      sum(out * out).backward();
+      return concatenate({out.detach(), leaf.grad()}, 0);
+    };
+    const DTensor packed =
+        with_gradient([&](const DTensor& all) { return attend(all, id_tensor(mesh, {7}, {0, 1, 2, 0, 1, 2, 3})); });
+    const DTensor alone = with_gradient([&](const DTensor& all) {
+      return concatenate({attend(slice(all, 0, 0, 3), {}), attend(slice(all, 0, 3, 7), {})}, 0);
+    });
+    expect_values(packed, {14, 4}, alone.full_tensor().values());
+  });
+}
+
+TEST_P(AttentionOp, SaysWhichSettingDoesNotFit) {
+  on_one_device([](const DeviceMesh& mesh) {
+    const DTensor q = counting(mesh, {6, 2}), k = counting(mesh, {12, 2}), two = id_tensor(mesh, {2}, {0, 0});
+    const Rope rope(2, 10);
+    const auto attend = [&](const DTensor& keys, AttentionSettings settings) {
+      settings.seq = 3;
+      settings.head_dim = 2;
+      return [=] { attention(q, keys, keys, settings); };
+    };
+    EXPECT_TRUE(fails_with({"[12, 2]", "key_seq"}, attend(k, {})));
+    EXPECT_TRUE(fails_with({"rope", "6 and 3"}, attend(k, {.rope = &rope, .key_seq = 6})));
+    EXPECT_TRUE(fails_with({"scale", "-1"}, attend(q, {.scale = -1})));
+    EXPECT_TRUE(fails_with({"end_key is f32 [2]"}, attend(q, {.end_key = counting(mesh, {2})})));
+    EXPECT_TRUE(fails_with({"positions is i32 [2]", "[6] or [2, 3]"}, attend(q, {.positions = two})));
+    EXPECT_TRUE(fails_with({"rotate: positions"}, [&] { rotate(q, rope, 3, two); }));
+  });
+}
+
 TEST_P(AttentionOp, RotationHoldsUnderEverySharding) {
+  expect_op([](In x) { return rotate(x[0], Rope(4, 100), 3, x[1]); }, {{{6, 8}}, ids({2, 3}, 3)});
   expect_op([](In x) { return rotate(x[0], Rope(4, 100), 3); }, {{{6, 8}}});
 }
 

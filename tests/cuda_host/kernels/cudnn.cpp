@@ -74,8 +74,9 @@ struct Dense {
 void attend(std::map<std::string, Dense>& tensors, const SDPA_attributes& options, int64_t b, int64_t h, int64_t i) {
   const auto& dim = tensors.at("Q").tensor.dim;
   const int64_t kv = h / (dim[1] / tensors.at("K").tensor.dim[1]);
+  const int64_t keys = tensors.at("K").tensor.dim[2];
   const int64_t begin = std::max<int64_t>(i + 1 - options.diagonal_band_left_bound.value_or(dim[2]), 0);
-  const int64_t end = std::min<int64_t>(i + 1 + options.diagonal_band_right_bound.value_or(dim[2]), dim[2]);
+  const int64_t end = std::min<int64_t>(i + 1 + options.diagonal_band_right_bound.value_or(keys), keys);
   const float scale = options.attn_scale.value_or(1);
   const auto dot = [&](const float* x, const float* y) { return std::inner_product(x, x + dim[3], y, 0.0F); };
   const auto add = [&](float* sum, float factor, const float* x) {
@@ -114,7 +115,7 @@ void attend(std::map<std::string, Dense>& tensors, const SDPA_attributes& option
   for (const std::string role : {"dK", "dV"}) {
     float* const share = tensors.at("head's " + role).row(b, kv, 0);
     float* const total = tensors.at(role).row(b, kv, 0);
-    for (int64_t j = 0; j < dim[2] * dim[3]; ++j) total[j] += to_float(weft::to_bfloat16(std::exchange(share[j], 0)));
+    for (int64_t j = 0; j < keys * dim[3]; ++j) total[j] += to_float(weft::to_bfloat16(std::exchange(share[j], 0)));
   }
 }
 
@@ -157,7 +158,8 @@ error_t Graph::build(cudnnHandle_t /*handle*/, const std::vector<HeurMode_t>& /*
 
 error_t Graph::get_workspace_size(int64_t& bytes) const {
   const auto& dim = roles_.at("Q")->dim;
-  bytes = kGraphWorkspace + (attributes_.deterministic_algorithm ? 2 * dim[0] * dim[1] * dim[2] * dim[2] : 0);
+  bytes = kGraphWorkspace +
+          (attributes_.deterministic_algorithm ? 2 * dim[0] * dim[1] * dim[2] * roles_.at("K")->dim[2] : 0);
   return {};
 }
 
