@@ -83,7 +83,7 @@ MemoryUse detail::classify_memory(Trainer& trainer, const Batch& batch) {
   const auto arena_bytes = [](const Trainer::Segment& segment) { return segment.executable->arena_bytes(); };
   classify_arena(*std::ranges::max_element(trainer.segments(batch), {}, arena_bytes)->executable, weights, gradients,
                  memory);
-  memory.inputs = batch.tokens.mesh().device().peak_bytes() - memory.total();
+  memory.inputs = batch.mesh().device().peak_bytes() - memory.total();
   return memory;
 }
 

@@ -7,7 +7,7 @@
 
 namespace weft::detail {
 
-Probe::Probe(Trainer& trainer, const Batch& batch) : mesh_(batch.tokens.mesh()) {
+Probe::Probe(Trainer& trainer, const Batch& batch) : mesh_(batch.mesh()) {
   Recorder& recorder = mesh_.device().recorder();
   trainer.forget_programs();
   const ScopeExit leave([&] {

@@ -48,7 +48,7 @@ RankPlan plan_rank(const MeshShape& mesh, int rank, const Workload& workload, Pl
     }
     plan.allowances = guess_allowances(dry, trainer.segments(batch));
     if (cuts == nullptr) return;
-    for (const DTensor& input : {batch.tokens, batch.targets}) cuts->add(input.layout(), input.shape());
+    batch.for_each([&](std::string_view, const DTensor& input) { cuts->add(input.layout(), input.shape()); });
     for (const auto& [name, parameter] : trainer.model().named_parameters()) {
       cuts->add(parameter.state().master_layout(), parameter.shape());
     }

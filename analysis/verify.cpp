@@ -34,16 +34,16 @@ class Samples {
   Samples() = default;
   Samples(Trainer& trainer, const Batch& given) {
     const Batch batch = by_sample(given);
-    tokens_ = {batch.tokens.shape(), batch.tokens.dtype()};
-    targets_ = {batch.targets.shape(), batch.targets.dtype()};
+    batch.for_each([&](std::string_view name, const DTensor& tensor) {
+      tensors_[std::string(name)] = {tensor.shape(), tensor.dtype()};
+    });
     const std::vector<int64_t> sizes = trainer.micro_batches(batch);
-    reordered_ = sizes.size() > 1 && batch.tokens.layout().sharded() != 0;
+    reordered_ = sizes.size() > 1 && batch.first().layout().sharded() != 0;
     int64_t next = 0;
     for (const int64_t size : sizes) {
       const Batch part = batch_like(batch, size);
       next = copy_samples(batch, next, part);
-      tokens_.append(part.tokens.full_tensor());
-      targets_.append(part.targets.full_tensor());
+      for (auto& [name, tensor] : tensors_) tensor.append(part[name].full_tensor());
       micro_batch_ = std::max(micro_batch_, size);
     }
   }
@@ -53,7 +53,11 @@ class Samples {
   void prepare(Trainer& trainer) const {
     if (reordered_) trainer.set_dropout(false);
   }
-  Batch on(const DeviceMesh& mesh) const { return {tokens_.on(mesh), targets_.on(mesh)}; }
+  Batch on(const DeviceMesh& mesh) const {
+    Batch batch;
+    for (const auto& [name, tensor] : tensors_) batch.set(name, tensor.on(mesh));
+    return batch;
+  }
 
  private:
   struct HostTensor {
@@ -74,7 +78,7 @@ class Samples {
     }
   };
 
-  HostTensor tokens_, targets_;
+  std::map<std::string, HostTensor> tensors_;
   int64_t micro_batch_ = 0;
   bool reordered_ = false;
 };
@@ -167,7 +171,7 @@ Verdict share(const DeviceMesh& mesh, Verdict verdict) {
 /// Tensors can be compared only between equal micro-batches. If a pipeline chose them, they must not change the loss.
 void set_micro_batch_like_the_mesh(Trainer& trainer, const Samples& samples, const DeviceMesh& one) {
   const Batch batch = samples.on(one);
-  const int64_t all = batch.tokens.shape()[0];
+  const int64_t all = batch.samples();
   const bool unasked = samples.micro_batch() < all && trainer.micro_batch() == 0;
   const double whole = unasked ? trainer.evaluate(batch).loss : 0;
   trainer.set_micro_batch(samples.micro_batch());

@@ -8,6 +8,11 @@ namespace weft::detail {
 
 /// `batch` with only its samples sharded, by kBySample. It is the same tensors if they are so already.
 Batch by_sample(const Batch& batch);
+/// Whether they are. Unlike `by_sample`, it allocates nothing.
+bool is_by_sample(const Batch& batch);
+
+/// Whether the two have tensors of the same names, shapes, types and layouts.
+bool have_same_form(const Batch& a, const Batch& b);
 
 /// The number of samples, over all ranks, in each micro-batch of `batch`. Each rank takes `per_rank` of its own at a
 /// time, so only the last can be short or uneven, and none is padded. If `per_rank` is 0, there are up to `count`.

@@ -41,9 +41,9 @@ bool have_same_values(const Tensor& a, const Tensor& b) {
 class SampleTracker final : public OpObserver {
  public:
   SampleTracker(const std::function<Loss(const Batch&)>& loss_of, const Batch& batch, HostValues other)
-      : other_(std::move(other)), samples_(batch.tokens.shape()[0]) {
-    for (const DTensor& input : {batch.tokens, batch.targets}) known_[input.value_id()] = {Kind::along, 0};
-    Recorder& recorder = batch.tokens.mesh().device().recorder();
+      : other_(std::move(other)), samples_(batch.samples()) {
+    batch.for_each([&](std::string_view, const DTensor& input) { known_[input.value_id()] = {Kind::along, 0}; });
+    Recorder& recorder = batch.mesh().device().recorder();
     const ScopeExit leave([&, outer = recorder.op_observer()] {
       recorder.set_muted(false);
       recorder.set_op_observer(outer);
@@ -145,7 +145,7 @@ class SampleTracker final : public OpObserver {
 
 bool is_sum_over_samples(const std::function<Loss(const Batch&)>& loss, const Batch& batch, int64_t samples) {
   const SampleTracker part(loss, placeholders_like(batch, samples), {.samples = 1});
-  return SampleTracker(loss, placeholders_like(batch, batch.tokens.shape()[0]), part.host_values()).loss_is_summed();
+  return SampleTracker(loss, placeholders_like(batch, batch.samples()), part.host_values()).loss_is_summed();
 }
 
 }  // namespace weft::detail

@@ -32,10 +32,6 @@ Module& materialized(Module& model, const DeviceMesh& mesh, const UpdateRule& ru
   return model;
 }
 
-bool alike(const DTensor& a, const DTensor& b) {
-  return a.shape() == b.shape() && a.dtype() == b.dtype() && a.layout() == b.layout();
-}
-
 void check_ranks_agree(const std::vector<Named<Parameter>>& model, const DeviceMesh& mesh, const UpdateRule& rule,
                        const TrainerOptions& options) {
   std::string parameters;
@@ -87,7 +83,7 @@ std::vector<int64_t> Trainer::micro_batches(const Batch& batch) const {
       micro_batch_sizes(batch, options_.micro_batch, schedule ? schedule->preferred_count() : 1);
   // Micro-batches that the user didn't ask for must not change the loss.
   if (options_.micro_batch == 0 && sizes.size() > 1 && !is_sum_over_samples(loss_, by_sample(batch), sizes[0])) {
-    return {batch.tokens.shape()[0]};
+    return {batch.samples()};
   }
   return sizes;
 }
@@ -189,23 +185,24 @@ const Trainer::Recording& Trainer::recording_for(const Batch& batch, bool traini
   if (std::exchange(frozen_, frozen) != frozen) forget_programs();
 
   const auto found = std::ranges::find_if(recordings_, [&](const Recording& recording) {
-    const auto& [tokens, targets] = recording.example;
-    return recording.training == training && alike(tokens, batch.tokens) && alike(targets, batch.targets);
+    return recording.training == training && have_same_form(recording.example, batch);
   });
   if (found != recordings_.end()) {
     recordings_.splice(recordings_.begin(), recordings_, found);
     return *found;
   }
 
-  check(product(batch.targets.shape()) <= INT32_MAX, "a step takes at most {} targets, but the batch has {}.",
-        INT32_MAX, to_string(batch.targets.shape()));
+  batch.for_each([](std::string_view name, const DTensor& tensor) {
+    check(name != "targets" || product(tensor.shape()) <= INT32_MAX,
+          "a step takes at most {} targets, but the batch has {}.", INT32_MAX, to_string(tensor.shape()));
+  });
   std::vector<Segment> segments = record(batch, training);
   CommunicationLog log;
   for (const Segment& segment : segments) log.add(segment.executable->program(), segment.name, segment.repeats);
   check_step_agreement(mesh_, log);
   for (const Segment& segment : segments) arena_bytes_ = std::max(arena_bytes_, segment.executable->arena_bytes());
   if (recordings_.size() == kMostRecordings) recordings_.pop_back();
-  recordings_.push_front({placeholders_like(batch, batch.tokens.shape()[0]), training, std::move(segments)});
+  recordings_.push_front({placeholders_like(batch, batch.samples()), training, std::move(segments)});
   bound_ = false;
   return recordings_.front();
 }
@@ -232,8 +229,9 @@ void Trainer::bind_arena() {
   bound_ = ever_bound_ = true;
 }
 
-StepResult Trainer::run(const Batch& given, bool training) {
-  const Batch batch = by_sample(given);
+StepResult Trainer::run(const Batch& batch, bool training) {
+  if (batch.samples() == 0) return {};
+  if (!is_by_sample(batch)) return run(by_sample(batch), training);
   const Recording& recording = recording_for(batch, training);
   if (!bound_) bind_arena();
 

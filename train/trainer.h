@@ -102,7 +102,7 @@ class Trainer {
                    bool closes_step);
   void emit_finish(bool training);
   void bind_arena();
-  StepResult run(const Batch& given, bool training);
+  StepResult run(const Batch& batch, bool training);
 
   Module& model_;
   DeviceMesh mesh_;

@@ -89,7 +89,7 @@ TEST(LoaderOnTheCpu, AllocatesNothingForABatch) {
   });
 }
 
-TEST_P(Loader, ALoopTakesEachSampleOnceAndPadsTheLastBatch) {
+TEST_P(Loader, ALoopTakesEachSampleOnceAndTheLastBatchIsShort) {
   const Scratch scratch;
   const TokenStream stream = counting_stream(scratch, 6);
   on_mesh({{"dp", 2}}, [&](const DeviceMesh& mesh) {
@@ -97,8 +97,7 @@ TEST_P(Loader, ALoopTakesEachSampleOnceAndPadsTheLastBatch) {
     for (const Batch& batch : TokenLoader(stream, mesh, {.batch = 4, .seq = 1, .shuffle = false})) {
       targets.push_back(whole(batch.targets));
     }
-    const auto ignored = ::testing::Lt(0);
-    EXPECT_THAT(targets, ElementsAre(ElementsAre(1, 2, 3, 4), ElementsAre(5, ignored, ignored, ignored)));
+    EXPECT_THAT(targets, ElementsAre(ElementsAre(1, 2, 3, 4), ElementsAre(5)));
   });
 }
 

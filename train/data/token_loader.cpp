@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "weft/dtensor/ops/loss.h"
 #include "weft/runtime/error.h"
 #include "weft/train/data/permutation.h"
 
@@ -36,10 +35,10 @@ TokenLoader::TokenLoader(std::vector<WeightedStream> mix, const DeviceMesh& data
       order_(order_of(mix_)),
       head_starts_(mix_.size()),
       options_(options),
+      data_mesh_(data_mesh),
       batch_(zero_batch(data_mesh, options.batch, options.seq)),
-      rows_(batch_.tokens.local_range(0)),
       sample_(options.seq + 1),
-      tokens_(rows_.size() * options.seq),
+      tokens_(batch_.tokens.to_local().size()),
       targets_(tokens_.size()) {
   for (const WeightedStream& set : mix_) samples_ += count_samples(set.tokens, options.seq);
 }
@@ -60,21 +59,26 @@ const Batch& TokenLoader::next_in_epoch() { return fill(std::min(options_.batch,
 
 const Batch& TokenLoader::fill(int64_t count) {
   const int64_t seq = options_.seq;
-  std::ranges::fill(tokens_, 0);
-  std::ranges::fill(targets_, kIgnoredTarget);
+  const bool is_short = count < options_.batch;
+  if (is_short && (!short_batch_.tokens || short_batch_.samples() != count))
+    short_batch_ = zero_batch(data_mesh_, count, seq);
+  const Batch& batch = is_short ? short_batch_ : batch_;
+  const Range rows = batch.tokens.local_range(0);
+  tokens_.resize(rows.size() * seq);
+  targets_.resize(tokens_.size());
   for (int64_t row = 0; row < count; ++row) {
     const size_t set = order_.next();
-    if (row < rows_.begin || row >= rows_.end) continue;
+    if (row < rows.begin || row >= rows.end) continue;
     const TokenStream& stream = mix_[set].tokens;
     const int64_t samples = (stream.size() - 1) / seq, number = head_starts_[set] + order_.taken()[set] - 1;
     const int64_t epoch = number / samples, index = number % samples;
     stream.read(seq * (options_.shuffle ? shuffled_index(index, samples, options_.seed, epoch) : index), sample_);
-    std::copy_n(sample_.begin(), seq, tokens_.begin() + (row - rows_.begin) * seq);
-    std::copy_n(sample_.begin() + 1, seq, targets_.begin() + (row - rows_.begin) * seq);
+    std::copy_n(sample_.begin(), seq, tokens_.begin() + (row - rows.begin) * seq);
+    std::copy_n(sample_.begin() + 1, seq, targets_.begin() + (row - rows.begin) * seq);
   }
-  batch_.tokens.to_local().set_values(tokens_);
-  batch_.targets.to_local().set_values(targets_);
-  return batch_;
+  batch.tokens.to_local().set_values(tokens_);
+  batch.targets.to_local().set_values(targets_);
+  return batch;
 }
 
 TokenLoader::Iterator TokenLoader::begin() {
@@ -86,7 +90,7 @@ TokenLoader::Iterator TokenLoader::begin() {
 
 TokenLoader::Iterator& TokenLoader::Iterator::operator++() {
   if (loader_->position() < end_) {
-    loader_->next_in_epoch();
+    batch_ = &loader_->next_in_epoch();
   } else {
     loader_ = nullptr;
   }

@@ -46,22 +46,23 @@ class TokenLoader {
 
   /// A full batch, which runs on into the next epoch if need be. It is the same tensors every time, refilled.
   const Batch& next() { return fill(options_.batch); }
-  /// The same, except that the last batch of an epoch is padded with ignored targets.
+  /// The same, except that the last batch of an epoch has only the samples that are left.
   const Batch& next_in_epoch();
 
   class Iterator {
    public:
-    const Batch& operator*() const { return loader_->batch_; }
+    const Batch& operator*() const { return *batch_; }
     Iterator& operator++();
     bool operator==(std::default_sentinel_t) const { return loader_ == nullptr; }
 
    private:
     friend class TokenLoader;
     TokenLoader* loader_ = nullptr;
+    const Batch* batch_ = nullptr;
     int64_t end_ = 0;
   };
 
-  /// A loop over the loader takes each sample left in the epoch once. Its last batch is padded with ignored targets.
+  /// A loop over the loader takes each sample left in the epoch once. Its last batch may be short.
   Iterator begin();
   std::default_sentinel_t end() const { return {}; }
 
@@ -73,8 +74,9 @@ class TokenLoader {
   std::vector<int64_t> head_starts_;  ///< What `set_taken` has added to the count of each set.
   TokenLoaderOptions options_;
   int64_t samples_ = 0;
+  DeviceMesh data_mesh_;
   Batch batch_;
-  Range rows_;  ///< Of the global batch, on this rank.
+  Batch short_batch_;  ///< For the end of an epoch.
   std::vector<int32_t> sample_, tokens_, targets_;
 };
 
