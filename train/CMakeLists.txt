@@ -1,7 +1,7 @@
 weft_library(train
   SOURCES allowances.cpp batch.cpp kernel_choice.cpp memory_check.cpp micro_batches.cpp optimizer.cpp schedule.cpp
           separable.cpp shared_error.cpp trainer.cpp
-          checkpoint/checkpoint.cpp checkpoint/checkpointer.cpp checkpoint/manifest.cpp checkpoint/run_folder.cpp
+          checkpoint/checkpoint.cpp checkpoint/checkpointer.cpp checkpoint/manifest.cpp checkpoint/piece_index.cpp checkpoint/run_folder.cpp
           checkpoint/snapshot.cpp checkpoint/state.cpp
           data/file_kind.cpp data/mix_order.cpp data/permutation.cpp data/token_file.cpp data/token_formats.cpp
           data/token_loader.cpp data/token_stream.cpp

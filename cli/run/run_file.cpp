@@ -4,6 +4,7 @@
 
 #include <filesystem>
 #include <sstream>
+#include <utility>
 
 namespace weft::cli {
 
@@ -31,6 +32,18 @@ std::string why_unreadable(const std::string& folder) {
   } catch (const Error& error) {
     return error.what();
   }
+}
+
+/// Also looks for shards that are missing or cut short.
+std::string why_incomplete(const std::string& folder) {
+  if (std::string reason = why_unreadable(folder); !reason.empty()) return reason;
+  const Checkpoint checkpoint(folder);
+  for (const Manifest::File& shard : checkpoint.manifest().shards) {
+    std::error_code absent;
+    if (std::cmp_not_equal(std::filesystem::file_size(folder + "/" + shard.name, absent), shard.bytes))
+      return fmt::format("{}/{} doesn't have the {} bytes that it was saved with.", folder, shard.name, shard.bytes);
+  }
+  return {};
 }
 
 }  // namespace
@@ -91,7 +104,7 @@ std::optional<Checkpoint> peek_at_newest(const std::string& folder) {
 
 Checkpoint peek_at(const std::string& path) {
   if (is_checkpoint(path)) return Checkpoint(path);
-  const std::optional<Checkpoint> newest = peek_at_newest(path);
+  const std::optional<Checkpoint> newest = is_folder(path) ? newest_checkpoint(path, {}, why_incomplete) : std::nullopt;
   check(newest.has_value(), "{} is no checkpoint; give one of the step-* folders in a run's folder.", path);
   return *newest;
 }

@@ -6,6 +6,8 @@
 #include "tests/support/errors.h"
 #include "tests/support/scratch.h"
 #include "weft/train/checkpoint/checkpointer.h"
+#include "weft/train/checkpoint/piece_index.h"
+#include "weft/train/io/json.h"
 
 namespace weft::testing {
 
@@ -113,6 +115,50 @@ TEST_P(Checkpoints, SavingAndGatheringNeedLittleBeyondARanksOwnShards) {
     EXPECT_EQ(seen * 4, mesh.rank() == 0 ? kTensors * kMebibyte : 0);
     EXPECT_LE(mesh.device().peak_bytes() - before, static_cast<size_t>(kMebibyte));
   });
+}
+
+TEST(CheckpointIndex, ARankOpensOnlyTheShardsThatItReads) {
+  const Scratch scratch;
+  launch({{"dp", 8}}, {.device = DeviceKind::cpu}, [&](const DeviceMesh& mesh) {
+    StateDict state;
+    for (int layer = 0; layer < 20; ++layer) state[std::to_string(layer)] = counting_tensor(mesh, {16}, 0, {Shard{0}});
+    Checkpointer checkpoints(mesh, scratch.path());
+    checkpoints.save(0, state);
+    checkpoints.wait();
+  });
+  const std::string folder = scratch / checkpoint_name(0);
+  EXPECT_LT(MappedFile(folder + "/rank-index.json").size(), 20 * 8 * 5) << "tensors that are cut alike share a list";
+  for (const int rank : {0, 1, 2, 3, 6, 7}) remove_path(fmt::format("{}/rank-{:05}.safetensors", folder, rank));
+
+  const TensorStore store = Checkpoint(folder).tensors();
+  store.require({"13", {16}});
+  std::vector<float> values(3);
+  store.read("13", {{9, 12}}, reinterpret_cast<std::byte*>(values.data()), DType::f32);
+  EXPECT_THAT(values, ElementsAre(9, 10, 11));
+  EXPECT_TRUE(fails_with({"rank-00000.safetensors"}, [&] { store.fingerprint({"13"}); }));
+}
+
+TEST(CheckpointIndex, ADamagedOneLosesNothingAndNorDoesPruningWhatIsOpen) {
+  const Scratch scratch;
+  save_steps(scratch.path(), {7});
+  replace_in_file(scratch / "step-00000007/rank-index.json", R"("shard":1)", R"("shard":0)");
+  const TensorStore store = open_checkpoint(scratch.path()).tensors();
+  remove_path(scratch / "step-00000007");
+  std::vector<float> values(2);
+  store.read("w", {{0, 2}}, reinterpret_cast<std::byte*>(values.data()), DType::f32);
+  EXPECT_THAT(values, ElementsAre(7, 8));
+}
+
+TEST(CheckpointIndex, VersionOneSaysWhatTheHeadersOfItsCheckpointDo) {
+  const Checkpoint checkpoint("tests/fixtures/checkpoint-v1/step-00000002");
+  std::vector<std::string> paths;
+  for (const Manifest::File& shard : checkpoint.manifest().shards)
+    paths.push_back(checkpoint.folder() + "/" + shard.name);
+  PieceIndex index;
+  index.add_json(JsonField::parse(contents_of("tests/fixtures/rank-index-v1.json"), "the index"));
+  const TensorStore by_index = index.open("the fixture", paths, false), by_headers = checkpoint.tensors();
+  ASSERT_EQ(by_index.names(), by_headers.names());
+  EXPECT_EQ(by_index.fingerprint(by_index.names()), by_headers.fingerprint(by_headers.names()));
 }
 
 TEST(CheckpointFolder, KeepsTheNewestAndNeverOverwrites) {

@@ -3,24 +3,13 @@
 #include <algorithm>
 #include <charconv>
 
+#include "weft/train/checkpoint/piece_index.h"
 #include "weft/train/io/checksum.h"
 #include "weft/train/io/json.h"
 
 namespace weft {
 
 using namespace detail;
-
-namespace {
-
-std::string piece_key(const std::string& name) { return "piece:" + name; }
-
-}  // namespace
-
-StringMap::value_type detail::describe_piece(const std::string& name, const Shape& shape, const Region& region) {
-  Shape origin;
-  for (const Range& range : region) origin.push_back(range.begin);
-  return {piece_key(name), fmt::format(R"({{"shape": {}, "origin": {}}})", to_string(shape), to_string(origin))};
-}
 
 Checkpoint::Checkpoint(std::string folder) : folder_(std::move(folder)) {
   const std::string path = folder_ + "/" + Manifest::kFileName;
@@ -44,17 +33,20 @@ StringMap Checkpoint::attachments() const {
 }
 
 TensorStore Checkpoint::tensors() const {
-  TensorStore store(folder_);
-  for (const Manifest::File& record : manifest_.shards) {
-    const SafetensorsFile shard(folder_ + "/" + record.name);
-    for (const auto& [name, entry] : shard.entries) {
-      const auto description = shard.metadata.find(piece_key(name));
-      check(description != shard.metadata.end(), "{} doesn't say where its \"{}\" belongs.", shard.file.path(), name);
-      const JsonField piece = JsonField::parse(description->second, shard.file.path());
-      store.add_piece(shard, name, parse_shape(piece["shape"]), parse_shape(piece["origin"]));
-    }
+  std::vector<std::string> paths;
+  paths.reserve(manifest_.shards.size());
+  for (const Manifest::File& record : manifest_.shards) paths.push_back(folder_ + "/" + record.name);
+
+  PieceIndex index;
+  const std::string path = folder_ + "/" + PieceIndex::kFileName;
+  const std::string text = has_attribute(PieceIndex::kAttribute) && is_file(path) ? read_file(path, INT32_MAX) : "";
+  if (!text.empty() && Checksum().add(text).hex() == attribute(PieceIndex::kAttribute)) {
+    index.add_json(JsonField::parse(text, path));
+  } else {
+    // Earlier releases wrote no index. It only repeats the shards' headers, so a damaged one is no loss either.
+    for (int64_t shard = 0; shard < std::ssize(paths); ++shard) index.add_shard(SafetensorsFile(paths[shard]), shard);
   }
-  return store;
+  return index.open(folder_, paths, opens_all_shards_);
 }
 
 void Checkpoint::verify(int part, int parts) const {
@@ -114,15 +106,15 @@ std::optional<Checkpoint> detail::newest_checkpoint(const std::string& folder, c
 }
 
 Checkpoint open_checkpoint(const std::string& path, const DamageReport& report) {
+  std::optional<Checkpoint> found;
   if (is_file(path + "/" + Manifest::kFileName)) {
-    Checkpoint checkpoint(path);
-    checkpoint.verify();
-    return checkpoint;
+    found.emplace(path).verify();
+  } else {
+    found = newest_checkpoint(path, report, [](const std::string& folder) { return find_damage(folder); });
   }
-  std::optional<Checkpoint> newest =
-      newest_checkpoint(path, report, [](const std::string& folder) { return find_damage(folder); });
-  check(newest.has_value(), "{} holds no checkpoint; give a run's folder, or one of the step-* folders in it.", path);
-  return *newest;
+  check(found.has_value(), "{} holds no checkpoint; give a run's folder, or one of the step-* folders in it.", path);
+  found->opens_all_shards_ = true;
+  return *found;
 }
 
 }  // namespace weft

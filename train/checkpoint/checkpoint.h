@@ -48,12 +48,8 @@ struct Manifest {
   std::string to_json() const;
 };
 
-namespace detail {
-
-/// The key and value in a shard file's metadata that place its entry `name` in the whole tensor.
-StringMap::value_type describe_piece(const std::string& name, const Shape& shape, const Region& region);
-
-}  // namespace detail
+/// Told which checkpoint was passed over, and why.
+using DamageReport = std::function<void(const std::string& folder, const std::string& reason)>;
 
 /// One saved step, for reading.
 class Checkpoint {
@@ -69,14 +65,18 @@ class Checkpoint {
   const std::string& attribute(const std::string& key) const;
   /// The attached files' contents, by name. Throws unless they match their checksums.
   StringMap attachments() const;
+  /// Opens a shard file only when a piece of it is read.
   TensorStore tensors() const;
 
   /// Throws unless the files have their recorded sizes and checksums. `parts` callers may share the work.
   void verify(int part = 0, int parts = 1) const;
 
  private:
+  friend Checkpoint open_checkpoint(const std::string& path, const DamageReport& report);
+
   std::string folder_;
   Manifest manifest_;
+  bool opens_all_shards_ = false;
 };
 
 /// "step-00000120"
@@ -86,8 +86,6 @@ bool is_checkpoint(const std::string& folder);
 /// The steps that have a checkpoint in `folder`, newest first.
 std::vector<int64_t> checkpoint_steps(const std::string& folder);
 
-/// Told which checkpoint was passed over, and why.
-using DamageReport = std::function<void(const std::string& folder, const std::string& reason)>;
 namespace detail {
 
 /// Why this part of a checkpoint doesn't verify; empty if it does.
@@ -100,7 +98,8 @@ std::optional<Checkpoint> newest_checkpoint(const std::string& folder, const Dam
 
 }  // namespace detail
 
-/// The verified checkpoint at `path`, or the newest whole one in it.
+/// The verified checkpoint at `path`, or the newest whole one in it. Its `tensors` open all the shards at once, and so
+/// stay readable if a running job then prunes it.
 Checkpoint open_checkpoint(const std::string& path, const DamageReport& report = {});
 
 }  // namespace weft

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "weft/mesh/host_exchange.h"
+#include "weft/train/checkpoint/piece_index.h"
 #include "weft/train/checkpoint/run_folder.h"
 #include "weft/train/checkpoint/snapshot.h"
 #include "weft/train/io/checksum.h"
@@ -49,18 +50,21 @@ class Checkpointer::Impl {
     const std::string staging = folder.staging(step);
     make_folder(staging);
     const Manifest::File file = write_recorded(staging, shard_name(rank), snapshot.bytes());
-    write_file(fmt::format("{}/{}.receipt", staging, rank),
-               fmt::format(R"({{"bytes": {}, "xxh3": "{}"}})", file.bytes, file.checksum));
+    PieceIndex index;
+    index.add_shard(SafetensorsFile(staging + "/" + file.name), rank);
+    write_file(fmt::format("{}/{}.receipt", staging, rank), fmt::format(R"({{"bytes": {}, "xxh3": "{}", "index": {}}})",
+                                                                        file.bytes, file.checksum, index.to_json()));
   }
 
-  Manifest::File collect_receipt(int64_t step, int rank) const {
+  Manifest::File collect_receipt(int64_t step, int rank, PieceIndex& index) const {
     const std::string path = fmt::format("{}/{}.receipt", folder.staging(step), rank);
-    for (auto pause = 100us; !is_file(path); pause = std::min<decltype(pause)>(2 * pause, 20ms)) {
+    for (auto pause = 100us; !has_appeared(path); pause = std::min<decltype(pause)>(2 * pause, 20ms)) {
       check(std::chrono::steady_clock::now() < give_up_at.load(), "rank {}'s part of step {} never appeared in {}.",
             rank, step, folder.path());
       std::this_thread::sleep_for(pause);
     }
-    const JsonField receipt = JsonField::parse(read_file(path, 1024), path);
+    const JsonField receipt = JsonField::parse(read_file(path, INT32_MAX), path);
+    index.add_json(receipt["index"]);
     remove_path(path);
     return {shard_name(rank), receipt["bytes"].integer(0, INT64_MAX), receipt["xxh3"].string()};
   }
@@ -70,7 +74,11 @@ class Checkpointer::Impl {
       manifest.attachments.push_back(
           write_recorded(folder.staging(manifest.step), name, std::as_bytes(std::span(contents))));
     }
-    for (int rank = 0; rank < ranks; ++rank) manifest.shards.push_back(collect_receipt(manifest.step, rank));
+    PieceIndex index;
+    for (int rank = 0; rank < ranks; ++rank) manifest.shards.push_back(collect_receipt(manifest.step, rank, index));
+    const std::string text = index.to_json();
+    manifest.attributes[PieceIndex::kAttribute] =
+        write_recorded(folder.staging(manifest.step), PieceIndex::kFileName, std::as_bytes(std::span(text))).checksum;
     folder.commit(manifest);
     folder.prune();
   }

@@ -18,7 +18,7 @@ RunFolder::RunFolder(const DeviceMesh& mesh, std::string path) : path_(std::move
   job_ = Checksum().add(holder).hex();
   share_errors(mesh, "finding the checkpoints", [&] {
     const std::string lock = path_ + "/" + Claim::kLockName;
-    check(mesh.rank() == 0 || (is_file(lock) && MappedFile(lock).head(std::ssize(holder)) == holder),
+    check(mesh.rank() == 0 || (has_appeared(lock) && MappedFile(lock).head(std::ssize(holder)) == holder),
           "rank {} doesn't see the {} that rank 0 does; checkpoints need a folder that all the machines share, on a "
           "disk with room.",
           mesh.rank(), path_);

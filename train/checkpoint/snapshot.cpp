@@ -4,6 +4,8 @@
 
 #include <cstring>
 
+#include "weft/train/checkpoint/piece_index.h"
+
 namespace weft::detail {
 
 void Snapshot::reserve(size_t bytes) {
@@ -41,7 +43,7 @@ void Snapshot::take(const StateDict& state) {
     if (tensor.to_local().size() == 0 && product(tensor.shape()) > 0) continue;
     specs.push_back({name, shape_of(region), tensor.dtype()});
     parts.push_back(tensor.to_local());
-    metadata.insert(describe_piece(name, tensor.shape(), region));
+    metadata.insert(PieceIndex::describe_piece(name, tensor.shape(), region));
     data_bytes += specs.back().bytes();
   }
 

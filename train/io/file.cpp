@@ -149,6 +149,16 @@ bool is_file(const std::string& path) {
   return std::filesystem::is_regular_file(path, ignored);
 }
 
+bool has_appeared(const std::string& path) {
+  if (is_file(path)) return true;
+  std::filesystem::path folder;
+  for (const std::filesystem::path& part : std::filesystem::absolute(path).parent_path()) {
+    const int descriptor = open((folder /= part).c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (descriptor >= 0) close(descriptor);
+  }
+  return is_file(path);
+}
+
 bool is_folder(const std::string& path) {
   std::error_code ignored;
   return std::filesystem::is_directory(path, ignored);
@@ -207,7 +217,8 @@ void make_folder(const std::string& path) {
 void sync_folder(const std::string& path) {
   const OpenFile folder(path, O_RDONLY | O_DIRECTORY);
   // Some network file systems have no such operation, and no need of it.
-  if (fsync(folder.descriptor()) != 0 && errno != EINVAL) fail_on_file("write to", path);
+  if (fsync(folder.descriptor()) != 0 && errno != EINVAL && errno != ENOSYS && errno != EOPNOTSUPP)
+    fail_on_file("write to", path);
 }
 
 }  // namespace weft::detail

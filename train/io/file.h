@@ -103,6 +103,9 @@ std::string read_file(const std::string& path, int64_t limit);
 void write_file(const std::string& path, std::string_view contents);
 
 bool is_file(const std::string& path);
+/// `is_file` for one that another host may just have made. An NFS client remembers for up to a minute that a name was
+/// absent, unless its folder is opened again, so this opens each folder on the way.
+bool has_appeared(const std::string& path);
 bool is_folder(const std::string& path);
 /// Whether `name`, which came from a file, can only mean an entry of the folder that it is looked up in.
 bool is_plain_name(std::string_view name);

@@ -18,36 +18,35 @@ bool regions_overlap(const Region& a, const Region& b) {
 
 }  // namespace
 
-void TensorStore::add_piece(const SafetensorsFile& file, const std::string& name, const Shape& shape,
-                            const Shape& origin) {
-  const auto found = file.entries.find(name);
-  check(found != file.entries.end(), "{} should hold the tensor \"{}\", and doesn't.", file.file.path(), name);
-  const SafetensorsFile::Entry& entry = found->second;
-  Stored& stored = tensors_.try_emplace(name, Stored{shape}).first->second;
-
-  bool fits = stored.shape == shape && entry.shape.size() == shape.size() && origin.size() == shape.size();
-  Region region;
-  for (size_t dim = 0; fits && dim < shape.size(); ++dim) {
-    region.push_back({origin[dim], origin[dim] + entry.shape[dim]});
-    fits = region.back().end <= shape[dim];
-  }
-  check(fits, "{} is damaged: a piece {} at {} doesn't fit \"{}\", which is {}.", file.file.path(),
-        to_string(entry.shape), to_string(origin), name, to_string(stored.shape));
-
-  for (const Piece& other : stored.pieces) {
-    // The same box twice is a replica.
-    if (other.region == region) return;
-    if (regions_overlap(other.region, region)) {
-      fail("{} and {} hold overlapping pieces of \"{}\".", other.file.path(), file.file.path(), name);
+void TensorStore::add(const std::vector<std::string>& names, const Shape& shape, const std::string& type,
+                      std::vector<Piece> pieces) {
+  // In order of their first rows, a piece can only overlap those that follow it closely.
+  const auto rows = [](const Piece& piece) { return piece.region.empty() ? Range{0, 1} : piece.region[0]; };
+  std::ranges::stable_sort(pieces, {}, [&](const Piece& piece) { return rows(piece).begin; });
+  const auto distinct = std::make_shared<std::vector<Piece>>();
+  int64_t held = 0;
+  for (auto piece = pieces.begin(); piece != pieces.end() && !names.empty(); ++piece) {
+    bool is_replica = false;
+    for (auto other = piece + 1; other != pieces.end() && rows(*other).begin < rows(*piece).end; ++other) {
+      if (other->region == piece->region) {
+        is_replica = true;
+      } else if (regions_overlap(other->region, piece->region)) {
+        fail("{} holds overlapping pieces of \"{}\".", source_, names[0]);
+      }
     }
+    if (is_replica) continue;
+    held += product(shape_of(piece->region));
+    distinct->push_back(std::move(*piece));
   }
-  stored.pieces.push_back({file.file, entry.type, std::move(region), entry.bytes.begin});
+  for (const std::string& name : names) tensors_[name] = {name, shape, type, distinct, held};
 }
 
 void TensorStore::add(const SafetensorsFile& file, const std::string& name) {
   const auto found = file.entries.find(name);
-  const Shape shape = found == file.entries.end() ? Shape{} : found->second.shape;
-  add_piece(file, name, shape, Shape(shape.size()));
+  check(found != file.entries.end(), "{} should hold the tensor \"{}\", and doesn't.", file.file.path(), name);
+  const auto& [type, shape, bytes] = found->second;
+  const auto find = [place = Place{file.file, bytes.begin}](const std::string& /*name*/) { return place; };
+  add({name}, shape, type, {Piece{whole_region(shape), find}});
 }
 
 void TensorStore::rename(const std::string& from, const std::string& to) {
@@ -73,25 +72,23 @@ void TensorStore::require(const TensorSpec& tensor) const {
   const Stored& stored = find(tensor.name);
   check(stored.shape == tensor.shape, "{}: \"{}\" has the shape {}, but the model needs {}.", source_, tensor.name,
         to_string(stored.shape), to_string(tensor.shape));
-  int64_t held = 0;
-  for (const Piece& piece : stored.pieces) {
-    check(find_conversion(piece.type, tensor.dtype) != nullptr,
-          "{}: \"{}\" is stored as {}, which weft can't read as {}.", source_, tensor.name, piece.type,
-          name_of(tensor.dtype));
-    held += product(shape_of(piece.region));
-  }
-  check(held == product(stored.shape), "{} holds {} of the {} elements of \"{}\".", source_, held,
-        product(stored.shape), tensor.name);
+  check(find_conversion(stored.type, tensor.dtype) != nullptr,
+        "{}: \"{}\" is stored as {}, which weft can't read as {}.", source_, tensor.name, stored.type,
+        name_of(tensor.dtype));
+  check(stored.elements_held == product(stored.shape), "{} holds {} of the {} elements of \"{}\".", source_,
+        stored.elements_held, product(stored.shape), tensor.name);
 }
 
 void TensorStore::read(const std::string& name, const Region& region, std::byte* elements, DType dtype) const {
-  for (const Piece& piece : find(name).pieces) {
+  const Stored& stored = find(name);
+  for (const Piece& piece : *stored.pieces) {
     if (!regions_overlap(piece.region, region)) continue;
-    const Conversion convert = find_conversion(piece.type, dtype);
-    const int64_t element_size = *stored_size_of(piece.type);
+    const Conversion convert = find_conversion(stored.type, dtype);
+    const int64_t element_size = *stored_size_of(stored.type);
     const Range needed = span_within(intersection(piece.region, region), piece.region);
+    const Place place = piece.find(stored.first_name);
     const MappedFile::Window window =
-        piece.file.window(piece.offset + needed.begin * element_size, needed.size() * element_size);
+        place.file.window(place.offset + needed.begin * element_size, needed.size() * element_size);
     for_each_shared_run(piece.region, region, [&](int64_t from, int64_t to, int64_t count) {
       convert(window.data() + (from - needed.begin) * element_size, elements + to * size_of(dtype), count);
     });

@@ -13,11 +13,22 @@ namespace weft {
 /// without touching the rest, which is what lets any mesh load what any other has saved.
 class TensorStore {
  public:
+  struct Place {
+    detail::MappedFile file;
+    int64_t offset = 0;
+  };
+  struct Piece {
+    detail::Region region;
+    /// Says where this piece of the named tensor lies. It is called only to read the piece, and by any thread.
+    std::function<Place(const std::string& name)> find;
+  };
+
   /// `source` is what errors call the store.
   explicit TensorStore(std::string source = {}) : source_(std::move(source)) {}
 
-  /// Adds the entry `name` of `file` as the piece that starts at `origin` in a tensor of `shape`.
-  void add_piece(const SafetensorsFile& file, const std::string& name, const Shape& shape, const Shape& origin);
+  /// Adds tensors that all have this shape and stored type, such as "F32", and are cut into the same pieces.
+  void add(const std::vector<std::string>& names, const Shape& shape, const std::string& type,
+           std::vector<Piece> pieces);
   /// Adds the entry `name` of `file` as a whole tensor.
   void add(const SafetensorsFile& file, const std::string& name);
   void rename(const std::string& from, const std::string& to);
@@ -43,16 +54,12 @@ class TensorStore {
   std::string fingerprint(const std::vector<std::string>& names) const;
 
  private:
-  struct Piece {
-    detail::MappedFile file;
-    std::string type;
-    detail::Region region;
-    int64_t offset;
-  };
-
   struct Stored {
+    std::string first_name;  ///< What its pieces know it by.
     Shape shape;
-    std::vector<Piece> pieces;
+    std::string type;
+    std::shared_ptr<const std::vector<Piece>> pieces;
+    int64_t elements_held = 0;
   };
 
   const Stored& find(const std::string& name) const;
