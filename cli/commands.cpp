@@ -7,6 +7,7 @@
 #include "weft/cli/run/exports.h"
 #include "weft/cli/train.h"
 #include "weft/cli/verify_command.h"
+#include "weft/launch/membership.h"
 #include "weft/runtime/error.h"
 
 namespace weft::cli {
@@ -56,6 +57,7 @@ void add_train_command(CLI::App& app) {
   add_train_options(command, *options);
   command.callback([&command, options] {
     complete_options(command, *options);
+    process::Membership::join(process::Seconds(options->timeout));
     try {
       train(*options);
     } catch (const Error& error) {
@@ -110,6 +112,7 @@ void add_verify_command(CLI::App& app) {
   add_real(command, "--tolerance", *tolerance, 0, 1, "The share of a tensor's norm that it may differ by (rounding's)");
   command.callback([=, &command] {
     complete_options(command, *train);
+    process::Membership::join(process::Seconds(train->timeout));
     verify(*train, *tolerance);
   });
 }

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <utility>
 
 #include "weft/runtime/error.h"
@@ -31,7 +32,12 @@ void drain_quietly(Outlet& outlet, int descriptor) try { outlet.drain(descriptor
 
 }  // namespace
 
-Console::Console(bool speaks) : speaks_(speaks), on_terminal_(isatty(STDOUT_FILENO) != 0) {}
+bool output_is_terminal() {
+  const char* kind = std::getenv("TERM");
+  return tcgetpgrp(STDOUT_FILENO) != -1 && (kind == nullptr || std::string_view(kind) != "dumb");
+}
+
+Console::Console(bool speaks) : speaks_(speaks), on_terminal_(output_is_terminal()) {}
 
 Console::~Console() {
   end_live_line();

@@ -16,6 +16,10 @@ struct StepReport {
   size_t peak_bytes = 0;
 };
 
+/// Whether a person is watching standard output. mpirun and `srun --unbuffered` give a program a pseudo-terminal even
+/// when its output goes to a file, but they don't make that its controlling terminal.
+bool output_is_terminal();
+
 /// What a run tells its user. On a terminal, one line is redrawn as steps pass; elsewhere, a plain line goes out each
 /// second. Nothing here fails or holds up training, even when nobody reads the output any more.
 class Console {

@@ -10,6 +10,7 @@
 #include "weft/cli/commands.h"
 #include "weft/cli/options/suggest.h"
 #include "weft/cli/stop_signals.h"
+#include "weft/launch/membership.h"
 #include "weft/summary.h"
 
 namespace {
@@ -73,7 +74,7 @@ int run(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     const std::string command = app.get_subcommands().empty() ? "" : app.get_subcommands()[0]->get_name() + " ";
     const std::string cause = describe_stray_word(app).value_or(weft::cli::as_sentence(error.what()));
-    return complain(kBadUsage, fmt::format("{} See `weft {}--help`.", cause, command).c_str());
+    throw weft::cli::Exit(kBadUsage, fmt::format("{} See `weft {}--help`.", cause, command));
   }
   if (app.get_subcommands().empty()) {
     std::fputs(app.help().c_str(), stderr);
@@ -83,19 +84,32 @@ int run(int argc, char** argv) {
   return app.got_subcommand("train") || app.got_subcommand("launch") ? 0 : check_printed();
 }
 
+/// Whether a launcher may have started this command once for each rank. A misspelt one counts.
+bool may_be_a_rank(int argc, char** argv) {
+  const std::string_view command = argc > 1 ? argv[1] : "";
+  return command != "launch" && command != "plan" && command != "export";
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
   plug_closed_streams();
   // A write past the limit on file sizes then fails like any other, with a message.
   std::signal(SIGXFSZ, SIG_IGN);
+  std::optional<weft::detail::process::Membership> membership;
+  if (may_be_a_rank(argc, argv)) membership.emplace();
+  const auto end_with = [&](int status, const char* message) {
+    if (!membership) return complain(status, message);
+    membership->report(message, status, [&](const std::string& text) { complain(status, text.c_str()); });
+    return status;
+  };
   try {
     return run(argc, argv);
   } catch (const weft::cli::Exit& exit) {
-    return complain(exit.status, exit.what());
+    return end_with(exit.status, exit.what());
   } catch (const std::bad_alloc&) {
-    return complain(kFailure, "the host is out of memory; use a smaller batch or model, or more machines.");
+    return end_with(kFailure, "the host is out of memory; use a smaller batch or model, or more machines.");
   } catch (const std::exception& error) {
-    return complain(kFailure, error.what());
+    return end_with(kFailure, error.what());
   }
 }

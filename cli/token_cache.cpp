@@ -15,6 +15,7 @@
 #include <fstream>
 #include <set>
 
+#include "weft/cli/console.h"
 #include "weft/runtime/error.h"
 #include "weft/train/io/checksum.h"
 #include "weft/train/io/claim.h"
@@ -79,11 +80,12 @@ pid_t start_script(std::vector<std::string>& words, int errors) {
   for (std::string& word : words) argv.push_back(word.data());
   argv.push_back(nullptr);
   const OpenFile nothing("/dev/null", O_RDWR);
+  const bool is_watched = output_is_terminal();
   const pid_t child = fork();
   if (child != 0) return child;
   prctl(PR_SET_PDEATHSIG, SIGTERM);
   dup2(errors, STDERR_FILENO);
-  if (isatty(STDOUT_FILENO) == 0) dup2(nothing.descriptor(), STDOUT_FILENO);
+  if (!is_watched) dup2(nothing.descriptor(), STDOUT_FILENO);
   execvp(argv[0], argv.data());
   _exit(kCannotExecute);
 }
@@ -96,6 +98,7 @@ std::string cached_folder(const std::string& name, const std::function<std::stri
   const std::string receipt = entry + "/receipt", wanted = state();
   std::string folder = entry + "/files";
   const auto is_made = [&] {
+    if (!has_appeared(receipt)) return false;
     std::string text;
     std::getline(std::ifstream(receipt), text, '\0');
     return text == receipt_for(folder, wanted);

@@ -50,16 +50,16 @@ void keep_nccl_on_loopback() { setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/
 
 RankResources connect(ProcessGroup& group, const MeshShape& shape, DeviceKind device) {
   const int size = group.job()->size();
-  check(rank_count(shape) == size, R"({} started {} process{}, but mesh "{}" needs {}, one for each rank.)",
-        group.assignment().launcher, size, size == 1 ? "" : "es", to_string(shape), rank_count(shape));
+  const bool cuda = device == DeviceKind::cuda;
+  group.check_same_mesh(fmt::format("{} on {}", to_string(shape), cuda ? "CUDA" : "the CPU"));
+  check(rank_count(shape) == size,
+        R"({} started {} processes, but mesh "{}" needs {}, one for each rank. Give a mesh of {}, such as dp={}.)",
+        group.assignment().launcher, size, to_string(shape), rank_count(shape), size, size);
   if (group.rank() == 0) fmt::print(stderr, "{}", describe_layout(shape, group.members()));
 
-  const bool cuda = device == DeviceKind::cuda;
   if (cuda && group.assignment().one_host) keep_nccl_on_loopback();
   RankResources resources{.device = cuda ? take_gpu(group) : make_cpu_device()};
-  resources.world = size == 1 ? make_solo_communicator(*resources.device)
-                    : cuda    ? connect_gpu(group, *resources.device)
-                              : connect_cpu(group, *resources.device);
+  resources.world = cuda ? connect_gpu(group, *resources.device) : connect_cpu(group, *resources.device);
   return resources;
 }
 

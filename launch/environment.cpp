@@ -1,6 +1,7 @@
 #include "weft/launch/environment.h"
 
 #include <charconv>
+#include <sstream>
 
 #include "weft/launch/store/store.h"
 
@@ -80,7 +81,20 @@ const LauncherVariables* find_launcher(const VariableReader& read) {
   return nullptr;
 }
 
+/// `srun -n 4 --pty bash` announces four tasks, but only the first lives on, as the user's shell. Steps that are
+/// started from that shell inherit SLURM_PTY_PORT, so it alone proves nothing. Slurm makes a step's first task the
+/// leader of its process group, whereas an interactive shell gives each command a new group.
+bool is_typed_in_slurm_shell(const VariableReader& read) {
+  return read.has("SLURM_PTY_PORT") && read.text("SLURM_PROCID") == "0" &&
+         read.text("SLURM_TASK_PID") != std::to_string(getpgrp());
+}
+
 }  // namespace
+
+bool launcher_kills_at_once(const Variables& variables) {
+  const LauncherVariables* names = find_launcher({variables});
+  return names != nullptr && names->launcher == std::string_view("mpirun");
+}
 
 std::optional<Assignment> read_assignment(const Variables& variables) {
   const VariableReader read{variables};
@@ -90,6 +104,9 @@ std::optional<Assignment> read_assignment(const Variables& variables) {
   Assignment result{.launcher = names->launcher};
   result.world_size = *read.number(names->world_size, 1, kMaxRanks);
   result.rank = *read.number(names->rank, 0, result.world_size - 1);
+  // One task is how a launcher gives a shell or a whole host to a program, which then runs its ranks as threads.
+  if (result.world_size == 1) return std::nullopt;
+  result.variables = {names->rank, names->world_size};
   result.local_rank = read.number(names->local_rank, 0, kMaxRanks);
   result.one_host = result.world_size == read.number(names->local_size, 1, kMaxRanks).value_or(1);
   result.attempt = read.number("TORCHELASTIC_RESTART_COUNT", 0, INT32_MAX).value_or(0);
@@ -98,12 +115,14 @@ std::optional<Assignment> read_assignment(const Variables& variables) {
   result.launcher_has_store = names == kLaunchers && read.text("TORCHELASTIC_USE_AGENT_STORE") == "True";
   result.rendezvous_folder = read.text("WEFT_RENDEZVOUS_DIR");
   // PyTorch's name for it, so that a cluster's scripts work for both.
-  result.interface = read.text("GLOO_SOCKET_IFNAME");
+  std::istringstream interfaces(read.text("GLOO_SOCKET_IFNAME"));
+  for (std::string name; getline(interfaces, name, ',');) {
+    if (!trimmed(name).empty()) result.interfaces.push_back(trimmed(name));
+  }
   std::string id = read.text(names->job);
 
   if (result.launcher == "srun") {
-    // One task is how Slurm gives a shell or a whole node to a program, which then runs its ranks as threads.
-    if (result.world_size == 1) return std::nullopt;
+    if (is_typed_in_slurm_shell(read)) return std::nullopt;
     result.one_host = read.text("SLURM_STEP_NUM_NODES") == "1";
     if (result.master_host.empty()) result.master_host = first_slurm_host(read.text("SLURM_STEP_NODELIST"));
     id = fmt::format("{}.{}", read.text("SLURM_JOB_ID"), read.text("SLURM_STEP_ID"));

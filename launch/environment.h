@@ -4,6 +4,8 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "weft/mesh/tcp/socket.h"
 
@@ -11,7 +13,8 @@ namespace weft::detail::process {
 
 /// This process's part in a job, as its launcher tells it.
 struct Assignment {
-  std::string launcher;  ///< For messages.
+  std::string launcher;                           ///< For messages.
+  std::pair<std::string, std::string> variables;  ///< Those that gave the rank and the size, also for messages.
   int rank = 0;
   int world_size = 1;
   std::optional<int> local_rank;
@@ -25,7 +28,7 @@ struct Assignment {
   bool launcher_has_store = false;
   bool store_spans_hosts = false;  ///< Rank 0 serves the store, to ranks that are known to be on other hosts too.
   std::string rendezvous_folder;
-  std::string interface;  ///< The network interface for CPU ranks, if the user chose one.
+  std::vector<std::string> interfaces;  ///< The user's choice for CPU ranks. A host takes the first that it has.
 
   /// The GPU to use among those that this process can see: a launcher may show each rank only its own.
   int gpu(int visible_gpus, int rank_on_host) const { return local_rank.value_or(rank_on_host) % visible_gpus; }
@@ -36,8 +39,11 @@ struct Assignment {
 using Variables = std::function<const char*(const char*)>;
 
 /// Reads the variables of `weft launch`, torchrun, Open MPI, MPICH or srun. Nothing if no launcher started this
-/// process.
+/// process, or if it is the job's only one.
 std::optional<Assignment> read_assignment(const Variables& variables = std::getenv);
+
+/// Whether SIGKILL follows SIGTERM too soon for a save, as it does under Open MPI's mpirun.
+bool launcher_kills_at_once(const Variables& variables = std::getenv);
 
 /// The name by which a store knows its job. It includes the size, so that a host that was given another size is
 /// turned away.

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "weft/launch/connect.h"
+#include "weft/launch/membership.h"
 #include "weft/mesh/cuda/backends.h"
 #include "weft/mesh/threads/thread_world.h"
 #include "weft/runtime/error.h"
@@ -82,13 +83,11 @@ void run_rank(int rank, Job& job, const Connector& connect, const MeshShape& sha
 void run_as_process(const process::Assignment& assignment, const MeshShape& shape, LaunchOptions options,
                     const Body& body) {
   const DeviceKind device = options.device ? *options.device : gpu_count() > 0 ? DeviceKind::cuda : DeviceKind::cpu;
-  const std::string settings =
-      fmt::format("{} on {}", to_string(shape), device == DeviceKind::cuda ? "CUDA" : "the CPU");
-  process::ProcessGroup group(assignment, settings, options.timeout);
-  options.kernels = share_cores(options.kernels, group.ranks_on_these_cores());
-  const auto connect = [&](int /*rank*/) { return process::connect(group, shape, device); };
-  run_rank(group.rank(), *group.job(), connect, shape, options, body);
-  group.leave();
+  const std::shared_ptr<process::ProcessGroup> group = process::Membership::take_group(assignment, options.timeout);
+  options.kernels = share_cores(options.kernels, group->ranks_on_these_cores());
+  const auto connect = [&](int /*rank*/) { return process::connect(*group, shape, device); };
+  run_rank(group->rank(), *group->job(), connect, shape, options, body);
+  group->leave();
 }
 
 }  // namespace

@@ -23,7 +23,8 @@ inline constexpr int kMaxThreadRanks = 256;
 
 /// Calls `body` once for each rank of the mesh, each on a thread of its own: on the CPU, on a GPU each over NCCL, or
 /// as fake devices on one GPU when ranks outnumber GPUs. An exception on one rank ends them all and is rethrown here.
-/// Under `weft launch`, torchrun, srun or mpirun this process is one rank instead, and calls `body` on this thread.
+/// If `weft launch`, torchrun, srun or mpirun has started several processes, each is one rank instead, and calls `body`
+/// on this thread.
 void launch(const MeshShape& shape, const LaunchOptions& options, const std::function<void(DeviceMesh)>& body);
 
 inline void launch(const MeshShape& shape, const std::function<void(DeviceMesh)>& body) { launch(shape, {}, body); }

@@ -6,6 +6,8 @@
 #include <numeric>
 #include <sstream>
 
+#include "weft/mesh/patience.h"
+
 // torchrun's store outlives a restart, so any key in it may be left over from processes that have died. The ranks
 // therefore agree on a new prefix for their keys before they trust anything:
 //
@@ -44,6 +46,7 @@ class Rendezvous {
         return true;
       } catch (const StoreUnreachable& error) {
         trouble = error.what();
+        if (patience_.runs_out(now() - start_)) warn_of_missing({0}, fmt::format(" It {}.", trouble));
         return false;
       }
     });
@@ -78,6 +81,7 @@ class Rendezvous {
     };
     const bool complete = retry_until(deadline_, [&] {
       std::erase_if(missing, has_registered);
+      if (!missing.empty() && patience_.runs_out(now() - start_)) warn_of_missing(missing);
       return missing.empty();
     });
 
@@ -94,7 +98,11 @@ class Rendezvous {
     reach_store([&] {
       const std::string name = unique_name();
       store_.set(hello_key(assignment_.rank), name, deadline_);
-      prefix_ = store_.await(answer_key(name), deadline_).value_or("");
+      const auto answer = [&] {
+        if (patience_.runs_out(now() - start_)) warn_of_missing({0});
+        return store_.get(answer_key(name), deadline_);
+      };
+      prefix_ = retry_until(deadline_, answer).value_or("");
     });
     if (prefix_.empty()) return error_for_missing({0});
     register_member();
@@ -105,18 +113,29 @@ class Rendezvous {
   }
 
   void register_member() {
-    store_.set(member_key(assignment_.rank),
-               fmt::format("{}\n{}\n{}\n{}\n", self_.host, self_.address, self_.cores, self_.settings), deadline_);
+    store_.set(member_key(assignment_.rank), fmt::format("{}\n{}\n{}\n", self_.host, self_.address, self_.cores),
+               deadline_);
   }
 
   static std::vector<Member> parse(const std::string& roster) {
     std::vector<Member> members;
     std::istringstream lines(roster);
-    for (Member m; getline(lines, m.host) && getline(lines, m.address) && getline(lines, m.cores) &&
-                   getline(lines, m.settings);) {
+    for (Member m; getline(lines, m.host) && getline(lines, m.address) && getline(lines, m.cores);) {
       members.push_back(m);
     }
     return members;
+  }
+
+  /// Variables that are left over from another job, or that a scheduler has set for its own ends, look like a
+  /// launcher's.
+  void warn_of_missing(const std::vector<int>& ranks, const std::string& trouble = "") const {
+    const auto& [rank_variable, size_variable] = assignment_.variables;
+    const std::string line = fmt::format(
+        "warning: waiting up to {:g} s for {} to start, since {} and {} make this process rank {} of {}.{} If it is "
+        "the only one, unset {}, and its ranks will be threads.\n",
+        timeout_.count(), name_ranks(ranks), rank_variable, size_variable, assignment_.rank, assignment_.world_size,
+        trouble, size_variable);
+    std::fputs(line.c_str(), stderr);
   }
 
   std::string error_for_missing(const std::vector<int>& ranks) const {
@@ -145,6 +164,9 @@ class Rendezvous {
   const Member& self_;
   const Seconds timeout_;
   const Deadline deadline_;
+  const Deadline start_ = now();
+  /// In a large job, most ranks leave it to the first few to say that rank 0 is late.
+  Patience patience_{assignment_.rank < Patience::kSpeakingRanks ? 3.0 : 30.0};
   std::string scope_, rank_lock_key_, prefix_;
 };
 
@@ -171,16 +193,6 @@ Roster rendezvous(Store& store, const Assignment& assignment, const Member& self
   Roster roster = Rendezvous(store, assignment, self, timeout).run();
   group_by_host(roster);
   return roster;
-}
-
-std::string name_ranks(const std::vector<int>& ranks) {
-  std::string text = ranks.size() == 1 ? "rank" : "ranks";
-  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
-    text += fmt::format("{} {}", first == 0 ? "" : ",", ranks[first]);
-    if (last > first) text += fmt::format("-{}", ranks[last]);
-  }
-  return text;
 }
 
 std::string unique_name() {

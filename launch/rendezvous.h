@@ -10,10 +10,9 @@ namespace weft::detail::process {
 
 /// What one process tells the others about itself. Each field is one line of text.
 struct Member {
-  std::string host;      ///< Its host's name.
-  std::string address;   ///< Where other ranks can reach it.
-  std::string cores;     ///< Equal for processes that may run on the same cores.
-  std::string settings;  ///< What all members must agree on before they can connect.
+  std::string host;     ///< Its host's name.
+  std::string address;  ///< Where other ranks can reach it.
+  std::string cores;    ///< Equal for processes that may run on the same cores.
 
   bool shares_host_with(const Member& other) const { return host == other.host && address == other.address; }
 };
@@ -30,11 +29,8 @@ struct Roster {
 };
 
 /// Waits until all the ranks of the job have called it. Keys that an earlier attempt left in the store do no harm.
-/// Throws, naming the ranks that never arrived, when `timeout` has passed.
+/// After a few seconds it warns of the ranks that are missing, and once `timeout` has passed it throws.
 Roster rendezvous(Store& store, const Assignment& assignment, const Member& self, Seconds timeout);
-
-/// "rank 3", or "ranks 0-2, 5", given ascending numbers.
-std::string name_ranks(const std::vector<int>& ranks);
 
 /// Letters and digits that no other call, in any process, returns.
 std::string unique_name();

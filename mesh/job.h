@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "weft/mesh/communicator.h"
+#include "weft/mesh/patience.h"
 
 namespace weft::detail {
 
@@ -45,6 +46,9 @@ class Job {
   void sleep(int rank, uint64_t wakeups_seen, Deadline deadline);
   void wake(int rank);
 
+  /// For every wait for a peer.
+  Patience& patience() const { return patience_; }
+
  private:
   struct Rank {
     std::atomic<bool> returned = false;
@@ -57,6 +61,7 @@ class Job {
   void wake_all();
 
   std::vector<Rank> ranks_;
+  mutable Patience patience_;
   mutable std::mutex mutex_;
   std::atomic<bool> failed_ = false;  ///< Once set, the message never changes.
   std::string message_;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <sched.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -44,6 +45,12 @@ std::vector<std::string> control_groups(const std::string& root, const std::stri
   return folders;
 }
 
+std::string boot_id(const std::string& root) {
+  std::string id;
+  std::ifstream(root + "/proc/sys/kernel/random/boot_id") >> id;
+  return id;
+}
+
 /// What `ulimit -v` allows this process.
 std::optional<int64_t> address_space_limit() {
   rlimit limit{};
@@ -67,7 +74,7 @@ int available_cores(const std::string& root) {
   return static_cast<int>(std::max<int64_t>(cores, 1));
 }
 
-size_t available_memory(const std::string& root) {
+std::vector<MemoryPool> memory_pools(const std::string& root) {
   struct Files {
     const char *limit, *usage, *active_cache, *inactive_cache;
   };
@@ -76,7 +83,11 @@ size_t available_memory(const std::string& root) {
       {"memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file", "total_inactive_file"}};
 
   const auto kibibytes = read_number(root + "/proc/meminfo", "MemAvailable:");
-  int64_t bytes = kibibytes ? *kibibytes * 1024 : std::numeric_limits<int64_t>::max();
+  std::vector<MemoryPool> pools;
+  const auto add = [&](std::string name, int64_t free) {
+    pools.push_back({std::move(name), static_cast<size_t>(std::max<int64_t>(free, 0))});
+  };
+  add(host_memory_name(root), kibibytes ? *kibibytes * 1024 : std::numeric_limits<int64_t>::max());
   for (const std::string& folder : control_groups(root, "memory")) {
     for (const Files& files : kVersions) {
       const auto limit = read_number(folder + files.limit);
@@ -85,24 +96,28 @@ size_t available_memory(const std::string& root) {
       const int64_t cache = read_number(folder + "memory.stat", files.active_cache).value_or(0) +
                             read_number(folder + "memory.stat", files.inactive_cache).value_or(0);
       const int64_t used = std::max<int64_t>(read_number(folder + files.usage).value_or(0) - cache, 0);
-      bytes = std::clamp<int64_t>(*limit - used, 0, bytes);
+      // Each container may see its own group as the root, so a group is known by its inode and not by its path.
+      struct stat group{};
+      stat(folder.c_str(), &group);
+      add(fmt::format("{} group {}", boot_id(root), group.st_ino), *limit - used);
     }
   }
   if (const auto limit = address_space_limit()) {
-    bytes =
-        std::clamp<int64_t>(*limit - 1024 * read_number(root + "/proc/self/status", "VmSize:").value_or(0), 0, bytes);
+    add(fmt::format("{} process {}", pools[0].name, getpid()),
+        *limit - 1024 * read_number(root + "/proc/self/status", "VmSize:").value_or(0));
   }
-  return static_cast<size_t>(bytes);
+  return pools;
+}
+
+size_t available_memory(const std::string& root) {
+  return std::ranges::min(memory_pools(root), {}, &MemoryPool::free).free;
 }
 
 std::string host_memory_name(const std::string& root) {
-  std::string name;
-  std::ifstream(root + "/proc/sys/kernel/random/boot_id") >> name;
-  // Containers share a kernel, and each may see its own control group as the root.
+  // Containers share a kernel, but each may be shown a /proc/meminfo of its own.
   char host[HOST_NAME_MAX + 1] = "";
   gethostname(host, HOST_NAME_MAX);
-  for (const std::string& folder : control_groups(root, "memory")) name += folder;
-  return name + host + (address_space_limit() ? std::to_string(getpid()) : "");
+  return boot_id(root) + host;
 }
 
 }  // namespace weft::detail

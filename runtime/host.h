@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <string>
+#include <vector>
 
 // What the host gives this process. `root` is the folder that holds proc/ and sys/.
 
@@ -10,9 +11,18 @@ namespace weft::detail {
 /// The cores in the affinity mask, or fewer under a control group's quota. At least 1.
 int available_cores(const std::string& root = "/");
 
-/// The bytes that could be allocated without swapping, or fewer under a control group's or the process's limit.
+/// Memory that several processes may draw on together.
+struct MemoryPool {
+  std::string name;  ///< The same in all those processes, and in no other on any host.
+  size_t free = 0;
+};
+
+/// Everything that bounds this process's memory. First comes what the host has without swapping. Then come the limits
+/// of its control group, of each group above that, and of `ulimit -v`, where they are set.
+std::vector<MemoryPool> memory_pools(const std::string& root = "/");
+/// The least that any of them has free.
 size_t available_memory(const std::string& root = "/");
-/// The same for processes that draw on that memory together: on one running kernel, under the same limits.
+/// The name of the first.
 std::string host_memory_name(const std::string& root = "/");
 
 }  // namespace weft::detail

@@ -1,6 +1,7 @@
 #include "weft/train/memory_check.h"
 
 #include <algorithm>
+#include <cstring>
 #include <map>
 
 #include "weft/mesh/host_exchange.h"
@@ -12,49 +13,59 @@
 namespace weft::detail {
 namespace {
 
-/// What a rank is about to take of a GPU's or a host's memory, which it names by a hash.
+/// What a rank is about to take of one pool of memory, which it names by a hash.
 struct MemoryNeed {
-  size_t memory, needed, free;
+  size_t pool, needed, free;
 };
 
-std::optional<MemoryShortfall> worst_shortfall(const DeviceMesh& whole, DeviceKind kind, const MemoryNeed& own) {
-  const std::vector<MemoryNeed> claims = all_gather_values(whole, own, "the check of memory");
+}  // namespace
 
-  std::map<size_t, MemoryShortfall> memories;
-  for (int rank = 0; rank < whole.size(); ++rank) {
-    const MemoryNeed& claim = claims[rank];
-    MemoryShortfall& memory =
-        memories.try_emplace(claim.memory, MemoryShortfall{kind, rank, 0, 0, SIZE_MAX}).first->second;
-    ++memory.ranks;
-    memory.needed += claim.needed;
-    memory.free = std::min(memory.free, claim.free);
+std::optional<MemoryShortfall> find_shortfall(const DeviceMesh& mesh, DeviceKind kind, size_t bytes,
+                                              const std::vector<MemoryPool>& pools) {
+  std::vector<MemoryNeed> own;
+  own.reserve(pools.size());
+  for (const MemoryPool& pool : pools) own.push_back({std::hash<std::string>()(pool.name), bytes, pool.free});
+  const std::vector<std::string> needs = all_gather_text(
+      mesh.root(), {reinterpret_cast<const char*>(own.data()), own.size() * sizeof(MemoryNeed)}, "the check of memory");
+
+  std::map<size_t, MemoryShortfall> totals;
+  for (int rank = 0; rank < std::ssize(needs); ++rank) {
+    for (size_t offset = 0; offset < needs[rank].size(); offset += sizeof(MemoryNeed)) {
+      MemoryNeed need{};
+      std::memcpy(&need, &needs[rank][offset], sizeof need);
+      MemoryShortfall& total =
+          totals.try_emplace(need.pool, MemoryShortfall{kind, rank, 0, 0, SIZE_MAX, offset > 0}).first->second;
+      ++total.ranks;
+      total.needed += need.needed;
+      total.free = std::min(total.free, need.free);
+    }
   }
+  // The pool that leaves each of its ranks the least is the one that any remedy has to satisfy.
   std::optional<MemoryShortfall> worst;
-  for (const auto& [name, memory] : memories) {
-    if (memory.needed <= memory.free) continue;
-    if (!worst || memory.needed - memory.free > worst->needed - worst->free) worst = memory;
+  const auto lack = [](const MemoryShortfall& total) { return (total.needed - total.free) / total.ranks; };
+  for (const auto& [name, total] : totals) {
+    if (total.needed > total.free && (!worst || lack(total) > lack(*worst))) worst = total;
   }
   return worst;
 }
 
-}  // namespace
-
 std::optional<MemoryShortfall> find_shortfall(const DeviceMesh& mesh, size_t bytes) {
   Device& device = mesh.device();
-  return worst_shortfall(mesh.root(), device.kind(),
-                         {std::hash<std::string>()(device.memory_name()), bytes, device.free_bytes()});
+  const std::string name = device.memory_name();
+  if (name == host_memory_name()) return find_host_shortfall(mesh, bytes);
+  return find_shortfall(mesh, device.kind(), bytes, {{name, device.free_bytes()}});
 }
 
 std::optional<MemoryShortfall> find_host_shortfall(const DeviceMesh& mesh, size_t bytes) {
-  return worst_shortfall(mesh.root(), DeviceKind::cpu,
-                         {std::hash<std::string>()(host_memory_name()), bytes, available_memory()});
+  return find_shortfall(mesh, DeviceKind::cpu, bytes, memory_pools());
 }
 
 std::string describe(const MemoryShortfall& shortfall, std::string_view what) {
-  const auto& [device, first_rank, ranks, needed, free] = shortfall;
-  return fmt::format("out of memory: {} needs {} on the {} of rank {}{}, and {} is free.", what, format_bytes(needed),
+  const auto& [device, first_rank, ranks, needed, free, is_limit] = shortfall;
+  return fmt::format("out of memory: {} needs {} on the {} of rank {}{}, and {} is free{}.", what, format_bytes(needed),
                      device == DeviceKind::cuda ? "GPU" : "host", first_rank,
-                     ranks > 1 ? fmt::format(", for the {} ranks that share it", ranks) : "", format_bytes(free));
+                     ranks > 1 ? fmt::format(", for the {} ranks that share it", ranks) : "", format_bytes(free),
+                     is_limit ? " under the job's limit (such as Slurm's --mem, or ulimit -v)" : "");
 }
 
 void check_state_fits(const Module& model, const DeviceMesh& mesh, const UpdateRule& rule, DType dtype) {

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 
+#include "weft/runtime/host.h"
 #include "weft/train/allowances.h"
 #include "weft/train/optimizer.h"
 
@@ -18,6 +19,7 @@ struct MemoryShortfall {
   int ranks = 0;  ///< How many ranks use this memory.
   size_t needed = 0;
   size_t free = 0;
+  bool is_limit = false;  ///< Whether `free` is what a limit leaves, rather than what the hardware has.
 };
 
 /// Every rank of the whole mesh calls this with the `bytes` that it is about to allocate, and all get the same answer:
@@ -25,6 +27,11 @@ struct MemoryShortfall {
 std::optional<MemoryShortfall> find_shortfall(const DeviceMesh& mesh, size_t bytes);
 /// The same for host memory, whatever the ranks compute on.
 std::optional<MemoryShortfall> find_host_shortfall(const DeviceMesh& mesh, size_t bytes);
+
+/// The same for any `pools` that this rank's bytes count against, of which the first is the hardware's. Slurm, for one,
+/// gives each task a control group of its own, and sets the limit on a group above them all.
+std::optional<MemoryShortfall> find_shortfall(const DeviceMesh& mesh, DeviceKind kind, size_t bytes,
+                                              const std::vector<MemoryPool>& pools);
 
 /// "out of memory: `what` needs 9.00 GiB on the GPU of rank 3, and 7.50 GiB is free."
 std::string describe(const MemoryShortfall& shortfall, std::string_view what);

@@ -141,8 +141,9 @@ std::string Child::exit_message() const {
                        strsignal(WTERMSIG(*status_)));
   }
   const std::string& last_line = streams_[1].last_line;
-  return fmt::format("rank {} exited with status {}{}{}", rank_, *exit_status(), last_line.empty() ? "." : ": ",
-                     last_line);
+  // The ranks of `weft train` print their error once on every host, and it need not be on this rank's stream.
+  const bool quotes = !last_line.empty() && !last_line.starts_with("weft: ") && !last_line.starts_with("warning: ");
+  return fmt::format("rank {} exited with status {}{}", rank_, *exit_status(), quotes ? ": " + last_line : ".");
 }
 
 }  // namespace weft::detail::process

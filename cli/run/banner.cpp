@@ -1,5 +1,7 @@
 #include "weft/cli/run/banner.h"
 
+#include "weft/launch/environment.h"
+
 namespace weft::cli {
 namespace {
 
@@ -56,6 +58,11 @@ void show_banner(Console& console, const RunSetup& setup, const Course& course,
   if (options.steps > course.steps)
     console.say(fmt::format("--epochs {} ends the run before --steps.", *options.epochs));
   console.say(describe_saves(options));
+  if (!options.no_save && detail::process::launcher_kills_at_once()) {
+    console.say(
+        fmt::format("mpirun kills its ranks within a second of SIGTERM or Ctrl-C, so only periodic saves count here.{}",
+                    options.out.empty() ? "" : " To save and stop, send mpirun SIGUSR1."));
+  }
 }
 
 }  // namespace weft::cli

@@ -99,6 +99,10 @@ void NcclSession::issue_postponed() {
 void NcclSession::watch(std::chrono::duration<double> waited) {
   std::ranges::for_each(communicators_, in_progress);  // Throws if NCCL has met an error in the background.
   if (awaited_ == nullptr) {
+    if (rank_ == 0 && job_->patience().runs_out(waited)) {
+      fmt::print(stderr, "warning: rank 0 has waited {:.0f} s for its GPU, in a long step or for a peer.\n",
+                 waited.count());
+    }
     if (waited < timeout_) return;
     // A graph doesn't say how far it has got, and a peer may have returned with all its work done.
     int peer = 0;
@@ -114,6 +118,7 @@ void NcclSession::watch(std::chrono::duration<double> waited) {
   if (waited > kGrace && (together ? std::ranges::any_of(ranks, returned) : std::ranges::all_of(ranks, returned))) {
     fail("{}", describe_early_return(*std::ranges::find_if(ranks, returned), rank_, what));
   }
+  job_->patience().warn(rank_, waited, [this] { return awaited_->ranks; }, [this] { return awaited_->what; });
   if (waited >= timeout_) fail("{}", describe_timeout(rank_, ranks, what));
 }
 

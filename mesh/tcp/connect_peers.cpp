@@ -113,9 +113,11 @@ std::vector<Descriptor> connect_peers(const Job& job, int rank, const std::strin
     to_lower_ranks[peer] = connect_to(peer, invitations[peer], rank, host, deadline);
   }
   std::vector<int> missing;
+  const Deadline start = now();
   retry_until(deadline, [&] {
     job.check();
     missing = listener->missing_ranks();
+    job.patience().warn(rank, now() - start, [&] { return missing; }, [] { return "connecting"; });
     return missing.empty();
   });
   check(missing.empty(), "{}", describe_timeout(rank, missing, "connecting"));

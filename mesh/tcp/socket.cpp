@@ -82,18 +82,20 @@ Address Address::of(const Descriptor& socket) {
   return named({path + 1, size - offsetof(sockaddr_un, sun_path) - 1});
 }
 
-Address Address::of_interface(const std::string& name) {
+Address Address::of_interface(const std::vector<std::string>& choices) {
   const auto interfaces = list_interfaces();
   std::set<std::string_view> names;
-  for (const int family : {AF_INET, AF_INET6}) {
-    for (const ifaddrs* entry = interfaces.get(); entry != nullptr; entry = entry->ifa_next) {
-      if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family) continue;
-      if (entry->ifa_name == name) return ip_address_of(entry->ifa_addr);
-      names.insert(entry->ifa_name);
+  for (const std::string& name : choices) {
+    for (const int family : {AF_INET, AF_INET6}) {
+      for (const ifaddrs* entry = interfaces.get(); entry != nullptr; entry = entry->ifa_next) {
+        if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family) continue;
+        if (entry->ifa_name == name) return ip_address_of(entry->ifa_addr);
+        names.insert(entry->ifa_name);
+      }
     }
   }
-  fail("this host has no network interface \"{}\" with an address; choose one of: {}.", name,
-       fmt::format("{}", fmt::join(names, ", ")));
+  fail("this host has no network interface \"{}\" with an address; set GLOO_SOCKET_IFNAME to one of: {}.",
+       fmt::format("{}", fmt::join(choices, "\" or \"")), fmt::format("{}", fmt::join(names, ", ")));
 }
 
 std::vector<Address> Address::outward() {

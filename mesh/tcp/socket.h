@@ -27,8 +27,8 @@ class Address {
   static Address named(const std::string& name) { return {'@' + name, 0}; }
   /// The address that `socket` is bound to.
   static Address of(const Descriptor& socket);
-  /// The address of a network interface, such as "eth0". Throws if there is none.
-  static Address of_interface(const std::string& name);
+  /// The address of the first of these network interfaces, such as "eth0", that has one. Throws if none has.
+  static Address of_interface(const std::vector<std::string>& choices);
   /// The IPv4 addresses of this host's connected interfaces, without loopback.
   static std::vector<Address> outward();
 

@@ -147,6 +147,7 @@ void TcpCollective::plan_second_round() {
 void TcpCollective::wait(Deadline deadline) {
   Transport& transport = *group_.transport;
   const int rank = group_.ranks[group_.self];
+  const Deadline start = Deadline::clock::now();
   for (int checks_since_loss = 0; !transport.wait_for(*this, kCheckPeriod);) {
     group_.job->check();
     const auto is_lost = [&](const PeerExchange& exchange) {
@@ -159,6 +160,8 @@ void TcpCollective::wait(Deadline deadline) {
       check(!group_.job->has_returned(lost->peer), "{}", describe_early_return(lost->peer, rank, started));
       fail("rank {} lost its connection to rank {} in {}. That rank has died or returned.", rank, lost->peer, started);
     }
+    group_.job->patience().warn(
+        rank, Deadline::clock::now() - start, [&] { return awaited_ranks(); }, [&] { return describe(*collective_); });
     if (Deadline::clock::now() < deadline) continue;
     // If no rank is awaited, the transport's thread is only adding up.
     const std::vector<int> awaited = awaited_ranks();

@@ -86,9 +86,11 @@ class ThreadCommunicator final : public Communicator {
     fail_job_on_error([&] {
       check(ticket < slots_.size() && slots_[ticket].collective, "wait: no collective with this ticket is in flight.");
       PendingCollective& pending = slots_[ticket];
-      for (uint64_t seen = job_.wakeups(self()); !work_on(pending, deadline); seen = job_.wakeups(self())) {
+      const Deadline since = Deadline::clock::now();
+      for (uint64_t seen = job_.wakeups(self()); !work_on(pending, since, deadline); seen = job_.wakeups(self())) {
         // The deadline only limits how long peers take to start. If data is moving, it will soon be done.
-        idle(seen, Deadline::clock::now() < deadline ? deadline : deadline_after(std::chrono::seconds(1)));
+        const Deadline next_look = deadline_after(std::chrono::seconds(1));
+        idle(seen, Deadline::clock::now() < deadline ? std::min(deadline, next_look) : next_look);
       }
       pending.engine->wait_until_done();
       pending.collective = nullptr;
@@ -213,7 +215,7 @@ class ThreadCommunicator final : public Communicator {
   }
 
   /// Does as much of the collective as can be done now, and returns whether it is finished.
-  bool work_on(PendingCollective& pending, Deadline deadline) {
+  bool work_on(PendingCollective& pending, Deadline since, Deadline deadline) {
     std::unique_lock lock(shared_.mutex);
     while (true) {
       check_alive();
@@ -238,11 +240,11 @@ class ThreadCommunicator final : public Communicator {
         update_participants(leader, [](int /*rank*/, PendingCollective& participant) { participant.done = true; });
       }
     }
-    check_peers_can_still_join(pending, deadline);
+    check_peers_can_still_join(pending, since, deadline);
     return false;
   }
 
-  void check_peers_can_still_join(const PendingCollective& pending, Deadline deadline) const {
+  void check_peers_can_still_join(const PendingCollective& pending, Deadline since, Deadline deadline) const {
     const auto place_in_line = [&](int rank, const PendingCollective* end) {
       const auto& unmatched = group_->unmatched[rank];
       return std::count_if(unmatched.begin(), std::ranges::find(unmatched, end),
@@ -253,14 +255,23 @@ class ThreadCommunicator final : public Communicator {
       if (late) fail("rank {} abandoned a collective that others wait for.", shared_.abandoned_by);
       return;
     }
-    std::vector<int> missing;
+    const auto is_missing = [&](int rank) {
+      return pending.channel.includes(rank) && place_in_line(rank, nullptr) <= place_in_line(rank_, &pending);
+    };
+    const auto missing = [&] {
+      std::vector<int> members;
+      for (int rank = 0; rank < size(); ++rank) {
+        if (is_missing(rank)) members.push_back(group_->members[rank]);
+      }
+      return members;
+    };
+    const auto activity = [&] { return describe(*pending.collective); };
     for (int rank = 0; rank < size(); ++rank) {
       const int member = group_->members[rank];
-      if (!pending.channel.includes(rank) || place_in_line(rank, nullptr) > place_in_line(rank_, &pending)) continue;
-      if (job_.has_returned(member)) fail("{}", describe_early_return(member, self(), describe(*pending.collective)));
-      if (late) missing.push_back(member);
+      if (job_.has_returned(member) && is_missing(rank)) fail("{}", describe_early_return(member, self(), activity()));
     }
-    if (late) fail("{}", describe_timeout(self(), missing, describe(*pending.collective)));
+    if (late) fail("{}", describe_timeout(self(), missing(), activity()));
+    job_.patience().warn(self(), Deadline::clock::now() - since, missing, activity);
   }
 
   void idle(uint64_t wakeups_seen, Deadline deadline) {

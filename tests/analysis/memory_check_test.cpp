@@ -1,7 +1,12 @@
 #include "weft/train/memory_check.h"
+
+#include <filesystem>
+
 #include "tests/analysis/workloads.h"
 #include "tests/support/devices.h"
 #include "tests/support/errors.h"
+#include "tests/support/scratch.h"
+#include "weft/train/io/file.h"
 
 namespace weft::testing {
 
@@ -35,6 +40,27 @@ TEST_P(OutOfMemory, ATrainerReportsItsStateBeforeAllocatingAnyOfIt) {
     // Three matrices of 12 columns, with a weight, a gradient and a momentum of 4 bytes for each element.
     EXPECT_TRUE(fails_with({"needs 432.0 TiB", "is free", "fully_shard"}, [&] { LlamaRank(run, mesh); }));
     EXPECT_LT(mesh.device().peak_bytes(), 4096U);
+  });
+}
+
+TEST(OutOfMemoryOnCpu, TasksInGroupsOfTheirOwnAddUpUnderTheirJobsLimit) {
+  // Ranks 0 and 1 are tasks of one job, and rank 2 is a task of another.
+  const Scratch host;
+  for (const std::string job : {"a", "b"}) {
+    make_folder(host / ("sys/fs/cgroup/" + job));
+    host.write("sys/fs/cgroup/" + job + "/memory.max", "3000");
+  }
+  launch({{"dp", 3}}, {.device = DeviceKind::cpu}, [&](const DeviceMesh& mesh) {
+    const std::string view = std::to_string(mesh.rank());
+    make_folder(host / (view + "/proc/self"));
+    std::filesystem::create_directory_symlink(host / "sys", host / (view + "/sys"));
+    host.write(view + "/proc/self/cgroup", fmt::format("0::/{}/task_{}\n", mesh.rank() < 2 ? "a" : "b", view));
+    const std::vector<MemoryPool> pools = memory_pools(host / view);
+    EXPECT_FALSE(find_shortfall(mesh, DeviceKind::cpu, 1500, pools));
+    const std::optional<MemoryShortfall> shortfall = find_shortfall(mesh, DeviceKind::cpu, 1501, pools);
+    ASSERT_TRUE(shortfall);
+    EXPECT_EQ(shortfall->needed, 3002U);
+    EXPECT_NE(describe(*shortfall, "it").find("job's limit"), std::string::npos);
   });
 }
 

@@ -39,6 +39,29 @@ TEST(Environment, ABatchScriptOrASingleSlurmTaskIsNotARank) {
   EXPECT_FALSE(assignment_in(slurm_step({{"SLURM_PROCID", "0"}, {"SLURM_STEP_NUM_TASKS", "1"}})));
 }
 
+TEST(Environment, TheOnlyProcessOfAnyLauncherIsNotARank) {
+  EXPECT_FALSE(assignment_in({{"RANK", "0"}, {"WORLD_SIZE", "1"}}));
+  EXPECT_FALSE(assignment_in({{"OMPI_COMM_WORLD_RANK", "0"}, {"OMPI_COMM_WORLD_SIZE", "1"}}));
+  EXPECT_FALSE(assignment_in({{"PMI_RANK", "0"}, {"PMI_SIZE", "1"}}));
+}
+
+TEST(Environment, ACommandInSlurmsInteractiveShellIsNotARankButAStepStartedThereIs) {
+  const auto with_terminal = [](const char* rank, const std::string& task) {
+    return assignment_in(slurm_step({{"SLURM_PTY_PORT", "4000"}, {"SLURM_PROCID", rank}, {"SLURM_TASK_PID", task}}));
+  };
+  EXPECT_FALSE(with_terminal("0", std::to_string(getpgrp() + 1)));
+  EXPECT_FALSE(with_terminal("0", ""));
+  EXPECT_TRUE(with_terminal("0", std::to_string(getpgrp())));
+  EXPECT_TRUE(with_terminal("1", std::to_string(getpgrp() + 1)));
+}
+
+TEST(Environment, AHostTakesTheFirstOfSeveralInterfacesThatItHas) {
+  for (const char* list : {"lo,lo", "eth99, lo,"}) {
+    EXPECT_EQ(Address::of_interface(assignment_in(slurm_step({{"GLOO_SOCKET_IFNAME", list}}))->interfaces).host(),
+              "127.0.0.1");
+  }
+}
+
 TEST(Environment, SlurmRanksMeetOnTheFirstNodeAtAPortOfTheirStep) {
   const Assignment assignment = *assignment_in(slurm_step());
   EXPECT_EQ(assignment.rank, 7);
@@ -102,7 +125,7 @@ TEST(Environment, BadVariablesAreNamed) {
   EXPECT_TRUE(fails_with({"MASTER_ADDR", "WEFT_RENDEZVOUS_DIR"}, [] {
     assignment_in({{"OMPI_COMM_WORLD_RANK", "0"}, {"OMPI_COMM_WORLD_SIZE", "4"}, {"OMPI_COMM_WORLD_LOCAL_SIZE", "2"}});
   }));
-  EXPECT_TRUE(fails_with({"\"eth99\"", "lo"}, [] { Address::of_interface("eth99"); }));
+  EXPECT_TRUE(fails_with({"\"eth99\"", "GLOO_SOCKET_IFNAME", "lo"}, [] { Address::of_interface({"eth99"}); }));
 }
 
 TEST(Layout, ListsHostsAndWarnsOnlyIfTpCrossesThem) {

@@ -55,7 +55,7 @@ TEST_F(TwoHosts, GiveTheLossesOfThreadsOverTheInterfacesThatRouteToTheMaster) {
   expect_losses_of_threads(first);
   EXPECT_EQ(second.finish().status, 0);
   EXPECT_THAT(first.output, HasSubstr("ranks 0-1 on nameless0 (10.77.0.1); ranks 2-3 on nameless1 (10.77.0.2)."));
-  EXPECT_EQ(first.count("warning"), 0) << first;
+  EXPECT_EQ(first.count("tp crosses hosts"), 0) << first;
   EXPECT_EQ(first.count("LISTEN"), 1) << first;
   EXPECT_EQ(first.count(" 10.77.0.1:29500 "), 1) << first;
 }
@@ -67,8 +67,11 @@ TEST_F(TwoHosts, OneAloneNeedsNoNameThatResolves) {
 }
 
 TEST_F(TwoHosts, AWrongInterfaceOrMasterIsAPromptError) {
-  EXPECT_THAT(launch_on(0, "env GLOO_SOCKET_IFNAME=eno1 worker dp=4 600 sum").finish().output,
-              HasSubstr("no network interface \"eno1\" with an address; choose one of: docker0, eth0, lo."));
+  const std::string command = "env GLOO_SOCKET_IFNAME=eno1 worker dp=4 600 sum";
+  Shell that_has_it = launch_on(1, command);
+  for (const Ending& ending : {launch_on(0, command).finish(), that_has_it.finish()}) {
+    EXPECT_THAT(ending.output, HasSubstr("\"eno1\" with an address; set GLOO_SOCKET_IFNAME to one of: docker0, eth0"));
+  }
   EXPECT_THAT(on_host(1, "weft launch --nproc-per-node 1 --nnodes 2 --master-addr 10.77.0.1 -- true").finish().output,
               HasSubstr("must be one of the first host's"));
 }

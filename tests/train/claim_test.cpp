@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <filesystem>
+#include <fstream>
 
 #include "tests/support/errors.h"
 #include "tests/support/scratch.h"
@@ -30,6 +31,18 @@ TEST(Claim, AHolderOnAnotherHostIsKnownByItsHeartbeat) {
   const std::jthread holder([&](const std::stop_token& stop) {
     for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::milliseconds(20))) {
       std::filesystem::last_write_time(lock, std::filesystem::file_time_type::clock::now());
+    }
+  });
+  EXPECT_TRUE(fails_with({"another job"}, [&] { Claim(scratch.path(), Claim::Kind::folder); }));
+}
+
+TEST(Claim, ANewcomerOnAnotherHostThatHasJustMadeTheLockFileKeepsIt) {
+  const Scratch scratch;
+  const std::string lock = scratch.write(Claim::kLockName, "");
+  const std::jthread rival([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+      std::fstream(lock, std::ios::in | std::ios::out) << "another-host 1 1\n";
     }
   });
   EXPECT_TRUE(fails_with({"another job"}, [&] { Claim(scratch.path(), Claim::Kind::folder); }));

@@ -19,6 +19,8 @@ namespace weft::detail {
 namespace {
 
 constexpr std::chrono::milliseconds kHeartbeat(1000), kSilenceOfTheDead(10'000), kWatchPeriod(100);
+/// How long another newcomer may take from finding the lock file free to writing its line there.
+constexpr std::chrono::milliseconds kTimeToWrite(300);
 
 std::string first_line_of(const std::string& path) {
   std::string line;
@@ -44,6 +46,13 @@ bool has_heartbeat(const std::string& path) {
     if (latest != first) return true;
   }
   return false;
+}
+
+/// It succeeds for only one of several hosts, on NFS and Lustre too.
+bool create_exclusively(const std::string& path) {
+  const int descriptor = open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (descriptor >= 0) close(descriptor);
+  return descriptor >= 0;
 }
 
 bool leads_to(const std::string& path, const OpenFile& file) {
@@ -77,12 +86,16 @@ void Claim::lock(const std::string& path) {
       throw InUse(fmt::format("another job is using {}; wait for it to end, or choose another name.", path));
   };
   const std::string boot = first_line_of("/proc/sys/kernel/random/boot_id");
+  bool may_have_rival = false;
   do {
+    const bool is_new = create_exclusively(lock_path_);
     const bool locked = flock(lock_.emplace(lock_path_, O_RDWR | O_CREAT).descriptor(), LOCK_EX | LOCK_NB) == 0;
     require_free(locked || errno != EWOULDBLOCK);
+    if (!is_new && first_line_of(lock_path_).empty()) std::this_thread::sleep_for(kTimeToWrite);
     const std::string last = first_line_of(lock_path_);
     const bool names_a_holder = last.find(' ') != std::string::npos;
-    if (names_a_holder && !(locked && last.starts_with(boot + " "))) require_free(!has_heartbeat(lock_path_));
+    may_have_rival = !is_new && !(locked && last.starts_with(boot + " "));
+    if (names_a_holder && may_have_rival) require_free(!has_heartbeat(lock_path_));
   } while (!leads_to(lock_path_, *lock_));
 
   holder_ = fmt::format("{} {} {}", boot, getpid(), std::chrono::system_clock::now().time_since_epoch().count());
@@ -90,7 +103,9 @@ void Claim::lock(const std::string& path) {
   // On a full disk the flock alone must do, and the owner of the output reports the lack of room.
   if (pwrite(lock_->descriptor(), line.data(), line.size(), 0) != std::ssize(line)) return;
   // Where flock doesn't keep two newcomers apart, the last to write wins.
-  if (fsync(lock_->descriptor()) == 0) require_free(first_line_of(lock_path_) == holder_);
+  if (fsync(lock_->descriptor()) != 0) return;
+  if (may_have_rival) std::this_thread::sleep_for(kTimeToWrite);
+  require_free(first_line_of(lock_path_) == holder_);
 }
 
 Claim::~Claim() {

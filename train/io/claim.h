@@ -21,6 +21,8 @@ namespace weft::detail {
 ///    "BOOT_ID PID TIME" into the lock file, and touches the file every second. A newcomer that finds such a line
 ///    watches the file for ten seconds, and the output is in use if it is touched. There is no need to watch if `flock`
 ///    worked and the line has the newcomer's own /proc/sys/kernel/random/boot_id.
+///    Two newcomers may come at once. One that didn't create the file gives an empty one a moment to get its line, and
+///    checks a moment after writing its own that it is still there.
 /// 4. To release the hold, remove the lock file, and then close it.
 class Claim {
  public:
