@@ -4,6 +4,7 @@
 #include <atomic>
 #include <future>
 
+#include "weft/mesh/axis_roles.h"
 #include "weft/runtime/error.h"
 #include "weft/runtime/host.h"
 
@@ -12,11 +13,6 @@ namespace weft {
 using namespace detail;
 
 namespace {
-
-int size_of_axis(const MeshShape& mesh, std::string_view name) {
-  const auto axis = std::ranges::find(mesh, name, &MeshAxis::name);
-  return axis == mesh.end() ? 1 : axis->size;
-}
 
 std::vector<int> divisors(int number) {
   std::vector<int> found;
@@ -88,8 +84,8 @@ class MeshSearch {
   const MeshShape& mesh_;
   int64_t batch_;
   const Hardware& hardware_;
-  int stages_ = size_of_axis(mesh_, "pp");
-  int data_ranks_ = rank_count(mesh_) / stages_ / size_of_axis(mesh_, "tp");
+  int stages_ = size_of_axis(mesh_, kPipelineAxis);
+  int data_ranks_ = rank_count(data_axes(mesh_));
   int64_t share_ = ceil_div<int64_t>(batch_, data_ranks_);
 };
 
@@ -103,9 +99,10 @@ std::vector<MeshShape> list_meshes(int devices, int devices_per_host) {
   const int hosts = ceil_div(devices, devices_per_host), per_host = std::min(devices, devices_per_host);
   std::vector<MeshShape> meshes;
   const auto add = [&](int pp, int replicate, int tp) {
-    MeshShape& mesh = meshes.emplace_back(
-        MeshShape{{"pp", pp}, {"replicate", replicate}, {"dp", devices / pp / replicate / tp}, {"tp", tp}});
-    std::erase_if(mesh, [](const MeshAxis& axis) { return axis.size == 1 && axis.name != "dp"; });
+    meshes.push_back(standard_mesh({{kPipelineAxis, pp},
+                                    {kReplicaAxis, replicate},
+                                    {kShardAxis, devices / pp / replicate / tp},
+                                    {kTensorAxis, tp}}));
   };
   for (const int tp : divisors(per_host)) {
     if (devices % tp != 0) continue;

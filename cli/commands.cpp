@@ -52,7 +52,7 @@ std::string as_sentence(const std::string& text) {
 }
 
 void add_train_command(CLI::App& app) {
-  CLI::App& command = *app.add_subcommand("train", "Train a Llama, Mistral or Qwen model on a mesh of devices");
+  CLI::App& command = *app.add_subcommand("train", "Train a language model on a mesh of devices");
   const auto options = std::make_shared<TrainOptions>();
   add_train_options(command, *options);
   command.callback([&command, options] {

@@ -24,7 +24,7 @@ std::vector<std::string> files_of_the_run(const TrainOptions& options) {
   return paths;
 }
 
-DataFiles::DataFiles(const TrainOptions& options, LlamaSource& source)
+DataFiles::DataFiles(const TrainOptions& options, ModelSource& source)
     : options_(options),
       source_(source),
       model_(options.model_checkpoint.empty() ? options.model : options.model_checkpoint) {
@@ -115,7 +115,7 @@ void DataFiles::note_tokens(bool are_bytes) {
 std::vector<std::string> DataFiles::finish(const TokenStream* data) {
   std::vector<std::string> notices;
   const bool exports = !options_.export_folder.empty(), keeps_files = exports || !options_.out.empty();
-  if (const std::optional<std::string> reason = why_transformers_refuses(source_.config)) {
+  if (const std::optional<std::string>& reason = source_.config.export_problem) {
     check(!exports, "--export would write a folder that can't be loaded: {}. Or train without --export.", *reason);
     notices.push_back(fmt::format("An export of this model won't load: {}.", *reason));
   }
@@ -130,9 +130,9 @@ std::vector<std::string> DataFiles::finish(const TokenStream* data) {
   if (exports && !data->is_text() && !source_.has_tokenizer())
     notices.emplace_back("The export will have no tokenizer, unless --tokenizer names one.");
   std::string& config = source_.files.at(kConfigFile);
-  if (const int64_t positions = max_positions(config); options_.seq > positions && options_.trains()) {
+  if (const int64_t positions = source_.config.max_positions; options_.seq > positions && options_.trains()) {
     // The config is written out in full first, since a setting of RoPE may default to this key.
-    config = llama_config_json(source_.config, DType::f32, config);
+    config = source_.config.to_json(DType::f32, config);
     config = with_config_number(config, "max_position_embeddings", options_.seq);
     notices.push_back(
         fmt::format("--seq {0} is beyond the model's max_position_embeddings of {1}; an export will say {0}.",

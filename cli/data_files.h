@@ -21,7 +21,7 @@ std::vector<std::string> files_of_the_run(const TrainOptions& options);
 class DataFiles {
  public:
   /// Gives `source` the --tokenizer, which may enlarge its vocabulary.
-  DataFiles(const TrainOptions& options, LlamaSource& source);
+  DataFiles(const TrainOptions& options, ModelSource& source);
 
   /// Whatever needs it is tokenised first, or found in the cache. Files made with another tokenizer are refused.
   TokenStream open(const std::vector<std::string>& paths);
@@ -35,7 +35,7 @@ class DataFiles {
   void note_tokens(bool are_bytes);
 
   const TrainOptions& options_;
-  LlamaSource& source_;
+  ModelSource& source_;
   std::string model_;                        ///< What messages call the source.
   std::string config_folder_;                ///< Where a --model that is a config.json lies.
   std::optional<TokenRecord> first_record_;  ///< That of the weights' earlier data, or of the first file with one.

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "weft/cli/plan_command.h"
+#include "weft/mesh/axis_roles.h"
 #include "weft/mesh/host_exchange.h"
 #include "weft/runtime/bytes.h"
 #include "weft/runtime/error.h"
@@ -46,7 +47,7 @@ std::string advise(const RunSetup& setup, const MemoryShortfall& shortfall, cons
   const size_t least = ranks * std::max<size_t>(2, std::bit_ceil(memory.state() / hardware.memory_bytes + 1));
   for (size_t more = least; more <= std::min<size_t>(8 * least, kMostAdvisedRanks); more *= 2) {
     MeshShape mesh = setup.mesh;
-    std::ranges::find(mesh, "dp", &MeshAxis::name)->size *= static_cast<int>(more / ranks);
+    std::ranges::find(mesh, kShardAxis, &MeshAxis::name)->size *= static_cast<int>(more / ranks);
     if (found = find({mesh}); found.empty()) continue;
     return fmt::format("No mesh of {} rank{} fits. With {} that each have {} free, on more {}, these would:{}", ranks,
                        ranks > 1 ? "s" : "", more, format_bytes(hardware.memory_bytes),

@@ -13,13 +13,13 @@ bool names_preset(const std::string& name) {
   return preset_config_json(name) && !is_file(name) && !is_file(name + "/" + kConfigFile);
 }
 
-LlamaSource model_in(const Checkpoint& checkpoint) {
-  LlamaSource source{.files = checkpoint.attachments(), .weights = checkpoint.tensors()};
+ModelSource model_in(const Checkpoint& checkpoint) {
+  ModelSource source{.files = checkpoint.attachments(), .weights = checkpoint.tensors()};
   check(source.files.contains(kConfigFile), "{} has no {}, so it is not of a model from `weft train`.",
         checkpoint.folder(), kConfigFile);
-  source.config = parse_llama_config(source.files.at(kConfigFile), checkpoint.folder() + "/" + kConfigFile);
+  source.config = ModelConfig::parse(source.files.at(kConfigFile), checkpoint.folder() + "/" + kConfigFile);
   std::set<std::string> parameters;
-  for (const TensorSpec& tensor : llama_tensors(source.config)) parameters.insert(tensor.name);
+  for (const TensorSpec& tensor : source.config.tensors()) parameters.insert(tensor.name);
   for (const std::string& name : source.weights->names()) {
     if (!parameters.contains(name)) source.weights->erase(name);
   }

@@ -9,7 +9,7 @@ namespace weft::cli {
 bool names_preset(const std::string& name);
 
 /// The model that `weft train` saved in a checkpoint: its config, the files that go with it, and its weights alone.
-LlamaSource model_in(const Checkpoint& checkpoint);
+ModelSource model_in(const Checkpoint& checkpoint);
 
 /// The checkpoint that --model names, verified, if it names one or a run's folder.
 std::optional<Checkpoint> checkpoint_named_by(const std::string& model);

@@ -3,7 +3,7 @@
 #include "weft/analysis/json.h"
 #include "weft/analysis/report.h"
 #include "weft/cli/commands.h"
-#include "weft/models/llama_plan.h"
+#include "weft/models/parallelize.h"
 #include "weft/runtime/bytes.h"
 #include "weft/runtime/error.h"
 #include "weft/runtime/host.h"

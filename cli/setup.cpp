@@ -5,7 +5,7 @@
 
 #include "weft/cli/data_files.h"
 #include "weft/cli/model_source.h"
-#include "weft/models/llama_plan.h"
+#include "weft/models/parallelize.h"
 #include "weft/nn/materialize.h"
 #include "weft/runtime/error.h"
 #include "weft/train/checkpoint/state.h"
@@ -35,7 +35,7 @@ std::vector<DataSet> open_sets(const RunSetup& setup, DataFiles& files, const st
   return sets;
 }
 
-void open_model(RunSetup& setup) {
+void open_source(RunSetup& setup) {
   const TrainOptions& options = setup.options;
   if (!options.model_checkpoint.empty()) {
     const Checkpoint checkpoint(options.model_checkpoint);
@@ -44,7 +44,7 @@ void open_model(RunSetup& setup) {
     return;
   }
   const std::optional<Checkpoint> checkpoint = checkpoint_named_by(options.model);
-  setup.source = checkpoint ? model_in(*checkpoint) : open_llama(options.model, files_of_the_run(options));
+  setup.source = checkpoint ? model_in(*checkpoint) : open_model(options.model, files_of_the_run(options));
   const std::optional<TensorStore>& weights = setup.source.weights;
   setup.weights_fingerprint = weights ? weights->fingerprint(weights->names()) : "fresh";
 }
@@ -52,7 +52,7 @@ void open_model(RunSetup& setup) {
 /// The weights come from the checkpoint even where --model is given too, so its tokens are the ones that count.
 void check_tokens_suit_the_checkpoint(const RunSetup& setup) {
   if (setup.options.start.empty() || !setup.options.model_checkpoint.empty()) return;
-  LlamaSource trained = model_in(Checkpoint(setup.options.start));
+  ModelSource trained = model_in(Checkpoint(setup.options.start));
   if (trained.config != setup.source.config) return;  // The run refuses that when it opens the checkpoint.
   TrainOptions options = setup.options;
   options.model_checkpoint = options.start;
@@ -66,8 +66,8 @@ void check_tokens_suit_the_checkpoint(const RunSetup& setup) {
   }
 }
 
-Llama& spread(Llama& model, const RunSetup& setup, const DeviceMesh& mesh, bool initialize) {
-  parallelize_llama(model, mesh,
+LanguageModel& spread(LanguageModel& model, const RunSetup& setup, const DeviceMesh& mesh, bool initialize) {
+  parallelize_model(model, mesh,
                     {.recompute = setup.options.recompute,
                      .reshard_after_forward = !setup.options.no_reshard,
                      .schedule = setup.options.pipeline,
@@ -92,7 +92,7 @@ RunSetup::RunSetup(TrainOptions given)
       mesh(options.mesh),
       launch(resolve_launch(options)),
       dtype(options.dtype.value_or(launch.device == DeviceKind::cuda ? DType::bf16 : DType::f32)) {
-  open_model(*this);
+  open_source(*this);
   lr = options.lr.value_or(source.weights ? kFineTuningLearningRate : kFreshLearningRate);
   check(options.min_lr.value_or(0) <= lr, "--min-lr {} is above the peak, --lr {}.", options.min_lr.value_or(0), lr);
   check(options.batch * options.seq <= kMostTokensInAStep,
@@ -175,14 +175,14 @@ OptionValues RunSetup::resolved_options(const Course& course) const {
 }
 
 RankTrainer::RankTrainer(const RunSetup& setup, const DeviceMesh& mesh, const std::optional<TensorStore>& checkpoint)
-    : model(setup.source.config),
+    : built(setup.source.config.build()),
       trainer(spread(model, setup, mesh, /*initialize=*/!checkpoint && !setup.source.weights), mesh,
               AdamW{.lr = setup.lr,
                     .beta1 = setup.options.betas[0],
                     .beta2 = setup.options.betas[1],
                     .epsilon = setup.options.eps,
                     .weight_decay = setup.options.weight_decay},
-              [this](const Batch& batch) { return model.loss(batch.tokens, batch.targets); },
+              [this](const Batch& batch) { return model.loss(batch); },
               {.dtype = setup.dtype,
                .seed = setup.options.seed,
                .optimizer = {.clip = setup.options.clip > 0 ? setup.options.clip : INFINITY},
@@ -198,7 +198,7 @@ RankTrainer::RankTrainer(const RunSetup& setup, const DeviceMesh& mesh, const st
 
 StateDict RankTrainer::state() const {
   StateDict tensors = trainer.state_dict();
-  tensors.erase("dropout_counter");  // A Llama has no dropout.
+  tensors.erase("dropout_counter");  // No family trains with dropout.
   return tensors;
 }
 

@@ -3,7 +3,6 @@
 #include "weft/cli/options/data_names.h"
 #include "weft/cli/train_options.h"
 #include "weft/models/hugging_face.h"
-#include "weft/models/llama.h"
 #include "weft/train/data/token_loader.h"
 #include "weft/train/trainer.h"
 
@@ -43,7 +42,7 @@ struct RunSetup {
   MeshShape mesh;
   LaunchOptions launch;
   DType dtype;
-  LlamaSource source;
+  ModelSource source;
   std::string weights_fingerprint;  ///< Of the weights that the run began with, or "fresh".
   double lr = 0;
   std::vector<DataSet> data;
@@ -60,7 +59,8 @@ struct RankTrainer {
   /// What a checkpoint holds.
   StateDict state() const;
 
-  Llama model;
+  const std::unique_ptr<LanguageModel> built;
+  LanguageModel& model = *built;
   Trainer trainer;
 };
 

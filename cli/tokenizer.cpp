@@ -41,7 +41,7 @@ std::string state_of_tokenizer(const StringMap& files) {
 }
 
 /// The script gets a copy of exactly the files that `state_of_tokenizer` covers, wherever they came from.
-ScriptOutcome run_with_tokenizer(const LlamaSource& source, const std::string& model, const std::string& scratch,
+ScriptOutcome run_with_tokenizer(const ModelSource& source, const std::string& model, const std::string& scratch,
                                  std::vector<std::string> arguments) {
   const std::string copy = scratch + "/tokenizer";
   make_folder(copy);
@@ -93,7 +93,7 @@ StringMap files_of_tokenizer(const std::string& path) {
 }
 
 /// Throws, with the `remedy`, unless the tokenizer among the source's files is that of all the records.
-void check_records(const LlamaSource& source, const std::string& model, const std::vector<TokenRecord>& records,
+void check_records(const ModelSource& source, const std::string& model, const std::vector<TokenRecord>& records,
                    const std::string& remedy) {
   std::map<std::string, int64_t> hashes;
   std::set<std::string> seen;  // Shards that were made together have one record.
@@ -129,14 +129,14 @@ void check_records(const LlamaSource& source, const std::string& model, const st
 
 }  // namespace
 
-std::optional<TokenRecord> trained_record(const LlamaSource& source, const std::string& model) {
+std::optional<TokenRecord> trained_record(const ModelSource& source, const std::string& model) {
   if (!source.weights || source.has_tokenizer()) return std::nullopt;
   const JsonField tokens = JsonField::parse(source.files.at(kConfigFile), model)[kTrainedTokensKey];
   if (!tokens) return std::nullopt;
   return TokenRecord{"the data that trained " + model, tokens["record"].string()};
 }
 
-void adopt_tokenizer(LlamaSource& source, const std::string& model, const std::string& path) {
+void adopt_tokenizer(ModelSource& source, const std::string& model, const std::string& path) {
   const auto state = [&] {
     return state_of_tokenizer(files_of_tokenizer(path)) + (is_file(path) ? state_of_files({path}) : "");
   };
@@ -177,7 +177,7 @@ void adopt_tokenizer(LlamaSource& source, const std::string& model, const std::s
     check(!source.weights, "--tokenizer {} has {} tokens, but the weights of {} have a vocabulary of {}.", path, size,
           model, source.config.vocab_size);
     config = with_config_number(config, "vocab_size", size);
-    source.config = parse_llama_config(config, model);
+    source.config = ModelConfig::parse(config, model);
   }
   for (const char* key : {"bos_token_id", "eos_token_id"})
     set_special_id(source.files, key, decided[key] ? std::optional(decided[key].integer(0, INT32_MAX)) : std::nullopt);
@@ -186,7 +186,7 @@ void adopt_tokenizer(LlamaSource& source, const std::string& model, const std::s
   if (trained) check_records(source, path, {*trained}, fmt::format("Give --tokenizer that one, and not {}.", path));
 }
 
-std::vector<std::string> tokenize(const LlamaSource& source, const std::string& model,
+std::vector<std::string> tokenize(const ModelSource& source, const std::string& model,
                                   const std::vector<std::string>& inputs, const std::string& field) {
   const bool bytes = source.reads_bytes();
   const std::string tokenizer = bytes ? "bytes" : state_of_tokenizer(source.files);
@@ -216,7 +216,7 @@ std::vector<std::string> tokenize(const LlamaSource& source, const std::string& 
   return shards;
 }
 
-void check_made_by_tokenizer(const LlamaSource& source, const std::string& model,
+void check_made_by_tokenizer(const ModelSource& source, const std::string& model,
                              const std::vector<TokenRecord>& records) {
   check_records(source, model, records,
                 fmt::format("Its ids mean other text to {}. Give weft train the text itself, or make the file again "

@@ -22,18 +22,18 @@ struct TokenRecord {
 };
 
 /// The record of the files that the weights were trained on, if they have no tokenizer and those files named one.
-std::optional<TokenRecord> trained_record(const LlamaSource& source, const std::string& model);
+std::optional<TokenRecord> trained_record(const ModelSource& source, const std::string& model);
 
 /// Gives a model that has no tokenizer the one at `path`, with its special ids. Fresh weights grow to its vocabulary.
 /// Throws if the weights are known to have learnt other tokens.
-void adopt_tokenizer(LlamaSource& source, const std::string& model, const std::string& path);
+void adopt_tokenizer(ModelSource& source, const std::string& model, const std::string& path);
 
 /// Token files of the text in `inputs`: by the model's tokenizer, or as bytes if it reads those.
-std::vector<std::string> tokenize(const LlamaSource& source, const std::string& model,
+std::vector<std::string> tokenize(const ModelSource& source, const std::string& model,
                                   const std::vector<std::string>& inputs, const std::string& field);
 
 /// Throws unless the model's tokenizer made the files with these records.
-void check_made_by_tokenizer(const LlamaSource& source, const std::string& model,
+void check_made_by_tokenizer(const ModelSource& source, const std::string& model,
                              const std::vector<TokenRecord>& records);
 
 }  // namespace weft::cli

@@ -1,6 +1,5 @@
 #include "weft/cli/train.h"
 
-#include <algorithm>
 #include <atomic>
 
 #include "weft/cli/commands.h"
@@ -9,7 +8,7 @@
 #include "weft/cli/run/validation.h"
 #include "weft/cli/stop_signals.h"
 #include "weft/mesh/agreement.h"
-#include "weft/models/config_json.h"
+#include "weft/mesh/axis_roles.h"
 
 namespace weft::cli {
 
@@ -21,7 +20,7 @@ namespace {
 std::string describe_run(const RunSetup& setup) {
   const TrainOptions& options = setup.options;
   const Course course = setup.course_from(0, 0);
-  std::string text = llama_config_json(setup.source.config, setup.dtype);
+  std::string text = setup.source.config.to_json(setup.dtype);
   for (const auto& [key, value] : run_attributes(setup, course)) text += fmt::format("{} {}\n", key, value);
   for (const DataSet& set : setup.validation) text += fmt::format("validation {} {}\n", set.name, set.fingerprint);
   return text + fmt::format(
@@ -37,8 +36,7 @@ std::string describe_run(const RunSetup& setup) {
 
 void train(const TrainOptions& options) {
   check(!options.data.empty() || !options.trains(), "give the files to train on with --data.");
-  const auto pp = std::ranges::find(options.mesh, "pp", &MeshAxis::name);
-  const int stages = pp == options.mesh.end() ? 1 : pp->size;
+  const int stages = size_of_axis(options.mesh, kPipelineAxis);
   check(options.cuts.empty() || std::ssize(options.cuts) + 1 == stages,
         "--cuts makes {} stages, and the pp axis of the mesh {} has {}.", options.cuts.size() + 1,
         to_string(options.mesh), stages);

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "weft/cli/options/declare.h"
+#include "weft/mesh/axis_roles.h"
 #include "weft/models/presets.h"
 #include "weft/runtime/error.h"
 
@@ -33,17 +34,8 @@ SaveInterval parse_interval(const std::string& text) {
   fail("{} is neither a whole number of steps nor a time such as 90s, 15m or 2h", text);
 }
 
-/// Whatever order they were typed in, the axes that communicate most are innermost, so they join the closest ranks.
 MeshShape resolve_mesh(const std::string& text) {
-  MeshShape shape{{"pp"}, {"replicate"}, {"dp"}, {"tp"}};
-  for (const MeshAxis& axis : text.empty() ? MeshShape{} : parse_mesh_shape(text)) {
-    const auto known = std::ranges::find(shape, axis.name, &MeshAxis::name);
-    check(known != shape.end(),
-          "there is no axis \"{}\"; weft train knows pp (pipeline), replicate (DDP), dp (FSDP) and tp.", axis.name);
-    known->size = axis.size;
-  }
-  std::erase_if(shape, [](const MeshAxis& axis) { return axis.size == 1 && axis.name != "dp"; });
-  return shape;
+  return detail::standard_mesh(text.empty() ? MeshShape{} : parse_mesh_shape(text));
 }
 
 void add_model_and_data(CLI::App& command, TrainOptions& options) {

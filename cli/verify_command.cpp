@@ -3,7 +3,7 @@
 #include "weft/analysis/verify.h"
 #include "weft/cli/commands.h"
 #include "weft/cli/plan_command.h"
-#include "weft/models/llama_plan.h"
+#include "weft/models/parallelize.h"
 #include "weft/runtime/error.h"
 #include "weft/train/memory_check.h"
 

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "weft/mesh/axis_roles.h"
 #include "weft/mesh/cuda/backends.h"
 #include "weft/mesh/tcp/connect_peers.h"
 #include "weft/mesh/tcp/tcp_communicator.h"
@@ -37,7 +38,7 @@ bool tp_crosses_hosts(const MeshShape& shape, const std::vector<Member>& members
   int stride = static_cast<int>(members.size());
   for (const MeshAxis& axis : shape) {
     stride /= axis.size;
-    for (int rank = 0; axis.name == "tp" && rank < std::ssize(members); ++rank) {
+    for (int rank = 0; axis.name == kTensorAxis && rank < std::ssize(members); ++rank) {
       if (!members[rank].shares_host_with(members[rank - rank / stride % axis.size * stride])) return true;
     }
   }

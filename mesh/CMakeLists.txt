@@ -1,5 +1,5 @@
 weft_library(mesh
-  SOURCES coordinates.cpp step_agreement.cpp
+  SOURCES axis_roles.cpp coordinates.cpp step_agreement.cpp
           agreement.cpp collective_checks.cpp collectives.cpp communicator.cpp device_mesh.cpp host_exchange.cpp job.cpp
           mesh_shape.cpp patience.cpp segments.cpp sum.cpp
           tcp/connect_peers.cpp tcp/peer_connection.cpp tcp/server.cpp tcp/socket.cpp tcp/tcp_collective.cpp

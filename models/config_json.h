@@ -5,8 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "weft/models/llama_config.h"
-#include "weft/runtime/dtype.h"
+#include "weft/train/io/json.h"
 
 namespace weft::detail {
 
@@ -18,20 +17,18 @@ inline constexpr const char* kTrainedTokensKey = "weft_tokens";
 /// The checksums, by name, of the files that an export wrote beside its weights.
 inline constexpr const char* kExportedFilesKey = "weft_files";
 
-/// Reads a Hugging Face config.json, old or new, as transformers does. A setting that would change the result and that
-/// weft doesn't implement is refused by name. `source` is what errors call the file.
-LlamaConfig parse_llama_config(std::string_view text, const std::string& source);
+inline constexpr int64_t kMaxLayers = 4096, kMaxHeads = 4096, kMaxWidth = 1 << 20, kMaxVocabulary = 1 << 26;
 
-/// A config.json that old and new releases of transformers read as `config`, with weights in `dtype`. Keys of
-/// `original` that weft has no use for, such as the special tokens, are kept.
-std::string llama_config_json(const LlamaConfig& config, DType dtype, std::string_view original = "{}");
+/// The value of a key, or `absent` if it is missing or null. A size is at least 1, and is needed if `absent` is 0.
+int64_t size_or(const JsonField& field, int64_t absent, int64_t most);
+float number_or(const JsonField& field, float absent, double most);
+bool flag_or(const JsonField& field, bool absent);
+/// 1e-5F as 1e-5, rather than 9.999999747e-6.
+double as_written(float value);
+/// Throws unless the text is a JSON object.
+nlohmann::json parse_for_editing(std::string_view text);
 
-/// Why transformers 5 would refuse to load such a model, with the way out, or nothing if it loads.
-std::optional<std::string> why_transformers_refuses(const LlamaConfig& config);
-/// The config's `max_position_embeddings`, or its family's default.
-int64_t max_positions(std::string_view text);
-
-/// Reads and writes such a key in the text of a config.json.
+/// Reads and writes a flag in the text of a config.json.
 bool config_flag(std::string_view text, const char* key);
 std::string with_config_flag(std::string_view text, const char* key, bool value);
 /// A config.json with only these of the keys.

@@ -9,7 +9,9 @@
 
 #include "weft/models/byte_tokenizer.h"
 #include "weft/models/config_json.h"
+#include "weft/models/llama_json.h"
 #include "weft/models/source_files.h"
+#include "weft/models/tensor_map.h"
 #include "weft/runtime/error.h"
 #include "weft/train/checkpoint/checkpoint.h"
 #include "weft/train/checkpoint/state.h"
@@ -64,8 +66,8 @@ std::set<std::string> exported_files(const std::string& folder) {
 /// A Hugging Face folder in the making. Nothing in it changes before `commit`.
 class FolderWriter {
  public:
-  FolderWriter(const LlamaConfig& config, std::string folder, const ExportOptions& options)
-      : folder_(std::move(folder)), files_(options.files) {
+  FolderWriter(const ModelConfig& config, std::string folder, const ExportOptions& options)
+      : folder_(std::move(folder)), files_(options.files), map_(config, options.dtype), dtype_(options.dtype) {
     prepare_export_folder(folder_);
     earlier_files_ = exported_files(folder_);
     complete_files(files_);
@@ -77,14 +79,20 @@ class FolderWriter {
       check(is_inner_path(name), "export: no file can be named \"{}\".", name);
       if (name != kConfigFile) checksums[name] = checksum_of(contents);
     }
-    config_json = with_config_flag(llama_config_json(config, options.dtype, config_json), kExportedKey, true);
+    config_json = with_config_flag(config.to_json(options.dtype, config_json), kExportedKey, true);
     config_json = with_config_map(config_json, kExportedFilesKey, checksums);
-    open_shards(llama_tensors(config, options.dtype), options.shard_bytes);
+    open_shards(options.shard_bytes);
   }
 
-  void write(const std::string& path, const Region& region, const std::byte* elements) {
-    const std::string name = hugging_face_name(path);
-    writers_[shard_of_.at(name)].write(name, region, elements);
+  /// Stores a region of the parameter at `path`.
+  void write(const std::string& path, Region region, const std::byte* elements) {
+    const TensorMap::Place& place = map_.places.at(path);
+    SafetensorsWriter& writer = writers_[shard_of_.at(place.name)];
+    region[0] = {place.rows.begin + region[0].begin, place.rows.begin + region[0].end};
+    if (!place.transposed) return writer.write(place.name, region, elements);
+    std::vector<std::byte> turned(product(shape_of(region)) * size_of(dtype_));
+    transpose_elements(region, elements, turned.data(), size_of(dtype_));
+    writer.write(place.name, {region[1], region[0]}, turned.data());
   }
 
   void commit() {
@@ -112,15 +120,14 @@ class FolderWriter {
     return !affects_loading(name) && !earlier_files_.contains(name) && is_file(folder_ + "/" + name);
   }
 
-  void open_shards(std::vector<TensorSpec> tensors, int64_t shard_bytes) {
+  void open_shards(int64_t shard_bytes) {
     std::vector<std::vector<TensorSpec>> shards;
     int64_t total = 0, filled = 0;
-    for (TensorSpec& tensor : tensors) {
+    for (const TensorSpec& tensor : map_.tensors) {
       if (shards.empty() || filled + tensor.bytes() > shard_bytes) {
         shards.emplace_back();
         filled = 0;
       }
-      tensor.name = hugging_face_name(tensor.name);
       shard_of_[tensor.name] = shards.size() - 1;
       shards.back().push_back(tensor);
       filled += tensor.bytes();
@@ -144,6 +151,8 @@ class FolderWriter {
 
   std::string folder_;
   StringMap files_;
+  TensorMap map_;
+  DType dtype_;
   std::set<std::string> earlier_files_;
   std::map<std::string, size_t> shard_of_;
   std::deque<SafetensorsWriter> writers_;
@@ -179,10 +188,10 @@ void prepare_export_folder(const std::string& folder) {
         "{} holds a model or config.json that weft didn't export, and won't overwrite; choose another folder.", folder);
 }
 
-void export_llama(const LlamaConfig& config, const StateDict& weights, const std::string& folder,
+void export_model(const ModelConfig& config, const StateDict& weights, const std::string& folder,
                   const ExportOptions& options) {
   StateDict exported;
-  for (const TensorSpec& spec : llama_tensors(config)) {
+  for (const TensorSpec& spec : config.tensors()) {
     const auto found = weights.find(spec.name);
     check(found != weights.end() && found->second.shape() == spec.shape,
           "export: the config has a weight \"{}\" of shape {}, and the model doesn't.", spec.name,
@@ -211,9 +220,9 @@ void export_llama(const LlamaConfig& config, const StateDict& weights, const std
   });
 }
 
-void export_llama(const LlamaConfig& config, const TensorStore& weights, const std::string& folder,
+void export_model(const ModelConfig& config, const TensorStore& weights, const std::string& folder,
                   const ExportOptions& options) {
-  const std::vector<TensorSpec> tensors = llama_tensors(config, options.dtype);
+  const std::vector<TensorSpec> tensors = config.tensors(options.dtype);
   for (const TensorSpec& spec : tensors) weights.require(spec);
   FolderWriter writer(config, folder, options);
   for (const TensorSpec& spec : tensors) {
@@ -223,6 +232,16 @@ void export_llama(const LlamaConfig& config, const TensorStore& weights, const s
                           });
   }
   writer.commit();
+}
+
+void export_llama(const LlamaConfig& config, const StateDict& weights, const std::string& folder,
+                  const ExportOptions& options) {
+  export_model(ModelConfig::parse(llama_config_json(config), kConfigFile), weights, folder, options);
+}
+
+void export_llama(const LlamaConfig& config, const TensorStore& weights, const std::string& folder,
+                  const ExportOptions& options) {
+  export_model(ModelConfig::parse(llama_config_json(config), kConfigFile), weights, folder, options);
 }
 
 }  // namespace weft

@@ -19,9 +19,15 @@ void prepare_export_folder(const std::string& folder);
 /// Writes a folder that transformers loads. An earlier export there stays whole until all the new weights are written.
 /// Every rank calls this; rank 0 writes, and holds a few megabytes of weights at a time. A failure of the disk is
 /// a SharedError.
-void export_llama(const LlamaConfig& config, const StateDict& weights, const std::string& folder,
+void export_model(const ModelConfig& config, const StateDict& weights, const std::string& folder,
                   const ExportOptions& options = {});
 /// The same for weights on disk, such as a checkpoint's, with no mesh.
+void export_model(const ModelConfig& config, const TensorStore& weights, const std::string& folder,
+                  const ExportOptions& options = {});
+
+/// `export_model` with the config of a Llama.
+void export_llama(const LlamaConfig& config, const StateDict& weights, const std::string& folder,
+                  const ExportOptions& options = {});
 void export_llama(const LlamaConfig& config, const TensorStore& weights, const std::string& folder,
                   const ExportOptions& options = {});
 

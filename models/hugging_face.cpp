@@ -6,8 +6,10 @@
 
 #include "weft/models/byte_tokenizer.h"
 #include "weft/models/config_json.h"
+#include "weft/models/llama_json.h"
 #include "weft/models/presets.h"
 #include "weft/models/source_files.h"
+#include "weft/models/tensor_map.h"
 #include "weft/runtime/error.h"
 #include "weft/train/checkpoint/checkpoint.h"
 #include "weft/train/io/json.h"
@@ -19,8 +21,6 @@ using namespace detail;
 namespace {
 
 constexpr int64_t kMaxIndexBytes = 64 << 20;
-const char* const kEmbeddingPath = "embed_tokens.weight";
-const char* const kHeadPath = "lm_head.weight";
 
 /// Every tensor in the folder, by its name there.
 TensorStore open_weight_files(const std::string& folder) {
@@ -91,75 +91,41 @@ void keep_one_of_tied_pair(TensorStore& store, const TensorSpec& embedding) {
 
 }  // namespace
 
-std::vector<TensorSpec> llama_tensors(const LlamaConfig& config, DType dtype) {
-  std::vector<TensorSpec> tensors;
-  const auto add = [&](const std::string& module, const Shape& shape, bool bias = false) {
-    tensors.push_back({module + ".weight", shape, dtype});
-    if (bias) tensors.push_back({module + ".bias", {shape[0]}, dtype});
-  };
-  const int64_t hidden = config.hidden_size, inner = config.intermediate_size;
-  const int64_t queries = config.heads * config.head_dim, keys = config.kv_heads * config.head_dim;
+bool ModelSource::has_tokenizer() const { return has_vocabulary(files); }
 
-  add("embed_tokens", {config.vocab_size, hidden});
-  for (int64_t index = 0; index < config.layers; ++index) {
-    const std::string layer = fmt::format("layers.{}.", index);
-    add(layer + "input_layernorm", {hidden});
-    add(layer + "self_attn.q_proj", {queries, hidden}, config.qkv_bias);
-    add(layer + "self_attn.k_proj", {keys, hidden}, config.qkv_bias);
-    add(layer + "self_attn.v_proj", {keys, hidden}, config.qkv_bias);
-    add(layer + "self_attn.o_proj", {hidden, queries}, config.output_bias);
-    if (config.qk_norm) {
-      add(layer + "self_attn.q_norm", {config.head_dim});
-      add(layer + "self_attn.k_norm", {config.head_dim});
-    }
-    add(layer + "post_attention_layernorm", {hidden});
-    add(layer + "mlp.gate_proj", {inner, hidden}, config.mlp_bias);
-    add(layer + "mlp.up_proj", {inner, hidden}, config.mlp_bias);
-    add(layer + "mlp.down_proj", {hidden, inner}, config.mlp_bias);
-  }
-  add("norm", {hidden});
-  if (!config.tie_embeddings) add("lm_head", {config.vocab_size, hidden});
-  return tensors;
-}
-
-std::string hugging_face_name(const std::string& path) { return path == kHeadPath ? path : "model." + path; }
-
-bool LlamaSource::has_tokenizer() const { return has_vocabulary(files); }
-
-bool LlamaSource::reads_bytes() const {
+bool ModelSource::reads_bytes() const {
   if (has_tokenizer()) return has_byte_tokenizer(files);
   if (!weights || config_flag(files.at(kConfigFile), kReadsBytesKey)) return true;
   return config.vocab_size <= 256 && !JsonField::parse(files.at(kConfigFile), kConfigFile)[kTrainedTokensKey];
 }
 
-TensorStore open_llama_weights(const std::string& folder, const LlamaConfig& config) {
+TensorStore open_model_weights(const std::string& folder, const ModelConfig& config) {
   TensorStore store = open_weight_files(folder);
   unwrap_names(store);
-  const std::vector<TensorSpec> tensors = llama_tensors(config);
-  // A model that was saved without its head has no "model." in its names.
-  const bool bare = store.contains(kEmbeddingPath);
-  const auto as_stored = [&](const TensorSpec& tensor) {
-    return TensorSpec{bare ? tensor.name : hugging_face_name(tensor.name), tensor.shape};
-  };
-  if (config.tie_embeddings) keep_one_of_tied_pair(store, as_stored(tensors.front()));
+  const ModelFamily& family = config.definition();
+  const bool bare = store.contains(hugging_face_name(family, config.tensors().front().name, /*bare=*/true).name);
+  const TensorMap map(config, DType::f32, bare);
+  if (!map.places.contains(kHeadPath)) keep_one_of_tied_pair(store, map.tensors.front());
 
   std::set<std::string> needed;
-  for (const TensorSpec& tensor : tensors) {
-    store.require(as_stored(tensor));
-    needed.insert(as_stored(tensor).name);
+  for (const TensorSpec& tensor : map.tensors) {
+    store.require(tensor);
+    needed.insert(tensor.name);
   }
-  for (const std::string& name : store.names()) {
-    if (needed.contains(name)) continue;
-    // Old releases of transformers saved RoPE's frequencies, and never read them back.
-    check(name.ends_with("rotary_emb.inv_freq"),
+  const std::vector<std::string> stored = store.names();
+  for (const std::string& name : stored) {
+    const auto fits = [&](const char* pattern) { return path_matches(pattern, name); };
+    check(needed.contains(name) || std::ranges::any_of(family.unread_buffers, fits),
           "{} has the tensor \"{}\", for which the model in its config.json has no place.", store.source(), name);
-    store.erase(name);
   }
-  for (const TensorSpec& tensor : tensors) store.rename(as_stored(tensor).name, tensor.name);
+  for (const auto& [path, place] : map.places) store.add_rows(path, place.name, place.rows, place.transposed);
+  for (const std::string& name : stored) {
+    if (!map.places.contains(name)) store.erase(name);
+  }
   return store;
 }
 
-LlamaSource open_llama(const std::string& folder_config_or_preset, const std::vector<std::string>& others) {
+ModelSource open_model(const std::string& folder_config_or_preset, const std::vector<std::string>& others) {
   const std::string& name = folder_config_or_preset;
   const std::optional<std::string> preset = preset_config_json(name);
   const bool folder = is_folder(name) && (!preset || is_file(name + "/" + kConfigFile));
@@ -177,11 +143,17 @@ LlamaSource open_llama(const std::string& folder_config_or_preset, const std::ve
   const std::string path = folder ? name + "/" + kConfigFile : name;
   const std::string text = preset && !is_file(path) ? *preset : read_file(path, kMaxConfigBytes);
 
-  LlamaSource source{parse_llama_config(text, path), {{kConfigFile, text}}};
+  ModelSource source{ModelConfig::parse(text, path), {{kConfigFile, text}}};
   if (!folder) return source;
-  source.weights = open_llama_weights(name, source.config);
+  source.weights = open_model_weights(name, source.config);
   source.left_out = add_source_files(name, others, source.files);
   return source;
+}
+
+LlamaSource open_llama(const std::string& folder_config_or_preset) {
+  ModelSource source = open_model(folder_config_or_preset);
+  return {parse_llama_config(JsonField::parse(source.files.at(kConfigFile), folder_config_or_preset)),
+          std::move(source.files), std::move(source.weights)};
 }
 
 }  // namespace weft

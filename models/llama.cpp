@@ -18,15 +18,15 @@ LlamaAttention::LlamaAttention(const LlamaConfig& config, int64_t layer, Rope ro
   }
 }
 
-DTensor LlamaAttention::forward(const DTensor& x, int64_t seq) const {
+DTensor LlamaAttention::forward(const DTensor& x, const Sequences& sequences) const {
   const std::vector<DTensor> qkv = project(x, {q_proj, k_proj, v_proj});
   const DTensor q = q_norm ? (*q_norm)(qkv[0]) : qkv[0];
   const DTensor k = k_norm ? (*k_norm)(qkv[1]) : qkv[1];
   // A hook on a module that made q or k may have kept it, or have put a tensor of its own in its place.
   const bool hooked = q_norm ? q_norm->has_hooks() || k_norm->has_hooks() : q_proj.has_hooks() || k_proj.has_hooks();
-  return o_proj(
-      attention(q, k, qkv[2],
-                {.seq = seq, .head_dim = rope_.head_dim(), .rope = &rope_, .window = window_, .in_place = !hooked}));
+  return o_proj(attention(
+      q, k, qkv[2],
+      {.seq = sequences.seq, .head_dim = rope_.head_dim(), .rope = &rope_, .window = window_, .in_place = !hooked}));
 }
 
 LlamaMlp::LlamaMlp(const LlamaConfig& config)
@@ -52,18 +52,19 @@ LlamaBlock::LlamaBlock(const LlamaConfig& config, int64_t layer, const Rope& rop
                     {"mlp", mlp}});
 }
 
-DTensor LlamaBlock::forward(const DTensor& x, int64_t seq) const {
-  const DTensor attended = self_attn(input_layernorm(x), seq);
+DTensor LlamaBlock::forward(const DTensor& x, const Sequences& sequences) const {
+  const DTensor attended = self_attn(input_layernorm(x), sequences);
   const auto [normed, residual] = post_attention_layernorm(x, attended);
   // The last GEMM can add the residual, unless a hook expects the MLP's own output.
   return mlp.has_hooks() ? residual + mlp(normed) : mlp(normed, residual);
 }
 
 Llama::Llama(const LlamaConfig& config)
-    : config(config),
+    : LanguageModel({config.vocab_size, config.hidden_size, config.layers * config.heads * config.head_dim},
+                    config.init_deviation),
+      config(config),
       embed_tokens(config.vocab_size, config.hidden_size, {config.init_deviation, config.padding_token}),
-      norm(config.hidden_size, config.norm_epsilon),
-      lm_head(config.hidden_size, config.vocab_size, {.deviation = config.init_deviation}) {
+      norm(config.hidden_size, config.norm_epsilon) {
   check(config.windows.empty() || std::ssize(config.windows) == config.layers,
         "Llama: {} windows don't suit {} layers.", config.windows.size(), config.layers);
   const Rope rope(config.rope_frequencies());
@@ -72,15 +73,10 @@ Llama::Llama(const LlamaConfig& config)
   register_modules({{"embed_tokens", embed_tokens}, {"layers", layers}, {"norm", norm}, {"lm_head", lm_head}});
 }
 
-DTensor Llama::forward(const DTensor& tokens) const {
-  check(tokens.ndim() == 2, "Llama: tokens must be [batch, seq], not {}.", to_string(tokens.shape()));
-  DTensor x = embed_tokens(flatten(tokens));
-  for (const LlamaBlock& layer : layers) x = layer(x, tokens.shape()[1]);
+DTensor Llama::hidden_states(const DTensor& ids, const Sequences& sequences) const {
+  DTensor x = embed_tokens(ids);
+  for (const LlamaBlock& layer : layers) x = layer(x, sequences);
   return norm(x);
-}
-
-Loss Llama::loss(const DTensor& tokens, const DTensor& targets) const {
-  return linear_cross_entropy((*this)(tokens), lm_head, targets);
 }
 
 }  // namespace weft

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "weft/models/language_model.h"
 #include "weft/models/llama_config.h"
-#include "weft/nn/layers.h"
 
 // Llama and its relatives, written as for one device. Activations are [tokens, features], and the names are those of
 // Hugging Face's checkpoints.
@@ -11,7 +11,7 @@ namespace weft {
 class LlamaAttention : public Layer<LlamaAttention> {
  public:
   LlamaAttention(const LlamaConfig& config, int64_t layer, Rope rope);
-  DTensor forward(const DTensor& x, int64_t seq) const;
+  DTensor forward(const DTensor& x, const Sequences& sequences) const;
 
   Linear q_proj, k_proj, v_proj, o_proj;
   std::optional<RmsNorm> q_norm, k_norm;
@@ -33,7 +33,7 @@ class LlamaMlp : public Layer<LlamaMlp> {
 class LlamaBlock : public Layer<LlamaBlock> {
  public:
   LlamaBlock(const LlamaConfig& config, int64_t layer, const Rope& rope);
-  DTensor forward(const DTensor& x, int64_t seq) const;
+  DTensor forward(const DTensor& x, const Sequences& sequences) const;
 
   RmsNorm input_layernorm;
   LlamaAttention self_attn;
@@ -41,19 +41,19 @@ class LlamaBlock : public Layer<LlamaBlock> {
   LlamaMlp mlp;
 };
 
-class Llama : public Layer<Llama> {
+class Llama : public LanguageModel {
  public:
   explicit Llama(const LlamaConfig& config);
 
-  /// From i32 tokens [batch, seq] to what `lm_head` takes, [batch * seq, hidden_size].
-  DTensor forward(const DTensor& tokens) const;
-  Loss loss(const DTensor& tokens, const DTensor& targets) const;
+  ModelPlan plan(const MeshShape& mesh) const override;
 
   const LlamaConfig config;
   Embedding embed_tokens;
   ModuleList<LlamaBlock> layers;
   RmsNorm norm;
-  Linear lm_head;
+
+ private:
+  DTensor hidden_states(const DTensor& ids, const Sequences& sequences) const override;
 };
 
 }  // namespace weft

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "weft/dtensor/ops/attention.h"
+#include "weft/models/llama.h"
 
 namespace weft {
 namespace {
@@ -27,18 +27,8 @@ std::vector<double> LlamaConfig::rope_frequencies() const {
   return frequencies;
 }
 
-double LlamaConfig::flops_per_token(int64_t seq) const {
-  const int64_t layer = hidden_size * (2 * (heads + kv_heads) * head_dim + 3 * intermediate_size);
-  return 6.0 * static_cast<double>(layers * (layer + seq * heads * head_dim) + hidden_size * vocab_size);
-}
+double LlamaConfig::flops_per_token(int64_t seq) const { return Llama(*this).flops_per_token(seq); }
 
-int64_t LlamaConfig::parameter_count() const {
-  const int64_t queries = heads * head_dim, qkv = queries + 2 * kv_heads * head_dim;
-  const int64_t attention = (qkv + queries) * hidden_size + (qkv_bias ? qkv : 0) + (output_bias ? hidden_size : 0) +
-                            (qk_norm ? 2 * head_dim : 0);
-  const int64_t mlp = 3 * intermediate_size * hidden_size + (mlp_bias ? 2 * intermediate_size + hidden_size : 0);
-  return layers * (attention + mlp + 2 * hidden_size) + (tie_embeddings ? 1 : 2) * vocab_size * hidden_size +
-         hidden_size;
-}
+int64_t LlamaConfig::parameter_count() const { return Llama(*this).parameter_count(); }
 
 }  // namespace weft

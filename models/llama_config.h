@@ -49,8 +49,8 @@ struct LlamaConfig {
   int64_t window(int64_t layer) const { return windows.empty() ? 0 : windows[layer]; }
   /// The angle for each position by which pair i of a head turns: head_dim / 2 values, scaled.
   std::vector<double> rope_frequencies() const;
+  /// As for a LanguageModel.
   int64_t parameter_count() const;
-  /// Those of the matrix products, forward and backward, with causal attention counted as half.
   double flops_per_token(int64_t seq) const;
 
   bool operator==(const LlamaConfig&) const = default;

@@ -1,22 +1,21 @@
 #pragma once
 
 #include "weft/models/llama.h"
-#include "weft/nn/recompute.h"
-#include "weft/pipeline/split.h"
+#include "weft/models/parallelize.h"
 
 namespace weft {
 
-struct LlamaPlanOptions {
-  Recompute recompute = Recompute::none;
-  bool reshard_after_forward = true;
-  PipelineSchedule schedule = PipelineSchedule::one_forward_one_backward;
-  std::vector<std::string> cuts;  ///< As in PipelineOptions; by default the blocks are split by cost.
-};
+using LlamaPlanOptions = ParallelizeOptions;
 
-/// Spreads a Llama over those of the axes "pp" (pipeline), "replicate" (DDP), "dp" (FSDP) and "tp" that `mesh` has.
-void parallelize_llama(Llama& model, const DeviceMesh& mesh, const LlamaPlanOptions& options = {});
+inline void parallelize_llama(Llama& model, const DeviceMesh& mesh, const LlamaPlanOptions& options = {}) {
+  parallelize_model(model, mesh, options);
+}
 
-/// The slice of `mesh` that a batch is sharded over: its axes "replicate" and "dp", where it has them.
-DeviceMesh data_mesh(const DeviceMesh& mesh);
+namespace detail {
+
+/// The plan of any model whose modules have a Llama's names.
+ModelPlan llama_plan(const LlamaConfig& config, const MeshShape& mesh);
+
+}  // namespace detail
 
 }  // namespace weft

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "weft/mesh/host_exchange.h"
-#include "weft/models/llama_plan.h"
+#include "weft/models/parallelize.h"
 #include "weft/train/shared_error.h"
 
 namespace weft::cli {

@@ -19,9 +19,9 @@ namespace {
 constexpr const char* kMarkKey = "weft_run";
 
 /// Compares the first row of every tensor. It does so in bf16, since the export may be in either type.
-bool holds_weights_of(const std::string& folder, const LlamaConfig& config, const TensorStore& weights) try {
-  const TensorStore exported = open_llama_weights(folder, config);
-  return std::ranges::all_of(llama_tensors(config, DType::bf16), [&](const TensorSpec& tensor) {
+bool holds_weights_of(const std::string& folder, const ModelConfig& config, const TensorStore& weights) try {
+  const TensorStore exported = open_model_weights(folder, config);
+  return std::ranges::all_of(config.tensors(DType::bf16), [&](const TensorSpec& tensor) {
     weights.require(tensor);
     Region row = whole_region(tensor.shape);
     if (row.size() > 1) row[0] = {0, 1};
@@ -34,7 +34,7 @@ bool holds_weights_of(const std::string& folder, const LlamaConfig& config, cons
   return false;
 }
 
-void check_may_replace(const std::string& folder, const LlamaConfig& config, const ExportRights& rights) {
+void check_may_replace(const std::string& folder, const ModelConfig& config, const ExportRights& rights) {
   if (!is_file(folder + "/" + kConfigFile)) return;
   if (const std::optional<ExportMark> mark = mark_in(folder);
       mark && !mark->run.empty() && mark->run == rights.own.run) {
@@ -60,7 +60,7 @@ std::optional<ExportMark> mark_in(const std::string& folder) {
                     JsonField::parse(mark["step"].string(), "the step in " + path).integer(0, INT64_MAX)};
 }
 
-void claim_export(Outputs& outputs, const NamedPath& folder, const LlamaConfig& config, DType dtype,
+void claim_export(Outputs& outputs, const NamedPath& folder, const ModelConfig& config, DType dtype,
                   const StringMap& files, const ExportRights& rights) {
   outputs.claim(folder, Claim::Kind::folder, matters_to_an_export);
   prepare_export_folder(folder.path);
@@ -83,7 +83,7 @@ ExportOptions marked_export(DType dtype, StringMap files, const ExportMark& mark
 
 void export_checkpoint(const std::string& path, const std::string& folder, std::optional<DType> dtype, bool overwrite) {
   const Checkpoint checkpoint = open_checkpoint(path, report_damage);
-  const LlamaSource model = model_in(checkpoint);
+  const ModelSource model = model_in(checkpoint);
   if (!dtype) dtype = checkpoint.attribute("dtype") == name_of(DType::f32) ? DType::f32 : DType::bf16;
   RunFile run = RunFile::read(resolved_path(checkpoint.folder() + "/..")).value_or(RunFile{});
   const ExportMark mark{run.id, checkpoint.step()};
@@ -97,9 +97,9 @@ void export_checkpoint(const std::string& path, const std::string& folder, std::
   Outputs outputs(data_inputs(run.options["data"], run.options["validation"]));
   claim_export(outputs, {"the export", folder}, model.config, *dtype, model.files,
                {.overwrite = overwrite, .own = mark, .weights = model.weights});
-  export_llama(model.config, *model.weights, folder, marked_export(*dtype, model.files, mark));
+  export_model(model.config, *model.weights, folder, marked_export(*dtype, model.files, mark));
   fmt::print("Exported step {} to {} in {}.\n", checkpoint.step(), folder, name_of(*dtype));
-  if (const auto reason = why_transformers_refuses(model.config)) fmt::print(stderr, "weft: warning: {}.\n", *reason);
+  if (const auto& reason = model.config.export_problem) fmt::print(stderr, "weft: warning: {}.\n", *reason);
 }
 
 }  // namespace weft::cli

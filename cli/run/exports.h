@@ -24,7 +24,7 @@ struct ExportRights {
 
 /// Claims the folder and its room on the disk, for an export with these `files`. Throws if it holds anything that the
 /// export would replace and the `rights` don't cover.
-void claim_export(Outputs& outputs, const NamedPath& folder, const LlamaConfig& config, DType dtype,
+void claim_export(Outputs& outputs, const NamedPath& folder, const ModelConfig& config, DType dtype,
                   const StringMap& files, const ExportRights& rights);
 
 /// The options for an export of `files`, with the mark in its config.json.

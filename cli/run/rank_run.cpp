@@ -11,7 +11,7 @@
 #include "weft/cli/run/banner.h"
 #include "weft/cli/run/metrics_file.h"
 #include "weft/cli/run/validation.h"
-#include "weft/models/llama_plan.h"
+#include "weft/models/parallelize.h"
 
 namespace weft::cli {
 
@@ -276,7 +276,7 @@ std::string RankRun::save_at_the_end() {
 }
 
 std::string RankRun::export_weights() try {
-  export_llama(setup_.source.config, rank_->model.state_dict(), options_.export_folder,
+  export_model(setup_.source.config, rank_->model.state_dict(), options_.export_folder,
                results_ ? results_->export_options(progress_.step) : ExportOptions{.dtype = setup_.dtype});
   console_.say(fmt::format("Exported to {}.", options_.export_folder));
   return {};

@@ -25,7 +25,7 @@ std::string run_id(const RunSetup& setup, const Course& course) {
   StringMap recipe = run_attributes(setup, course);
   recipe.erase("mesh");
   Checksum checksum;
-  checksum.add(llama_config_json(setup.source.config, setup.dtype));
+  checksum.add(setup.source.config.to_json(setup.dtype));
   checksum.add(fmt::format("{} {} {} {}", course.steps, setup.options.epochs.has_value(), setup.options.parent,
                            setup.options.skip_batches));
   for (const auto& [key, value] : recipe) checksum.add(key).add(value);

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "weft/models/llama_plan.h"
+#include "weft/models/parallelize.h"
 
 namespace weft::cli {
 namespace {

@@ -39,10 +39,10 @@ void read_safetensors(std::string_view input) {
 }
 
 void read_config(std::string_view input) {
-  const LlamaConfig config = parse_llama_config(input, "config.json");
-  if (config.parameter_count() <= 0 || config.rope_frequencies().empty()) std::abort();
+  const ModelConfig config = ModelConfig::parse(input, "config.json");
+  if (config.parameter_count() <= 0) std::abort();
   try {
-    llama_config_json(config, DType::bf16, input);
+    config.to_json(DType::bf16, input);
   } catch (const Error&) {
     std::abort();  // What can be trained must be possible to export.
   }
@@ -56,7 +56,7 @@ void read_as(std::string_view reader, std::string_view input) {
   if (reader == "megatron") TokenStream({put("megatron.idx", input)}).fingerprint();
   if (reader == "index") {
     put(kWeightsIndexFile, input);
-    open_llama(".");
+    open_model(".");
   }
 }
 

@@ -4,7 +4,7 @@
 #include "tests/support/scratch.h"
 #include "weft/models/config_json.h"
 #include "weft/models/hugging_face.h"
-#include "weft/train/io/json.h"
+#include "weft/models/llama_json.h"
 
 namespace weft::testing {
 
@@ -26,8 +26,9 @@ std::string config_text(const std::string& family, const std::string& settings =
 /// Also checks that what weft writes reads back the same.
 LlamaConfig config_of(const std::string& family, const std::string& settings = "") {
   const std::string text = config_text(family, settings);
-  const LlamaConfig config = parse_llama_config(text, "config.json");
-  EXPECT_EQ(parse_llama_config(llama_config_json(config, DType::f32, text), "written"), config);
+  const std::string written = ModelConfig::parse(text, "config.json").to_json(DType::f32, text);
+  const LlamaConfig config = parse_llama_config(JsonField::parse(text, "config.json"));
+  EXPECT_EQ(parse_llama_config(JsonField::parse(written, "written")), config);
   return config;
 }
 
@@ -87,15 +88,15 @@ TEST(LlamaConfig, WhatWouldChangeTheResultIsRefusedByName) {
 
 TEST(LlamaConfig, WhatIsWrittenSuitsOldAndNewReleasesOfTransformers) {
   const std::string settings = R"("pad_token_id": -1, "rope_parameters": {"rope_type": "linear", "factor": 2})";
-  const JsonField written = JsonField::parse(
-      llama_config_json(config_of("llama", settings), DType::f32, config_text("llama", settings)), "written");
+  const std::string text = config_text("llama", settings);
+  const JsonField written = JsonField::parse(ModelConfig::parse(text, "").to_json(DType::f32, text), "written");
   EXPECT_EQ(written["pad_token_id"].integer(-9, 9), -1);
   EXPECT_EQ(written["rope_scaling"].members().size(), 2U);
   EXPECT_EQ(written["rope_scaling"]["type"].string(), "linear");
 
   const std::string odd = R"("num_attention_heads": 24, "head_dim": 16)";
-  EXPECT_TRUE(why_transformers_refuses(config_of("llama", odd)));
-  EXPECT_FALSE(why_transformers_refuses(config_of("mistral", odd)));
+  EXPECT_TRUE(ModelConfig::parse(config_text("llama", odd), "").export_problem);
+  EXPECT_FALSE(ModelConfig::parse(config_text("mistral", odd), "").export_problem);
 }
 
 TEST(LlamaConfig, AFileMayHaveAByteOrderMarkAndWindowsLineEnds) {

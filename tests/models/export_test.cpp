@@ -58,16 +58,16 @@ TEST(Export, CarriesEverythingOfItsSourceButTheWeights) {
   ASSERT_EQ(truncate((from / "huge").c_str(), 1 << 30), 0);
   to.write("README.md", "mine");
 
-  const LlamaSource source = open_llama(from.path(), {from / "train.txt"});
+  const ModelSource source = open_model(from.path(), {from / "train.txt"});
   EXPECT_THAT(source.left_out, UnorderedElementsAre("huge"));
-  export_llama(source.config, *source.weights, to.path(), {.files = source.files});
+  export_model(source.config, *source.weights, to.path(), {.files = source.files});
   EXPECT_THAT(list_folder(to.path()),
               UnorderedElementsAre("config.json", "generation_config.json", "expected.json", "model.safetensors",
                                    "modeling_x.py", "LICENSE", "README.md", "additional_chat_templates"));
   EXPECT_EQ(contents_of(to / "additional_chat_templates/tools.jinja"), "additional_chat_templates/tools.jinja");
   EXPECT_EQ(contents_of(to / "README.md"), "mine");
 
-  export_llama(source.config, *source.weights, to.path());
+  export_model(source.config, *source.weights, to.path());
   EXPECT_FALSE(is_file(to / "additional_chat_templates/tools.jinja"));
 }
 
@@ -81,7 +81,7 @@ TEST(Export, AModelTrainedOnBytesGetsATokenizerOfBytes) {
   // These are GPT-2's names for the bytes.
   for (const auto& [token, byte] : std::map<std::string, int>{{"Ċ", '\n'}, {"Ġ", ' '}, {"\"", '"'}, {"Ń", 173}})
     EXPECT_EQ(vocabulary[token].integer(0, 255), byte);
-  EXPECT_TRUE(open_llama(scratch.path()).reads_bytes());
+  EXPECT_TRUE(open_model(scratch.path()).reads_bytes());
 }
 
 }  // namespace

@@ -6,6 +6,8 @@
 #include "tests/support/scratch.h"
 #include "weft/models/config_json.h"
 #include "weft/models/export.h"
+#include "weft/models/llama_json.h"
+#include "weft/models/tensor_map.h"
 
 namespace weft::testing {
 
@@ -17,12 +19,13 @@ namespace {
 class HuggingFaceFolder : public ::testing::Test {
  protected:
   HuggingFaceFolder() {
-    for (const TensorSpec& tensor : llama_tensors(config)) shapes[hugging_face_name(tensor.name)] = tensor.shape;
+    for (const TensorSpec& tensor : TensorMap(ModelConfig::parse(llama_config_json(config), ""), DType::f32).tensors)
+      shapes[tensor.name] = tensor.shape;
   }
 
   /// Every element is 1, but for one in the middle of the head.
-  LlamaSource write_and_open(float head = 1) {
-    scratch.write(kConfigFile, llama_config_json(config, DType::f32));
+  ModelSource write_and_open(float head = 1) {
+    scratch.write(kConfigFile, llama_config_json(config));
     std::vector<TensorSpec> tensors;
     tensors.reserve(shapes.size());
     for (const auto& [name, shape] : shapes) tensors.push_back({name, shape});
@@ -33,7 +36,7 @@ class HuggingFaceFolder : public ::testing::Test {
       writer.write(name, whole_region(shape), reinterpret_cast<const std::byte*>(values.data()));
     }
     writer.commit();
-    return open_llama(scratch.path());
+    return open_model(scratch.path());
   }
 
   Scratch scratch;
@@ -76,9 +79,9 @@ TEST_F(HuggingFaceFolder, AMissingMisshapenOrSurplusTensorIsNamed) {
 TEST_F(HuggingFaceFolder, AnIndexCannotPointOutsideItsFolder) {
   write_and_open();
   remove_path(scratch / kWeightsFile);
-  EXPECT_TRUE(fails_with({"neither model.safetensors", "config.json"}, [&] { open_llama(scratch.path()); }));
+  EXPECT_TRUE(fails_with({"neither model.safetensors", "config.json"}, [&] { open_model(scratch.path()); }));
   scratch.write(kWeightsIndexFile, R"({"weight_map": {"a": "../b.safetensors"}})");
-  EXPECT_TRUE(fails_with({"../b.safetensors", "beside their index"}, [&] { open_llama(scratch.path()); }));
+  EXPECT_TRUE(fails_with({"../b.safetensors", "beside their index"}, [&] { open_model(scratch.path()); }));
 }
 
 TEST_F(HuggingFaceFolder, TheNamesOfWrappersAreDropped) {
@@ -102,18 +105,18 @@ TEST_F(HuggingFaceFolder, ASingleFileBesideShardsIsNamedUnlessTheShardsAreGone) 
 
 TEST_F(HuggingFaceFolder, AnAdapterIsRefusedInASourceAndInAnExport) {
   scratch.write("adapter_config.json", "{}");
-  EXPECT_TRUE(fails_with({"adapter_config.json"}, [&] { open_llama(scratch.path()); }));
+  EXPECT_TRUE(fails_with({"adapter_config.json"}, [&] { open_model(scratch.path()); }));
   EXPECT_TRUE(fails_with({"adapter_config.json"}, [&] { prepare_export_folder(scratch.path()); }));
   EXPECT_TRUE(fails_with({"adapter_config.json"}, [&] { write_and_open(); }));
 }
 
 TEST_F(HuggingFaceFolder, OnlyAFreshOrByteLevelModelReadsBytes) {
   EXPECT_FALSE(write_and_open().reads_bytes());
-  EXPECT_TRUE(open_llama(scratch / kConfigFile).reads_bytes());
+  EXPECT_TRUE(open_model(scratch / kConfigFile).reads_bytes());
   scratch.write(kConfigFile, with_config_flag(contents_of(scratch / kConfigFile), kReadsBytesKey, true));
-  EXPECT_TRUE(open_llama(scratch.path()).reads_bytes());
+  EXPECT_TRUE(open_model(scratch.path()).reads_bytes());
   scratch.write("tokenizer.json", "{}");
-  EXPECT_FALSE(open_llama(scratch.path()).reads_bytes());
+  EXPECT_FALSE(open_model(scratch.path()).reads_bytes());
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "weft/train/io/region.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace weft::detail {
 
@@ -68,6 +69,14 @@ void for_each_shared_run(const Region& a, const Region& b,
       more = ++cursor[dim].begin < shared[dim].end;
       if (!more) cursor[dim].begin = shared[dim].begin;
     }
+  }
+}
+
+void transpose_elements(const Region& region, const std::byte* from, std::byte* to, int64_t size) {
+  const int64_t rows = region[0].size(), cols = region[1].size();
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t col = 0; col < cols; ++col)
+      std::memcpy(to + (col * rows + row) * size, from + (row * cols + col) * size, size);
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <functional>
 #include <vector>
 
@@ -24,5 +25,8 @@ Range span_within(const Region& part, const Region& outer);
 /// Calls `visit(index in a, index in b, count)` for each stretch of elements that both regions hold and that is
 /// contiguous in the storage of both.
 void for_each_shared_run(const Region& a, const Region& b, const std::function<void(int64_t, int64_t, int64_t)>& visit);
+
+/// Writes to `to` the transpose of a region of two dimensions whose elements, of `size` bytes each, are at `from`.
+void transpose_elements(const Region& region, const std::byte* from, std::byte* to, int64_t size);
 
 }  // namespace weft::detail

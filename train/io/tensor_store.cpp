@@ -49,6 +49,27 @@ void TensorStore::add(const SafetensorsFile& file, const std::string& name) {
   add({name}, shape, type, {Piece{whole_region(shape), find}});
 }
 
+Region TensorStore::Stored::in_pieces(Region region) const {
+  if (transposed) std::swap(region[0], region[1]);
+  for (size_t dim = 0; dim < origin.size(); ++dim)
+    region[dim] = {origin[dim] + region[dim].begin, origin[dim] + region[dim].end};
+  return region;
+}
+
+void TensorStore::add_rows(const std::string& name, const std::string& from, Range rows, bool transposed) {
+  Stored stored = find(from);
+  if (transposed) {
+    std::swap(stored.shape.at(0), stored.shape.at(1));
+    stored.transposed = !stored.transposed;
+  }
+  const int64_t missing = product(stored.shape) - stored.elements_held;
+  stored.shape.at(0) = rows.size();
+  stored.elements_held = product(stored.shape) - missing;
+  stored.origin.resize(stored.shape.size());
+  stored.origin[stored.transposed ? 1 : 0] += rows.begin;
+  tensors_[name] = std::move(stored);
+}
+
 void TensorStore::rename(const std::string& from, const std::string& to) {
   if (from == to) return;
   tensors_[to] = find(from);
@@ -81,18 +102,22 @@ void TensorStore::require(const TensorSpec& tensor) const {
 
 void TensorStore::read(const std::string& name, const Region& region, std::byte* elements, DType dtype) const {
   const Stored& stored = find(name);
+  const Region wanted = stored.in_pieces(region);
+  std::vector<std::byte> turned(stored.transposed ? product(shape_of(region)) * size_of(dtype) : 0);
+  std::byte* const target = stored.transposed ? turned.data() : elements;
   for (const Piece& piece : *stored.pieces) {
-    if (!regions_overlap(piece.region, region)) continue;
+    if (!regions_overlap(piece.region, wanted)) continue;
     const Conversion convert = find_conversion(stored.type, dtype);
     const int64_t element_size = *stored_size_of(stored.type);
-    const Range needed = span_within(intersection(piece.region, region), piece.region);
+    const Range needed = span_within(intersection(piece.region, wanted), piece.region);
     const Place place = piece.find(stored.first_name);
     const MappedFile::Window window =
         place.file.window(place.offset + needed.begin * element_size, needed.size() * element_size);
-    for_each_shared_run(piece.region, region, [&](int64_t from, int64_t to, int64_t count) {
-      convert(window.data() + (from - needed.begin) * element_size, elements + to * size_of(dtype), count);
+    for_each_shared_run(piece.region, wanted, [&](int64_t from, int64_t to, int64_t count) {
+      convert(window.data() + (from - needed.begin) * element_size, target + to * size_of(dtype), count);
     });
   }
+  if (stored.transposed) transpose_elements(wanted, target, elements, size_of(dtype));
 }
 
 void TensorStore::read_in_parts(const std::string& name, const Region& region, DType dtype,

@@ -31,6 +31,8 @@ class TensorStore {
            std::vector<Piece> pieces);
   /// Adds the entry `name` of `file` as a whole tensor.
   void add(const SafetensorsFile& file, const std::string& name);
+  /// Adds, or replaces, `name` as some rows of the tensor `from` or of its transpose. Nothing is read.
+  void add_rows(const std::string& name, const std::string& from, Range rows, bool transposed);
   void rename(const std::string& from, const std::string& to);
   void erase(const std::string& name) { tensors_.erase(name); }
 
@@ -60,6 +62,11 @@ class TensorStore {
     std::string type;
     std::shared_ptr<const std::vector<Piece>> pieces;
     int64_t elements_held = 0;
+    bool transposed = false;  ///< The pieces are those of the tensor's transpose.
+    Shape origin = {};        ///< Where it starts among the pieces, if it is only some rows of what they hold.
+
+    /// A region of the tensor, as the pieces count their indices.
+    detail::Region in_pieces(detail::Region region) const;
   };
 
   const Stored& find(const std::string& name) const;

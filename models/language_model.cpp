@@ -1,0 +1,39 @@
+#include "weft/models/language_model.h"
+
+#include "weft/runtime/error.h"
+
+namespace weft {
+
+LanguageModel::LanguageModel(const Sizes& sizes, float init_deviation)
+    : lm_head(sizes.width, sizes.vocabulary, {.deviation = init_deviation}), query_features_(sizes.query_features) {}
+
+DTensor LanguageModel::forward(const DTensor& tokens, const DTensor& positions) const {
+  check(tokens.ndim() == 2, "a language model's tokens must be [batch, seq], not {}.", to_string(tokens.shape()));
+  if (positions) {
+    check(positions.shape() == tokens.shape() && positions.dtype() == DType::i32,
+          "a language model's positions must be i32 {}, like its tokens, not {} {}.", to_string(tokens.shape()),
+          name_of(positions.dtype()), to_string(positions.shape()));
+  }
+  return hidden_states(flatten(tokens), {tokens.shape()[1], positions ? flatten(positions) : DTensor{}});
+}
+
+Loss LanguageModel::loss(const Batch& batch) const {
+  return linear_cross_entropy((*this)(batch.tokens), lm_head, batch.targets);
+}
+
+int64_t LanguageModel::parameter_count() const {
+  int64_t count = 0;
+  for (const auto& [name, parameter] : named_parameters()) count += product(parameter.shape());
+  return count;
+}
+
+double LanguageModel::flops_per_token(int64_t seq) {
+  double products = static_cast<double>(seq) * static_cast<double>(query_features_);
+  for (const auto& [name, module] : named_modules()) {
+    if (const auto* layer = dynamic_cast<const Linear*>(module))
+      products += static_cast<double>(product(layer->weight.shape()));
+  }
+  return 6 * products;
+}
+
+}  // namespace weft

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "weft/nn/layers.h"
+#include "weft/tp/parallelize.h"
+#include "weft/train/batch.h"
+
+namespace weft {
+
+/// Where a model can be divided, as patterns of paths. `parallelize` applies it.
+struct ModelPlan {
+  std::string
+      embedding;       ///< The table of tokens. FSDP gathers it and the head apart from the rest, unless they are tied.
+  std::string blocks;  ///< Each is a unit of FSDP and of recompute, and a pipeline's stage may begin at it.
+  ParallelPlan tensor_parallel;
+};
+
+/// The rows that a model's layers work on: [tokens, features], which hold whole sequences.
+struct Sequences {
+  int64_t seq = 0;    ///< The tokens in each.
+  DTensor positions;  ///< For packed documents, i32 [tokens]: each token's index in its document. Otherwise null.
+};
+
+/// A model that predicts the next token. The model of every family is one. It has no memory until it is materialized.
+class LanguageModel : public Layer<LanguageModel> {
+ public:
+  /// From i32 tokens [batch, seq] to what `lm_head` takes, [batch * seq, width]. With `positions` of the same shape, a
+  /// row holds several documents, and each gives what it would give alone.
+  DTensor forward(const DTensor& tokens, const DTensor& positions = {}) const;
+
+  /// The cross entropy of the batch's targets. Packed documents are a batch that has "positions".
+  virtual Loss loss(const Batch& batch) const;
+  Loss loss(const DTensor& tokens, const DTensor& targets) const { return loss(Batch{tokens, targets}); }
+
+  virtual ModelPlan plan(const MeshShape& mesh) const = 0;
+
+  int64_t parameter_count() const;
+  /// Those of the matrix products, forward and backward, with causal attention counted as half.
+  double flops_per_token(int64_t seq);
+
+  Linear lm_head;  ///< The derived class registers it, after its other modules.
+
+ protected:
+  struct Sizes {
+    int64_t vocabulary = 0;
+    int64_t width = 0;
+    int64_t query_features = 0;  ///< Summed over the layers.
+  };
+
+  LanguageModel(const Sizes& sizes, float init_deviation);
+
+ private:
+  /// `forward` for i32 ids [tokens].
+  virtual DTensor hidden_states(const DTensor& ids, const Sequences& sequences) const = 0;
+
+  int64_t query_features_;
+};
+
+}  // namespace weft
