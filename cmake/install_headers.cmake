@@ -7,12 +7,15 @@ set(headers
   runtime/executable.h runtime/planner.h runtime/program.h runtime/recorder.h runtime/shape.h runtime/tensor.h
   runtime/view.h
   kernels/activations.h kernels/exponential.h kernels/formulas.h kernels/kernels.h kernels/operands.h
+  kernels/elementary.h kernels/functions.h kernels/selections.h
   mesh/collectives.h mesh/communicator.h mesh/coordinates.h mesh/device_mesh.h
   launch/launch.h
   dtensor/autograd.h dtensor/check_op.h dtensor/custom_op.h dtensor/dtensor.h dtensor/emit.h dtensor/layout.h
   dtensor/op.h dtensor/ops.h dtensor/ops/activation.h dtensor/ops/attention.h dtensor/ops/dropout.h
   dtensor/ops/elementwise.h dtensor/ops/embedding.h dtensor/ops/linear.h dtensor/ops/loss.h dtensor/ops/matmul.h
   dtensor/ops/norm.h dtensor/ops/rearrange.h dtensor/ops/reduce.h dtensor/ops/reshape.h dtensor/signature.h
+  dtensor/ops/compare.h dtensor/ops/create.h dtensor/ops/functions.h dtensor/ops/gather.h dtensor/ops/number.h
+  dtensor/ops/topk.h
   nn/layers.h nn/lora.h nn/materialize.h nn/module.h nn/parameter.h nn/recompute.h
   fsdp/fully_shard.h fsdp/replicate.h
   tp/linear.h tp/parallelize.h

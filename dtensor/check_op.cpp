@@ -227,6 +227,7 @@ class Checker {
       const std::vector<DTensor> above = outputs_at(centre + step), below = outputs_at(centre - step);
       double rise = 0, noise = 0;
       for (size_t output = 0; output < above.size(); ++output) {
+        if (above[output].dtype() == DType::i32) continue;
         const std::vector<float> high = downloaded(above[output]).values, low = downloaded(below[output]).values;
         for (size_t i = 0; i < high.size(); ++i) {
           if (!std::isfinite(high[i])) continue;

@@ -89,8 +89,6 @@ DTensor DTensor::redistribute(const DeviceMesh& mesh, const std::vector<Placemen
 
 DTensor DTensor::redistribute(const Layout& target) const {
   if (target == layout()) return *this;
-  check(dtype() != DType::i32 || ndim() == 0 || (target.partial | layout().partial) == 0,
-        "redistribute: i32 tensors can't be Partial, except for a count with no dimensions.");
   Edge result;
   if (requires_grad()) {
     result.node = std::make_shared<Node>(mesh().device().recorder(), "redistribute", std::vector{edge()});

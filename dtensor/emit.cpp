@@ -21,8 +21,9 @@ void emit_gemm(const DeviceMesh& mesh, const char* name, const Tensor& a, const 
 }
 
 void emit_sum(const DeviceMesh& mesh, const Tensor& in, const Operand& out, SumOptions options) {
-  if (out.tensor)
-    emit_kernel(mesh, options.squares ? "sum_of_squares" : "sum", &Kernels::sum, {.in = in, .out = out}, options);
+  if (!out.tensor) return;
+  if (out.tensor.dtype() == DType::i32) return emit_kernel(mesh, "count", &Kernels::count, {.in = in, .out = out}, {});
+  emit_kernel(mesh, options.squares ? "sum_of_squares" : "sum", &Kernels::sum, {.in = in, .out = out}, options);
 }
 
 Tensor clone(const DeviceMesh& mesh, const Tensor& tensor) {

@@ -60,25 +60,24 @@ class HopTransfer {
 
   const Tensor& output() const { return output_; }
 
-  bool is_count() const { return input_.dtype() == DType::i32; }
+  /// Communicators sum only floats.
+  bool sums_integers() const {
+    return input_.dtype() == DType::i32 && (kind_ == Hop::Kind::all_reduce || kind_ == Hop::Kind::reduce_scatter);
+  }
 
-  /// Communicators sum only floats, so a count is gathered, and then added up exactly on each rank.
-  void all_reduce_count() const {
-    const Tensor terms = Tensor::empty(mesh_.device(), {axis_.size()}, DType::i32);
-    emit_collective(axis_, Collective::Kind::all_gather, {{{input_, terms, std::vector<int64_t>(axis_.size(), 1)}}});
-    emit_kernel(mesh_, "count", &Kernels::count, {.in = terms, .out = write_to(output_)}, {});
+  /// Gathers the terms, and adds them up exactly on each rank.
+  void sum_integers() const {
+    const Tensor terms = Tensor::empty(mesh_.device(), {axis_.size(), input_.size()}, DType::i32);
+    const std::vector<int64_t> counts(axis_.size(), input_.size());
+    emit_collective(axis_, Collective::Kind::all_gather, {{{input_, terms, counts}}});
+    const Tensor sums = sent_ ? Tensor::empty(mesh_.device(), input_.shape(), DType::i32) : output_;
+    emit_sum(mesh_, terms, write_to(sums.reshape({1, sums.size()})));
+    if (sent_) keep_own_piece(sums);
   }
 
   void run_locally() const {
-    if (kind_ == Hop::Kind::slice) {
-      const Tensor piece = sent_->view(input_, axis_.rank());
-      emit_copy(mesh_, piece, write_to(output_.reshape(piece.shape())));
-    } else if (is_count()) {
-      const Tensor kept = input_.reshape({1}).slice({0, axis_.rank() == 0 ? 1 : 0});
-      emit_kernel(mesh_, "keep_on_first", &Kernels::count, {.in = kept, .out = write_to(output_)}, {});
-    } else {
-      emit_map(mesh_, "keep_on_first", formulas::KeepIf{axis_.rank() == 0}, {input_, write_to(output_)});
-    }
+    if (kind_ == Hop::Kind::slice) return keep_own_piece(input_);
+    emit_map(mesh_, "keep_on_first", formulas::KeepIf{axis_.rank() == 0}, {input_, write_to(output_)});
   }
 
   TensorTransfer pack() const {
@@ -100,6 +99,11 @@ class HopTransfer {
   }
 
  private:
+  void keep_own_piece(const Tensor& block) const {
+    const Tensor piece = sent_->view(block, axis_.rank());
+    emit_copy(mesh_, piece, write_to(output_.reshape(piece.shape())));
+  }
+
   static bool needs_packing(const std::optional<Pieces>& pieces) { return pieces && pieces->dim > 0; }
 
   std::vector<int64_t> counts() const {
@@ -139,8 +143,8 @@ void run_hop(const DeviceMesh& axis, Hop::Kind kind, const std::vector<HopTransf
     for (const HopTransfer& part : parts) part.run_locally();
     return;
   }
-  if (kind == Hop::Kind::all_reduce && parts[0].is_count()) {
-    for (const HopTransfer& part : parts) part.all_reduce_count();
+  if (parts[0].sums_integers()) {
+    for (const HopTransfer& part : parts) part.sum_integers();
     return;
   }
   std::vector<TensorTransfer> transfers;

@@ -55,6 +55,7 @@ struct Sharding {
   std::vector<Port> outputs;
   bool linear = false;      ///< As in the Signature.
   bool is_product = false;  ///< Whether it is linear in each input on its own, while the others stay as they are.
+  bool repeats = false;     ///< Whether the output is the same all along each dimension that has no factor.
 };
 
 /// Checks the inputs' shapes against the signature and follows their layouts.

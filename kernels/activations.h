@@ -6,16 +6,6 @@
 
 namespace weft::formulas {
 
-struct Relu {
-  static constexpr int kInputs = 1;
-  WEFT_HOST_DEVICE Values<1> operator()(float x) const { return {x < 0 ? 0.0F : x}; }
-};
-
-struct ReluBackward {
-  static constexpr int kInputs = 2;
-  WEFT_HOST_DEVICE Values<1> operator()(float grad, float x) const { return {x <= 0 ? 0.0F : grad}; }
-};
-
 /// The standard normal distribution function and its slope, within 1e-7: Abramowitz and Stegun's formula 7.1.26.
 struct NormalCdf {
   WEFT_HOST_DEVICE static Values<2> at(float x) {
@@ -65,6 +55,32 @@ struct SoftmaxBackward {
   static constexpr int kInputs = 3;
   WEFT_HOST_DEVICE Values<1> operator()(float grad, float probability, float expected) const {
     return {probability * (grad - expected)};
+  }
+};
+
+/// From a logit, the largest of its row, and the logarithm of the row's sum of exp(logit - largest).
+struct LogSoftmax {
+  static constexpr int kInputs = 3;
+  WEFT_HOST_DEVICE Values<1> operator()(float logit, float largest, float log_sum) const {
+    return {(logit - largest) - log_sum};
+  }
+};
+
+/// `total` is the row's sum of grad.
+struct LogSoftmaxBackward {
+  static constexpr int kInputs = 3;
+  WEFT_HOST_DEVICE Values<1> operator()(float grad, float log_probability, float total) const {
+    return {grad - exponential(log_probability) * total};
+  }
+};
+
+/// The largest logit and the sum of exp(logit - largest) of two parts of a row, from those of each.
+struct MergeLogits {
+  static constexpr int kInputs = 4;
+  WEFT_HOST_DEVICE Values<2> operator()(float largest_a, float sum_a, float largest_b, float sum_b) const {
+    const float largest = largest_a > largest_b ? largest_a : largest_b;
+    const float origin = largest > -INFINITY ? largest : 0.0F;
+    return {largest, sum_a * exponential(largest_a - origin) + sum_b * exponential(largest_b - origin)};
   }
 };
 

@@ -8,6 +8,9 @@
 // Elementwise arithmetic, written once for every back end. A formula is a function object from floats to Values;
 // Kernels::map loads, converts, broadcasts and stores around it. Formulas select rather than branch, so that loops
 // over them vectorise.
+//
+// An i32 operand is converted to a float and back, unless the formula sets `kSeesIntegerBits`. It then gets and gives
+// floats that have the integers' bits, so that it is exact, and an i32 output can't accumulate.
 
 namespace weft::formulas {
 
@@ -16,6 +19,35 @@ struct Values {
   static constexpr int kCount = N;
   float value[N];
 };
+
+template <class F>
+concept SeesIntegerBits = F::kSeesIntegerBits;
+
+/// A family is many formulas with as many inputs each and one output. It has a `kind`, from an enum that ends with
+/// `count`, and a function `at<kind>`. Its members share one GPU kernel, so that each adds little to the build.
+template <class F>
+concept Family = requires { F::Kind::count; };
+
+template <class F, int kIndex>
+struct Member {
+  static constexpr int kInputs = F::kInputs;
+  template <class... Floats>
+  WEFT_HOST_DEVICE Values<1> operator()(Floats... inputs) const {
+    return {F::template at<static_cast<typename F::Kind>(kIndex)>(inputs...)};
+  }
+};
+
+/// Calls `body` with `formula`, or with the member that it names if it is a family.
+template <int kIndex = 0, class F, class Body>
+WEFT_HOST_DEVICE void with_member(const F& formula, const Body& body) {
+  if constexpr (!Family<F>) {
+    body(formula);
+  } else if constexpr (kIndex + 1 == static_cast<int>(F::Kind::count)) {
+    body(Member<F, kIndex>{});
+  } else {
+    static_cast<int>(formula.kind) == kIndex ? body(Member<F, kIndex>{}) : with_member<kIndex + 1>(formula, body);
+  }
+}
 
 WEFT_HOST_DEVICE inline float sigmoid(float x) { return reciprocal(1.0F + exponential(-x)); }
 
@@ -34,6 +66,7 @@ struct Identity {
 /// The input or zero. Unlike a product with zero, it also drops NaN.
 struct KeepIf {
   static constexpr int kInputs = 1;
+  static constexpr bool kSeesIntegerBits = true;
   bool keep = true;
   WEFT_HOST_DEVICE Values<1> operator()(float x) const { return {keep ? x : 0.0F}; }
 };

@@ -10,19 +10,31 @@
 
 #include "weft/kernels/activations.h"
 #include "weft/kernels/formulas.h"
+#include "weft/kernels/functions.h"
 #include "weft/kernels/operands.h"
+#include "weft/kernels/selections.h"
 #include "weft/runtime/device.h"
 #include "weft/runtime/view.h"
 
 namespace weft {
 
-using Formula = std::variant<formulas::Fill, formulas::Identity, formulas::KeepIf, formulas::Affine, formulas::Add,
-                             formulas::Multiply, formulas::SwiGlu, formulas::SwiGluBackward, formulas::ClipGradients,
-                             formulas::AdamWCorrections, formulas::AdamWUpdate, formulas::SgdUpdate, formulas::Divide,
-                             formulas::DivideBackward, formulas::CountUp, formulas::Relu, formulas::ReluBackward,
-                             formulas::Gelu<formulas::NormalCdf>, formulas::GeluBackward<formulas::NormalCdf>,
-                             formulas::Gelu<formulas::TanhCdf>, formulas::GeluBackward<formulas::TanhCdf>,
-                             formulas::Softmax, formulas::SoftmaxBackward>;
+using Formula =
+    std::variant<formulas::Fill, formulas::Identity, formulas::KeepIf, formulas::Affine, formulas::Add,
+                 formulas::Multiply, formulas::SwiGlu, formulas::SwiGluBackward, formulas::ClipGradients,
+                 formulas::AdamWCorrections, formulas::AdamWUpdate, formulas::SgdUpdate, formulas::Divide,
+                 formulas::DivideBackward, formulas::CountUp, formulas::Function, formulas::FunctionBackward,
+                 formulas::Gelu<formulas::NormalCdf>, formulas::GeluBackward<formulas::NormalCdf>,
+                 formulas::Gelu<formulas::TanhCdf>, formulas::GeluBackward<formulas::TanhCdf>, formulas::Softmax,
+                 formulas::SoftmaxBackward, formulas::LogSoftmax, formulas::LogSoftmaxBackward, formulas::MergeLogits,
+                 formulas::Binary, formulas::Select, formulas::MaximumBackward, formulas::Clamp,
+                 formulas::ClampBackward>;
+
+/// An operand of `map` as formula F is to see it.
+template <class F>
+View as_seen_by(View operand) {
+  if (formulas::SeesIntegerBits<F> && operand.dtype == DType::i32) operand.dtype = DType::f32;
+  return operand;
+}
 
 struct GemmOptions {
   bool transpose_a = false;
@@ -104,6 +116,27 @@ struct DropoutOptions {
   Strides whole;            ///< Where this shard lies in it. Its columns are neighbours there too.
 };
 
+struct ArangeOptions {
+  double start = 0;
+  double step = 1;
+};
+
+/// An indexed array is [blocks, held, inner] and its index is [blocks, picks, inner], both contiguous. An index below
+/// 0, or at or past `size`, is an Error on the CPU. On CUDA, where a kernel can't throw, it leaves a NaN in the result,
+/// or the lowest i32.
+struct IndexedDimension {
+  int64_t first = 0;  ///< This rank holds `held` indices of the dimension, from this one on.
+  int64_t held = 0;
+  int64_t size = 0;  ///< Of the whole dimension.
+  int64_t picks = 0;
+  int64_t inner = 1;
+};
+
+struct TopkOptions {
+  int64_t first = 0;  ///< The index of column 0.
+  bool largest = true;
+};
+
 /// A GEMM, and the call of `map` that follows on its result.
 struct FusedGemm {
   enum class Epilogue { none, add, swiglu, swiglu_backward };
@@ -129,16 +162,17 @@ class Kernels {
  public:
   virtual ~Kernels() = default;
 
-  /// Applies a formula to each element. `operands` are its inputs, then its outputs (+), each of any type; only
-  /// Identity and Fill write i32, and Identity between equal types keeps the bits. An input with one row or one column
-  /// is broadcast to the first output's shape. Later outputs may be absent. An output may be the same view as an input.
+  /// Applies a formula to each element. `operands` are its inputs, then its outputs (+), each of any type. Only
+  /// Identity, Fill and formulas that see integers' bits write i32, and Identity between equal types keeps the bits. An
+  /// input with one row or one column is broadcast to the first output's shape. Later outputs may be absent. An output
+  /// may be the same view as an input.
   virtual void map(const Formula& formula, std::span<const View> operands) = 0;
 
   /// Sums `in` down to the shape of `out` (+), which is [1, cols], [rows, 1] or [1, 1] and of either float type.
   virtual void sum(const UnaryOperands<>& args, SumOptions options) = 0;
 
-  /// `out` (+) is one i32: the exact sum of the i32 matrix `in`, or with `non_negative` the number of its elements that
-  /// are 0 or more. The result must fit.
+  /// The same from i32 to i32, exactly, or with `non_negative` the number of elements that are 0 or more. The results
+  /// must fit.
   virtual void count(const UnaryOperands<>& args, CountOptions options) = 0;
 
   /// out (+) = op(a) op(b) + bias. `bias` is optional and [1, out.cols]; `out` may be f32 when the rest is bf16.
@@ -185,7 +219,7 @@ class Kernels {
   virtual void cross_entropy(const CrossEntropyOperands<>& args, VocabularyShard shard) = 0;
 
   /// Fills the f32 `out` from a normal distribution.
-  virtual void random_normal(const RandomOperands<>& args, RandomOptions options) = 0;
+  virtual void random_normal(const OutputOperands<>& args, RandomOptions options) = 0;
 
   /// Fills `out` with the bits of the elements that `strides` picks, counting in memory from the first of `in`. The two
   /// have one type, which may be i32. It transposes and broadcasts.
@@ -194,6 +228,21 @@ class Kernels {
   /// out (+) = x * mask / (1 - probability). An element's mask is a function of `counter` (two f32 digits), the site,
   /// its sample's number in `samples` (f32 [1, samples]) and its place in that sample alone.
   virtual void dropout(const DropoutOperands<>& args, DropoutOptions options) = 0;
+
+  /// Element i of `out`, in row-major order, is start + i * step, worked out in fp64.
+  virtual void arange(const OutputOperands<>& args, ArangeOptions options) = 0;
+
+  /// out[b, p, i] = in[b, index[b, p, i], i], or zero if another shard holds it. `in` and `out` have one type.
+  virtual void take_along(const IndexedOperands<>& args, IndexedDimension dim) = 0;
+  /// out[b, index[b, p, i], i] += in[b, p, i] in the order of p, unless another shard holds it. It always accumulates.
+  /// `out` is f32, or i32 if `in` is.
+  virtual void add_along(const IndexedOperands<>& args, IndexedDimension dim) = 0;
+
+  /// Writes the indices of the indices.cols largest (or smallest) elements of each row of `in`, the best first. NaN is
+  /// the largest of all, and among equals the lower index comes first. The optional `labels` replace the columns'
+  /// indices. The optional `keys` get integers that are larger for better elements, so that a further call can take
+  /// the keys and indices of several as its `in` and `labels`. A row that is too short is padded with losers.
+  virtual void topk(const TopkOperands<>& args, TopkOptions options) = 0;
 
   // Pairs of the kernels above, which a back end may run as one. What passes between the two is rounded to the compute
   // type, unless a kernel says otherwise. No output accumulates or overlaps an input.

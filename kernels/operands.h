@@ -104,8 +104,18 @@ struct CrossEntropyOperands {
 };
 
 template <class T = View>
-struct RandomOperands {
+struct OutputOperands {
   WEFT_OPERANDS(out)
+};
+
+template <class T = View>
+struct IndexedOperands {
+  WEFT_OPERANDS(in, index, out)
+};
+
+template <class T = View>
+struct TopkOperands {
+  WEFT_OPERANDS(in, labels, keys, indices)
 };
 
 template <class T = View>

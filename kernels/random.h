@@ -1,5 +1,6 @@
 #pragma once
 
+#include "weft/kernels/elementary.h"
 #include "weft/kernels/kernels.h"
 
 // Counter-based random numbers, the same on every back end and however a tensor is sharded.
@@ -27,22 +28,6 @@ WEFT_HOST_DEVICE inline RandomBits philox(uint64_t seed, uint64_t stream, uint64
 /// The middle of one of 2^23 equal parts of (0, 1).
 WEFT_HOST_DEVICE inline float uniform(uint32_t bits) {
   return (static_cast<float>(static_cast<int32_t>(bits >> 9)) + 0.5F) * 0x1p-23F;
-}
-
-/// The natural logarithm of a positive, normal x, in arithmetic that vectorises.
-WEFT_HOST_DEVICE inline float logarithm(float x) {
-  // x = 2^exponent * m, with m within a factor of sqrt(2) of 1, and log(m) = 2 atanh(s).
-  constexpr int32_t kRootOfHalf = 0x3f3504f3;
-  int32_t bits;
-  memcpy(&bits, &x, sizeof bits);
-  const int32_t exponent = (bits - kRootOfHalf) >> 23;
-  bits -= exponent * (1 << 23);
-  float m;
-  memcpy(&m, &bits, sizeof m);
-  const float s = (m - 1.0F) / (m + 1.0F);
-  const float z = s * s;
-  return static_cast<float>(exponent) * kLn2 +
-         s * (2.0F + z * (2.0F / 3 + z * (2.0F / 5 + z * (2.0F / 7 + z * (2.0F / 9)))));
 }
 
 /// The cosine and sine of 2 pi * turns, for turns in [0, 1]: Taylor's series at half the angle from pi, then doubled.

@@ -80,10 +80,8 @@ struct LogitSummary {
 
 /// The summary of two parts of a row. A part with no logits is {-inf, 0, 0}.
 WEFT_HOST_DEVICE inline LogitSummary merge(LogitSummary a, LogitSummary b) {
-  const float largest = a.largest > b.largest ? a.largest : b.largest;
-  const float origin = largest > -INFINITY ? largest : 0.0F;
-  return {largest, a.sum * exponential(a.largest - origin) + b.sum * exponential(b.largest - origin),
-          a.target_logit + b.target_logit};
+  const Values<2> merged = MergeLogits{}(a.largest, a.sum, b.largest, b.sum);
+  return {merged.value[0], merged.value[1], a.target_logit + b.target_logit};
 }
 
 /// Merges, in order, every shard's `statistics` for one of `rows` rows.

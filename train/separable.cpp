@@ -29,6 +29,7 @@ struct HostValues {
   int64_t samples = 0;
   std::vector<float> scalars;
   std::vector<std::vector<double>> constants;  ///< For each op.
+  std::vector<Shape> shapes;                   ///< Of each op's first result.
   std::vector<Tensor> tensors;                 ///< Inputs of ops that have memory, and that no op made.
 };
 
@@ -99,9 +100,26 @@ class SampleTracker final : public OpObserver {
     const size_t index = own_.constants.size();
     const bool same_constants = index < other_.constants.size() && other_.constants[index] == op.constants();
     own_.constants.push_back(op.constants());
+    own_.shapes.push_back(results[0].shape());
     for (size_t i = 0; i < results.size(); ++i) {
-      known_[results[i].value_id()] = same_constants ? follow(op, op.sharding().outputs[i]) : Dependence{Kind::mixed};
+      Dependence result = same_constants ? follow(op, op.sharding().outputs[i]) : Dependence{Kind::mixed};
+      if (same_constants && op.sharding().repeats)
+        result = repeated(result, op.sharding().outputs[i], other_.shapes[index]);
+      known_[results[i].value_id()] = result;
     }
+  }
+
+  /// The same values once for each sample, as from `full` or `broadcast_to`, run along the samples.
+  Dependence repeated(Dependence source, const Sharding::Port& output, const Shape& other_shape) const {
+    if (output.shape.size() != other_shape.size()) return {Kind::mixed};
+    for (size_t dim = 0; dim < other_shape.size(); ++dim) {
+      if (output.shape[dim] == other_shape[dim] || (source.kind == Kind::along && source.dim == dim)) continue;
+      const bool in_proportion = output.shape[dim] * other_.samples == other_shape[dim] * samples_;
+      const bool is_new = output.factors[dim].blocks == 1;
+      source =
+          source.kind == Kind::none && is_new && in_proportion ? Dependence{Kind::along, dim} : Dependence{Kind::mixed};
+    }
+    return source;
   }
 
   Dependence follow(const OpCall& op, const Sharding::Port& output) const {

@@ -1,10 +1,8 @@
 #pragma once
 
-#include "weft/dtensor/dtensor.h"
+#include "weft/dtensor/ops/functions.h"
 
 namespace weft {
-
-DTensor relu(const DTensor& x);
 
 enum class Gelu {
   exact,
@@ -18,5 +16,7 @@ DTensor swiglu(const DTensor& gate, const DTensor& up);
 
 /// Over dimension `dim`, which is gathered if it is sharded.
 DTensor softmax(const DTensor& x, int dim = -1);
+/// Over dimension `dim`, which stays sharded: the ranks exchange only a few numbers for each row.
+DTensor log_softmax(const DTensor& x, int dim = -1);
 
 }  // namespace weft

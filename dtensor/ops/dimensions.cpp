@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "weft/dtensor/relocate.h"
 #include "weft/runtime/error.h"
 
 namespace weft::detail {
@@ -171,6 +172,19 @@ void emit_broadcast_map(const DeviceMesh& mesh, const char* name, const Formula&
     emit_map(mesh, name, formula, operands);
   };
   keeps_rows ? emit(out) : emit_reshaped(mesh, out, matrix_shape(shape, split), emit);
+}
+
+std::vector<Tensor> gather_side_by_side(const DeviceMesh& mesh, const std::vector<Tensor>& parts,
+                                        const std::vector<Split>& splits) {
+  std::vector<Move> moves;
+  for (const Tensor& part : parts) {
+    Move& move = moves.emplace_back(Move{part, part.shape(), Layout::replicated(2), Layout::replicated(2)});
+    for (const Split& split : splits) {
+      move.from.dims[1].push_back({split.axis});
+      move.shape[1] *= mesh.shape()[split.axis].size;
+    }
+  }
+  return relocate(mesh, moves);
 }
 
 }  // namespace weft::detail

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "weft/dtensor/emit.h"
+#include "weft/dtensor/layout.h"
 
 // Local work on any number of dimensions, in terms of kernels that see matrices. What is emitted depends on which
 // dimensions take part and never on their extents, so it is alike on ranks that hold different shards.
@@ -51,5 +52,9 @@ void emit_broadcast_map(const DeviceMesh& mesh, const char* name, const Formula&
 /// Calls `emit` with `out` as a tensor of `shape`, by way of a copy if it has no such view. Nothing if it is absent.
 void emit_reshaped(const DeviceMesh& mesh, const Operand& out, const Shape& shape,
                    const std::function<void(const Operand&)>& emit);
+
+/// Each of the matrices `parts`, beside its counterparts on all the ranks along the axes of `splits`.
+std::vector<Tensor> gather_side_by_side(const DeviceMesh& mesh, const std::vector<Tensor>& parts,
+                                        const std::vector<Split>& splits);
 
 }  // namespace weft::detail

@@ -1,10 +1,7 @@
 #include "weft/dtensor/ops/elementwise.h"
 
-#include <array>
-
 #include "weft/dtensor/op.h"
-#include "weft/dtensor/ops/dimensions.h"
-#include "weft/runtime/error.h"
+#include "weft/dtensor/ops/pointwise.h"
 
 namespace weft {
 
@@ -12,94 +9,60 @@ using namespace detail;
 
 namespace {
 
-/// An input's gradient, as a formula of the result's gradient and then of the inputs in `reads`.
-struct Derivative {
-  Formula formula = formulas::Identity{};
-  std::vector<size_t> reads;
-};
-
-struct Arithmetic {
-  const char* name;
-  const char* backward_name;
-  Formula formula;
-  std::array<Derivative, 2> derivatives;
-};
-
-/// `saved` are the inputs that the derivative reads, and `dims` those along which input `index` was repeated.
-void emit_derivative(OpBackward& back, const Arithmetic& arithmetic, size_t index, std::vector<Broadcast> saved,
-                     const DimMask& dims, bool broadcast) {
-  const Formula& formula = arithmetic.derivatives[index].formula;
-  const DeviceMesh& mesh = back.mesh();
-  Tensor grad = back.grad();
-  if (!std::holds_alternative<formulas::Identity>(formula)) {
-    saved.insert(saved.begin(), Broadcast{grad});
-    if (!broadcast) return emit_broadcast_map(mesh, arithmetic.backward_name, formula, saved, back.into(index));
-    grad = Tensor::empty(mesh.device(), grad.shape(), DType::f32);
-    emit_broadcast_map(mesh, arithmetic.backward_name, formula, saved, write_to(grad));
-  }
-  broadcast ? emit_sum_over(mesh, grad, dims, back.into(index)) : back.pass(index, grad);
+/// Applies `op`, with its formula replaced by `exact` if both arguments are integers.
+DTensor combine(Pointwise op, formulas::Binary::Kind exact, const TensorOrNumber& a, const TensorOrNumber& b) {
+  const DType dtype = promoted_type(op.name, a, b);
+  if (dtype == DType::i32) op.formula = formulas::Binary{exact};
+  op.linear = op.linear && !a.number && !b.number;
+  return apply_pointwise(op, {a, b}, dtype, dtype);
 }
 
-DTensor combine(const Arithmetic& arithmetic, const DTensor& a, const DTensor& b) {
-  const char* const name = arithmetic.name;
-  const Shape shape = broadcast_shapes(name, a.shape(), b.shape());
-  const std::array dims{repeated_dims(a.shape(), shape), repeated_dims(b.shape(), shape)};
-  const auto letters = [&](const DTensor& x, const DimMask& blank) {
-    return dim_letters(name, shape.size(), blank).substr(shape.size() - x.ndim());
-  };
-  // The operand that is not repeated is the larger, so it is the one that stays where it is.
-  const std::array broadcast{a.shape() != shape, b.shape() != shape};
-  Sharding sharding =
-      propagate(name,
-                {.factors = letters(a, dims[0]) + ", " + letters(b, dims[1]) + " -> " + dim_letters(name, shape.size()),
-                 .weights = {broadcast[0] && !broadcast[1] ? 1U : 0U},
-                 .linear = std::holds_alternative<formulas::Add>(arithmetic.formula)},
-                std::vector{a, b});
-  sharding.is_product = std::holds_alternative<formulas::Multiply>(arithmetic.formula);
-  OpCall op(name, std::move(sharding), {a, b});
-  const std::array types{op.common_type({0}), op.common_type({1})};
-  const DType dtype = (a.ndim() == 0) == (b.ndim() == 0) ? op.common_type({0, 1}) : types[a.ndim() == 0 ? 1 : 0];
-  const std::vector<Broadcast> inputs{{op.input(0), dims[0]}, {op.input(1), dims[1]}};
-  emit_broadcast_map(op.mesh(), name, arithmetic.formula, inputs, write_to(op.output(0, dtype)));
-
-  std::array<std::vector<Broadcast>, 2> saved;
-  for (const size_t i : {0, 1}) {
-    if (!(i == 0 ? a : b).requires_grad()) continue;
-    for (const size_t read : arithmetic.derivatives[i].reads) saved[i].push_back(inputs[read]);
-  }
-  return op.finish([arithmetic, saved, dims, broadcast](OpBackward& back) {
-    for (const size_t i : {0, 1}) {
-      if (back.needs(i)) emit_derivative(back, arithmetic, i, saved[i], dims[i], broadcast[i]);
-    }
-  })[0];
+/// Whether `x` is a tensor, `y` is a number, and their result is a float, so that `affine` serves.
+bool is_affine(const TensorOrNumber& x, const TensorOrNumber& y) {
+  return !x.number && y.number && (is_floating_point(x.dtype()) || !y.number->is_integer);
 }
+
+float float_of(const TensorOrNumber& x) { return static_cast<float>(x.number->value); }
 
 }  // namespace
 
-DTensor operator+(const DTensor& a, const DTensor& b) {
-  return combine({"add", "add.backward", formulas::Add{}}, a, b);
+DTensor operator+(const TensorOrNumber& a, const TensorOrNumber& b) {
+  if (is_affine(a, b)) return affine(a.tensor, 1, float_of(b));
+  if (is_affine(b, a)) return affine(b.tensor, 1, float_of(a));
+  const Pointwise op{"add", formulas::Add{}, "add.backward", {Derivative{}, Derivative{}}, /*linear=*/true};
+  return combine(op, formulas::Binary::Kind::integer_add, a, b);
 }
 
-DTensor operator-(const DTensor& a, const DTensor& b) {
-  return combine({"subtract", "subtract.backward", formulas::Add{-1}, {Derivative{}, {formulas::Affine{-1}}}}, a, b);
+DTensor operator-(const TensorOrNumber& a, const TensorOrNumber& b) {
+  if (is_affine(a, b)) return affine(a.tensor, 1, -float_of(b));
+  if (is_affine(b, a)) return affine(b.tensor, -1, float_of(a));
+  const Pointwise op{
+      "subtract", formulas::Add{-1}, "subtract.backward", {Derivative{}, {formulas::Affine{-1}}}, /*linear=*/true};
+  return combine(op, formulas::Binary::Kind::integer_subtract, a, b);
 }
 
-DTensor operator*(const DTensor& a, const DTensor& b) {
+DTensor operator*(const TensorOrNumber& a, const TensorOrNumber& b) {
+  if (is_affine(a, b)) return affine(a.tensor, float_of(b), 0);
+  if (is_affine(b, a)) return affine(b.tensor, float_of(a), 0);
   const formulas::Multiply times;
-  return combine({"multiply", "multiply.backward", times, {Derivative{times, {1}}, {times, {0}}}}, a, b);
+  Pointwise op{"multiply", times, "multiply.backward", {Derivative{times, {1}}, {times, {0}}}};
+  op.is_product = true;
+  return combine(op, formulas::Binary::Kind::integer_multiply, a, b);
 }
 
-DTensor operator/(const DTensor& a, const DTensor& b) {
+DTensor operator/(const TensorOrNumber& a, const TensorOrNumber& b) {
+  if (!a.number && b.number) return affine(a.tensor, 1 / float_of(b), 0);
   const formulas::Divide over;
-  return combine({"divide", "divide.backward", over, {Derivative{over, {1}}, {formulas::DivideBackward{}, {0, 1}}}}, a,
-                 b);
+  const Pointwise op{"divide", over, "divide.backward", {Derivative{over, {1}}, {formulas::DivideBackward{}, {0, 1}}}};
+  const DType dtype = promoted_type(op.name, a, b);
+  return apply_pointwise(op, {a, b}, DType::f32, is_floating_point(dtype) ? dtype : DType::f32);
 }
 
 DTensor affine(const DTensor& x, float scale, float shift) {
   OpCall op("affine", {.factors = "... -> ...", .linear = shift == 0}, {x});
   for (const float constant : {scale, shift}) op.note_constant(constant);
   emit_map(op.mesh(), "affine", formulas::Affine{scale, shift},
-           {op.input(0), write_to(op.output(0, op.common_type({0})))});
+           {op.input(0), write_to(op.output(0, float_type_for(x)))});
   return op.finish([scale](OpBackward& back) {
     emit_map(back.mesh(), "affine.backward", formulas::Affine{scale}, {back.grad(), back.into(0)});
   })[0];
@@ -115,10 +78,9 @@ DTensor scalar(const DeviceMesh& mesh, float value) {
 
 DTensor cast(const DTensor& x, DType dtype) {
   if (x.dtype() == dtype) return x;
-  check(dtype != DType::i32 && (x.dtype() != DType::i32 || x.ndim() == 0),
-        "cast: it converts between f32 and bf16 only, or an i32 with no dimensions to either.");
   OpCall op("cast", {.factors = "... -> ...", .linear = dtype == DType::f32}, {x});
   emit_copy(op.mesh(), op.input(0), write_to(op.output(0, dtype)));
+  if (dtype == DType::i32) return op.finish()[0];
   return op.finish([](OpBackward& back) { back.pass(0, back.grad()); })[0];
 }
 

@@ -67,10 +67,12 @@ DTensor broadcast_to(const DTensor& x, const Shape& shape) {
         to_string(x.shape()), to_string(shape));
   const DimMask dims = repeated_dims(x.shape(), shape);
   const std::string letters = dim_letters("broadcast_to", shape.size(), dims);
-  OpCall op(
+  Sharding sharding = propagate(
       "broadcast_to",
       {.factors = letters.substr(shape.size() - x.ndim()) + " -> " + letters, .linear = true, .output_shapes = {shape}},
-      {x});
+      {&x, 1});
+  sharding.repeats = true;
+  OpCall op("broadcast_to", std::move(sharding), {x});
   op.set_output(0, repeated(op.mesh(), op.input(0), op.output_shape(0), dims));
   return op.finish([dims](OpBackward& back) { emit_sum_over(back.mesh(), back.grad(), dims, back.into(0)); })[0];
 }

@@ -11,8 +11,7 @@ using namespace detail;
 
 DTensor sum(const DTensor& x) {
   OpCall op("sum", {.factors = "... -> ", .linear = true}, {x});
-  op.common_type({0});
-  emit_sum(op.mesh(), op.input(0), write_to(op.output(0, DType::f32)));
+  emit_sum(op.mesh(), op.input(0), write_to(op.output(0, x.dtype() == DType::i32 ? DType::i32 : DType::f32)));
   return op.finish([](OpBackward& back) { emit_copy(back.mesh(), back.grad(), back.into(0)); })[0];
 }
 
@@ -28,7 +27,7 @@ DTensor sum(const DTensor& x, const std::vector<int>& dims, bool keep_dims) {
   std::string kept = dim_letters("sum", x.ndim(), summed);
   if (!keep_dims) std::erase(kept, '_');
   OpCall op("sum", {.factors = dim_letters("sum", x.ndim()) + " -> " + kept, .linear = true}, {x});
-  emit_sum_over(op.mesh(), op.input(0), summed, write_to(op.output(0, op.common_type({0}))));
+  emit_sum_over(op.mesh(), op.input(0), summed, write_to(op.output(0)));
   return op.finish([summed](OpBackward& back) {
     const Tensor& grad = back.grad();
     emit_broadcast_map(back.mesh(), "sum.backward", formulas::Identity{}, {{contiguous(back.mesh(), grad), summed}},

@@ -6,7 +6,9 @@
 
 namespace weft {
 
-/// Of all elements, as an f32 scalar.
+// A sum of i32 is an exact i32, and their mean is f32.
+
+/// Of all elements, as a scalar. That of bf16 is f32.
 DTensor sum(const DTensor& x);
 DTensor mean(const DTensor& x);
 

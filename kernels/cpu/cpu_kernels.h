@@ -24,9 +24,13 @@ class CpuKernels final : public Kernels {
   void embedding_backward(const EmbeddingBackwardOperands<>& args, VocabularyShard shard) override;
   void logit_statistics(const LogitStatisticsOperands<>& args, VocabularyShard shard) override;
   void cross_entropy(const CrossEntropyOperands<>& args, VocabularyShard shard) override;
-  void random_normal(const RandomOperands<>& args, RandomOptions options) override;
+  void random_normal(const OutputOperands<>& args, RandomOptions options) override;
   void gather(const UnaryOperands<>& args, Strides strides) override;
   void dropout(const DropoutOperands<>& args, DropoutOptions options) override;
+  void arange(const OutputOperands<>& args, ArangeOptions options) override;
+  void take_along(const IndexedOperands<>& args, IndexedDimension dim) override;
+  void add_along(const IndexedOperands<>& args, IndexedDimension dim) override;
+  void topk(const TopkOperands<>& args, TopkOptions options) override;
 
  private:
   Workers workers_;

@@ -104,33 +104,44 @@ void copy_runs(const MapOperands& operands, Range part) {
   });
 }
 
-}  // namespace
+/// A formula without its type, so that all but its inner loop is compiled once.
+struct ErasedFormula {
+  const void* formula;
+  RunFunction apply;
+  View (*see)(View operand);
+  size_t inputs;
+  size_t outputs;
+  bool is_identity;
+};
 
-void CpuKernels::map(const Formula& formula, std::span<const View> operands) {
-  struct Erased {
-    const void* formula;
-    RunFunction apply;
-    size_t inputs;
-    size_t outputs;
-  };
-  const Erased erased = std::visit(
-      []<class F>(const F& alternative) {
-        static_assert(F::kInputs + kOutputsOf<F> <= kMostOperands);
-        return Erased{&alternative, apply_to_run<F>, F::kInputs, kOutputsOf<F>};
-      },
-      formula);
+void map_erased(Workers& workers, const ErasedFormula& erased, std::span<const View> operands) {
   check(operands.size() > erased.inputs && operands.size() <= erased.inputs + erased.outputs,
         "map: {} operands for a formula with {} inputs and {} outputs.", operands.size(), erased.inputs,
         erased.outputs);
   if (operands[erased.inputs].size() == 0) return;
 
-  const MapOperands prepared(operands, erased.inputs);
-  const bool copies = std::holds_alternative<formulas::Identity>(formula) && operands[0].dtype == operands[1].dtype &&
-                      !operands[1].accumulate;
+  MapOperands prepared(operands, erased.inputs);
+  std::ranges::transform(prepared.views, prepared.views.begin(), erased.see);
+  const bool copies = erased.is_identity && operands[0].dtype == operands[1].dtype && !operands[1].accumulate;
   const Runs runs(prepared.shape());
-  workers_.split(runs.count(), runs.length(), [&](Range part) {
+  workers.split(runs.count(), runs.length(), [&](Range part) {
     copies ? copy_runs(prepared, part) : map_runs(prepared, part, erased.formula, erased.apply);
   });
+}
+
+}  // namespace
+
+void CpuKernels::map(const Formula& formula, std::span<const View> operands) {
+  const auto run = [&]<class F>(const F& alternative) {
+    formulas::with_member(alternative, [&]<class M>(const M& member) {
+      static_assert(M::kInputs + kOutputsOf<M> <= kMostOperands);
+      map_erased(
+          workers_,
+          {&member, apply_to_run<M>, as_seen_by<F>, M::kInputs, kOutputsOf<M>, std::is_same_v<F, formulas::Identity>},
+          operands);
+    });
+  };
+  std::visit(run, formula);
 }
 
 }  // namespace weft::detail::cpu

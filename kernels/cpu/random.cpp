@@ -22,7 +22,7 @@ void make_batch(RandomOptions options, int64_t batch, float* values) {
 
 }  // namespace
 
-void CpuKernels::random_normal(const RandomOperands<>& args, RandomOptions options) {
+void CpuKernels::random_normal(const OutputOperands<>& args, RandomOptions options) {
   const Runs runs(args.out);
   workers_.split(runs.count(), runs.length(), [&](Range part) {
     runs.for_each(part, [&](int64_t row, Range cols) {

@@ -1,4 +1,6 @@
+#include <atomic>
 #include <numeric>
+#include <utility>
 
 #include "weft/kernels/cpu/cpu_kernels.h"
 #include "weft/kernels/cpu/runs.h"
@@ -70,13 +72,37 @@ void CpuKernels::sum(const UnaryOperands<>& args, SumOptions options) {
 }
 
 void CpuKernels::count(const UnaryOperands<>& args, CountOptions options) {
-  int32_t& result = *args.out.row<int32_t>(0);
-  int64_t total = args.out.accumulate ? result : 0;
-  for (int64_t row = 0; row < args.in.rows; ++row) {
-    for (const int32_t value : std::span(args.in.row<int32_t>(row), args.in.cols))
-      total += options.non_negative ? int32_t{value >= 0} : value;
+  if (!args.out.accumulate && args.out.size() > 0) set_to_zero(args.out);
+  const bool by_column = args.out.cols != 1, whole = args.out.size() == 1;
+  const View in = whole ? flattened(args.in) : args.in;
+  const Runs runs(in);
+  if (args.out.size() == 0 || in.size() == 0) return;
+  const auto term = [options](int32_t value) -> uint32_t { return options.non_negative ? value >= 0 : value; };
+  if (by_column) {
+    return workers_.split(in.cols, in.rows, [&](Range cols) {
+      uint32_t* const totals = args.out.row<uint32_t>(0) + cols.begin;
+      for (int64_t row = 0; row < in.rows; ++row) {
+        const int32_t* const values = in.row<int32_t>(row) + cols.begin;
+        for_lanes(cols.size(), [&](int64_t i) { totals[i] += term(values[i]); });
+      }
+    });
   }
-  result = static_cast<int32_t>(total);
+  // Sums of integers are the same in any order, so tasks may add to one result.
+  workers_.split(runs.count(), runs.length(), [&](Range part) {
+    uint32_t total = 0;
+    const auto flush = [&](int64_t row) {
+      std::atomic_ref(*args.out.row<uint32_t>(whole ? 0 : row)) += std::exchange(total, 0);
+    };
+    int64_t last_row = 0;
+    runs.for_each(part, [&](int64_t row, Range cols) {
+      if (row != last_row && !whole) flush(last_row);
+      last_row = row;
+      uint32_t sum = 0;
+      for (const int32_t value : std::span(in.row<int32_t>(row) + cols.begin, cols.size())) sum += term(value);
+      total += sum;
+    });
+    flush(last_row);
+  });
 }
 
 }  // namespace weft::detail::cpu

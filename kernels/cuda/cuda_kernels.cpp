@@ -72,13 +72,21 @@ class CudaKernels final : public Kernels {
     run(cuda::cross_entropy, args, shard);
   }
 
-  void random_normal(const RandomOperands<>& args, RandomOptions options) override {
+  void random_normal(const OutputOperands<>& args, RandomOptions options) override {
     run(cuda::random_normal, args, options);
   }
 
   void gather(const UnaryOperands<>& args, Strides strides) override { run(cuda::gather, args, strides); }
 
   void dropout(const DropoutOperands<>& args, DropoutOptions options) override { run(cuda::dropout, args, options); }
+
+  void arange(const OutputOperands<>& args, ArangeOptions options) override { run(cuda::arange, args, options); }
+
+  void take_along(const IndexedOperands<>& args, IndexedDimension dim) override { run(cuda::take_along, args, dim); }
+
+  void add_along(const IndexedOperands<>& args, IndexedDimension dim) override { run(cuda::add_along, args, dim); }
+
+  void topk(const TopkOperands<>& args, TopkOptions options) override { run(cuda::topk, args, options); }
 
   std::optional<std::string> rehearse(const std::function<void()>& calls) override { return selector_.rehearse(calls); }
 

@@ -19,9 +19,13 @@ void embedding(Queue queue, const EmbeddingOperands<>& args, VocabularyShard sha
 void embedding_backward(Queue queue, const EmbeddingBackwardOperands<>& args, VocabularyShard shard);
 void logit_statistics(Queue queue, const LogitStatisticsOperands<>& args, VocabularyShard shard);
 void cross_entropy(Queue queue, const CrossEntropyOperands<>& args, VocabularyShard shard);
-void random_normal(Queue queue, const RandomOperands<>& args, RandomOptions options);
+void random_normal(Queue queue, const OutputOperands<>& args, RandomOptions options);
 void gather(Queue queue, const UnaryOperands<>& args, const Strides& strides);
 void dropout(Queue queue, const DropoutOperands<>& args, const DropoutOptions& options);
+void arange(Queue queue, const OutputOperands<>& args, ArangeOptions options);
+void take_along(Queue queue, const IndexedOperands<>& args, IndexedDimension dim);
+void add_along(Queue queue, const IndexedOperands<>& args, IndexedDimension dim);
+void topk(Queue queue, const TopkOperands<>& args, TopkOptions options);
 
 constexpr int kMaxHeadDim = 256;
 constexpr int kMaxSeq = 1 << 29;  ///< Sums of a few positions fit an int.

@@ -14,9 +14,18 @@ WEFT_HOST_DEVICE auto apply_at(const F& formula, const Pack* inputs, int element
 }
 
 template <class F>
+constexpr int count_outputs() {
+  if constexpr (formulas::Family<F>) {
+    return 1;
+  } else {
+    return decltype(apply_at(F{}, nullptr, 0, std::make_index_sequence<F::kInputs>{}))::kCount;
+  }
+}
+
+template <class F>
 struct MapOperands {
   using Inputs = std::make_index_sequence<F::kInputs>;
-  static constexpr int kOutputs = decltype(apply_at(F{}, nullptr, 0, Inputs{}))::kCount;
+  static constexpr int kOutputs = count_outputs<F>();
   View view[F::kInputs + kOutputs];
 };
 
@@ -61,8 +70,10 @@ __global__ void __launch_bounds__(kBlockThreads, 1) map_kernel(F formula, MapOpe
   for (int i = 0; i < F::kInputs; ++i) inputs[i] = decode_any(bits[i], operands.view[i].dtype);
 
   formulas::Values<MapOperands<F>::kOutputs> results[kPack];
+  formulas::with_member(formula, [&](const auto& member) {
 #pragma unroll
-  for (int i = 0; i < kPack; ++i) results[i] = apply_at(formula, inputs, i, typename MapOperands<F>::Inputs{});
+    for (int i = 0; i < kPack; ++i) results[i] = apply_at(member, inputs, i, typename MapOperands<F>::Inputs{});
+  });
 #pragma unroll
   for (int o = 0; o < MapOperands<F>::kOutputs; ++o) {
     const Pack pack = make_pack([&](int i) { return results[i].value[o]; });
@@ -86,7 +97,7 @@ void flatten(std::span<View> views, View shape) {
 template <class F>
 void launch_map(const Queue& queue, const F& formula, std::span<const View> views) {
   MapOperands<F> operands;
-  std::copy(views.begin(), views.end(), operands.view);
+  std::transform(views.begin(), views.end(), operands.view, as_seen_by<F>);
   const View& shape = operands.view[F::kInputs];
   flatten(operands.view, shape);
   launch(queue, map_kernel<F>, pack_grid(shape.rows, shape.cols), formula, operands);

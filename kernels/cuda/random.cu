@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kBlockThreads) random_normal_kernel(View out, 
 
 }  // namespace
 
-void random_normal(Queue queue, const RandomOperands<>& args, RandomOptions options) {
+void random_normal(Queue queue, const OutputOperands<>& args, RandomOptions options) {
   launch(queue, random_normal_kernel, pack_grid(args.out.rows, args.out.cols), args.out, options);
 }
 

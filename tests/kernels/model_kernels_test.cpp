@@ -50,7 +50,8 @@ void expect_activation(Rig& rig, const Formula& forward, const Formula& backward
 TEST_P(FormulaKernel, ActivationsAndTheirSlopes) {
   using namespace formulas;
   for_each_rig(launch_options(), [](Rig& rig) {
-    expect_activation(rig, Relu{}, ReluBackward{}, [](double x) { return std::max(x, 0.0); });
+    expect_activation(rig, Function{Function::Kind::relu}, FunctionBackward{Function::Kind::relu},
+                      [](double x) { return std::max(x, 0.0); });
     expect_activation(rig, Gelu<NormalCdf>{}, GeluBackward<NormalCdf>{},
                       [](double x) { return x * std::erfc(-x / M_SQRT2) / 2; });
     expect_activation(rig, Gelu<TanhCdf>{}, GeluBackward<TanhCdf>{}, [](double x) {

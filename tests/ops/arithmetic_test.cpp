@@ -56,7 +56,6 @@ TEST_P(Arithmetic, RefusesShapesAndTypesThatDontFit) {
     const DTensor a = counting(mesh, {2, 3});
     EXPECT_TRUE(fails_with({"add", "[2, 3]", "[2]", "broadcast"}, [&] { a + counting(mesh, {2}); }));
     EXPECT_TRUE(fails_with({"multiply", "f32", "bf16", "cast"}, [&] { a* cast(a, DType::bf16); }));
-    EXPECT_TRUE(fails_with({"subtract", "i32"}, [&] { a - id_tensor(mesh, {}, {1}); }));
   });
 }
 

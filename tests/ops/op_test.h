@@ -41,6 +41,15 @@ inline OpInput ids(Shape shape, int32_t limit) {
   return {.shape = std::move(shape), .dtype = DType::i32, .limit = limit};
 }
 
+/// Values that are 1/32 or more apart, in no order, within 1 of `centre`. The shape has fewer than 61 elements.
+inline OpInput distinct(const Shape& shape, float centre = 0) {
+  OpInput input{shape};
+  for (int64_t i = 0; i < product(shape); ++i) {
+    input.values.push_back(centre + static_cast<float>(i * 37 % 61 - 30) / 32);
+  }
+  return input;
+}
+
 /// On a 1-D mesh.
 inline DTensor tensor(const DeviceMesh& mesh, const Shape& shape, const Floats& values,
                       Placement placement = Replicate{}, DType dtype = DType::f32) {
@@ -60,7 +69,11 @@ inline DTensor counting(const DeviceMesh& mesh, const Shape& shape, Placement pl
 
 inline void expect_values(const DTensor& x, const Shape& shape, const Floats& values) {
   EXPECT_EQ(x.shape(), shape);
-  EXPECT_THAT(x.full_tensor().values(), ::testing::Pointwise(::testing::FloatNear(1e-5F), values));
+  EXPECT_THAT(x.full_tensor().values(), ::testing::Pointwise(::testing::NanSensitiveFloatNear(1e-5F), values));
+}
+
+inline void expect_integers(const DTensor& x, const std::vector<int32_t>& values) {
+  EXPECT_EQ(x.full_tensor().integers(), values);
 }
 
 }  // namespace weft::testing
