@@ -16,6 +16,7 @@
 #include "weft/fsdp/replicate.h"
 #include "weft/launch/launch.h"
 #include "weft/mesh/collectives.h"
+#include "weft/models/adapter.h"
 #include "weft/models/export.h"
 #include "weft/models/hugging_face.h"
 #include "weft/models/llama.h"

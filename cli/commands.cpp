@@ -118,19 +118,16 @@ void add_verify_command(CLI::App& app) {
 }
 
 void add_export_command(CLI::App& app) {
-  struct Options {
-    std::string checkpoint, folder;
-    std::optional<DType> dtype;
-    bool overwrite = false;
-  };
   CLI::App& command = *app.add_subcommand("export", "Write a checkpoint as a Hugging Face folder");
-  const auto options = std::make_shared<Options>();
+  const auto options = std::make_shared<ExportCommandOptions>();
   add_path(command, "checkpoint", options->checkpoint, "DIR", "A run's --out, or one step in it")->required();
   add_path(command, "folder", options->folder, "DIR", "Where to write")->required();
   add_dtype(command, options->dtype, "The type of the weights (the one that the run computed in)");
   command.add_flag("--overwrite", options->overwrite, "Replace another run's export");
-  command.callback(
-      [options] { export_checkpoint(options->checkpoint, options->folder, options->dtype, options->overwrite); });
+  command.add_flag("--merge", options->merge, "Write adapters merged into the whole model, and not as a PEFT folder");
+  add_path(command, "--model", options->model, "DIR",
+           "The base of a run that trained part of a model, if it has moved");
+  command.callback([options] { export_checkpoint(*options); });
 }
 
 }  // namespace weft::cli

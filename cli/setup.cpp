@@ -15,7 +15,7 @@ namespace {
 
 constexpr int64_t kMostTokensInAStep = 1 << 27;
 /// A rate that suits fresh weights would wreck trained ones.
-constexpr double kFreshLearningRate = 6e-4, kFineTuningLearningRate = 2e-5;
+constexpr double kFreshLearningRate = 6e-4, kFineTuningLearningRate = 2e-5, kAdapterLearningRate = 2e-4;
 constexpr int64_t kDefaultWarmup = 20;
 
 LaunchOptions resolve_launch(const TrainOptions& options) {
@@ -37,16 +37,15 @@ std::vector<DataSet> open_sets(const RunSetup& setup, DataFiles& files, const st
 
 void open_source(RunSetup& setup) {
   const TrainOptions& options = setup.options;
-  if (!options.model_checkpoint.empty()) {
-    const Checkpoint checkpoint(options.model_checkpoint);
-    setup.source = model_in(checkpoint);
-    setup.weights_fingerprint = checkpoint.attribute("weights");
-    return;
-  }
-  const std::optional<Checkpoint> checkpoint = checkpoint_named_by(options.model);
+  const bool resumes = !options.model_checkpoint.empty();
+  const std::optional<Checkpoint> checkpoint =
+      resumes ? Checkpoint(options.model_checkpoint) : checkpoint_named_by(options.model);
   setup.source = checkpoint ? model_in(*checkpoint) : open_model(options.model, files_of_the_run(options));
+  setup.tuning = open_tuning(options, checkpoint, setup.source);
   const std::optional<TensorStore>& weights = setup.source.weights;
-  setup.weights_fingerprint = weights ? weights->fingerprint(weights->names()) : "fresh";
+  setup.weights_fingerprint = resumes   ? checkpoint->attribute("weights")
+                              : weights ? fingerprint_of(*weights, setup.source.config)
+                                        : "fresh";
 }
 
 /// The weights come from the checkpoint even where --model is given too, so its tokens are the ones that count.
@@ -67,6 +66,7 @@ void check_tokens_suit_the_checkpoint(const RunSetup& setup) {
 }
 
 LanguageModel& spread(LanguageModel& model, const RunSetup& setup, const DeviceMesh& mesh, bool initialize) {
+  setup.tuning.apply(model, setup.source.config);
   parallelize_model(model, mesh,
                     {.recompute = setup.options.recompute,
                      .reshard_after_forward = !setup.options.no_reshard,
@@ -93,7 +93,9 @@ RunSetup::RunSetup(TrainOptions given)
       launch(resolve_launch(options)),
       dtype(options.dtype.value_or(launch.device == DeviceKind::cuda ? DType::bf16 : DType::f32)) {
   open_source(*this);
-  lr = options.lr.value_or(source.weights ? kFineTuningLearningRate : kFreshLearningRate);
+  lr = options.lr.value_or(tuning.adapter   ? kAdapterLearningRate
+                           : source.weights ? kFineTuningLearningRate
+                                            : kFreshLearningRate);
   check(options.min_lr.value_or(0) <= lr, "--min-lr {} is above the peak, --lr {}.", options.min_lr.value_or(0), lr);
   check(options.batch * options.seq <= kMostTokensInAStep,
         "--batch {} of --seq {} is more than the {} tokens that a step may have.", options.batch, options.seq,
@@ -103,6 +105,7 @@ RunSetup::RunSetup(TrainOptions given)
   validation = open_sets(*this, files, validation_sets(options.validation));
   check_tokens_suit_the_checkpoint(*this);
   notices = files.finish(data.empty() ? nullptr : &data[0].tokens);
+  if (tuning.adapter) apply_adapter_defaults(options);
   if (data.empty()) return;
 
   const bool is_text = data[0].tokens.is_text();
@@ -189,17 +192,23 @@ RankTrainer::RankTrainer(const RunSetup& setup, const DeviceMesh& mesh, const st
                .micro_batch = setup.options.micro_batch,
                .reduce_every_micro_batch = !setup.options.reduce_once,
                .async_tp = setup.options.async_tp}) {
-  if (checkpoint) {
-    load_state(*checkpoint, state());
-  } else if (setup.source.weights) {
-    load_state(*setup.source.weights, model.state_dict());
+  saves_frozen = setup.tuning.base.empty();
+  const StateDict resumed = checkpoint ? state() : StateDict{};
+  if (checkpoint) load_state(*checkpoint, resumed);
+  if (!setup.source.weights) return;
+  StateDict rest = model.state_dict();
+  std::erase_if(rest, [&](const auto& entry) { return resumed.contains(entry.first); });
+  // New adapters keep the values that they were drawn with.
+  for (const auto& [name, matrix] : adapter_state(model)) {
+    if (!setup.source.weights->contains(name)) rest.erase(name);
   }
+  load_state(*setup.source.weights, rest);
 }
 
 StateDict RankTrainer::state() const {
   StateDict tensors = trainer.state_dict();
   tensors.erase("dropout_counter");  // No family trains with dropout.
-  return tensors;
+  return saves_frozen ? tensors : without_frozen(model, tensors);
 }
 
 }  // namespace weft::cli

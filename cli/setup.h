@@ -2,6 +2,7 @@
 
 #include "weft/cli/options/data_names.h"
 #include "weft/cli/train_options.h"
+#include "weft/cli/tuning.h"
 #include "weft/models/hugging_face.h"
 #include "weft/train/data/token_loader.h"
 #include "weft/train/trainer.h"
@@ -44,6 +45,7 @@ struct RunSetup {
   DType dtype;
   ModelSource source;
   std::string weights_fingerprint;  ///< Of the weights that the run began with, or "fresh".
+  Tuning tuning;
   double lr = 0;
   std::vector<DataSet> data;
   std::vector<DataSet> validation;
@@ -62,6 +64,7 @@ struct RankTrainer {
   const std::unique_ptr<LanguageModel> built;
   LanguageModel& model = *built;
   Trainer trainer;
+  bool saves_frozen = true;  ///< Otherwise the base model's files have the frozen weights.
 };
 
 }  // namespace weft::cli

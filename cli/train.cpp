@@ -22,6 +22,7 @@ std::string describe_run(const RunSetup& setup) {
   const Course course = setup.course_from(0, 0);
   std::string text = setup.source.config.to_json(setup.dtype);
   for (const auto& [key, value] : run_attributes(setup, course)) text += fmt::format("{} {}\n", key, value);
+  text += fmt::format("merge {}\nbase {}\n", options.merge, !setup.tuning.base.empty());
   for (const DataSet& set : setup.validation) text += fmt::format("validation {} {}\n", set.name, set.fingerprint);
   return text + fmt::format(
                     "steps {}\nepochs {}\nmicro-batch {}\nvalidate-every {}\nout {}\nno-save {}\nsave-every {}\n"

@@ -5,6 +5,7 @@
 
 #include "weft/cli/options/declare.h"
 #include "weft/mesh/axis_roles.h"
+#include "weft/models/peft_config.h"
 #include "weft/models/presets.h"
 #include "weft/runtime/error.h"
 
@@ -56,6 +57,21 @@ void add_model_and_data(CLI::App& command, TrainOptions& options) {
   command.add_flag("--no-shuffle", options.no_shuffle, "Take the samples in the order of the files");
 }
 
+void add_tuning(CLI::App& command, TrainOptions& options) {
+  const auto add_patterns = [&](const char* name, std::vector<std::string>& patterns, const char* help) {
+    command.add_option(name, patterns, help)->type_name("PATTERN")->take_all();
+  };
+  add_integer(command, "--lora", options.lora, 1, kMostLoraRank, "Train only LoRA adapters, of this rank")
+      ->type_name("RANK");
+  add_real(command, "--lora-alpha", options.lora_alpha, 1e-9, 1e9,
+           "They are scaled by this over the rank (twice the rank)");
+  add_patterns("--lora-targets", options.lora_targets,
+               "The layers to adapt, such as q_proj v_proj (all in the blocks)");
+  add_path(command, "--adapter", options.adapter, "DIR", "Start from a PEFT adapter, with its settings");
+  command.add_flag("--merge", options.merge, "Make --export write a whole model, and not a PEFT folder");
+  add_patterns("--freeze", options.freeze, "Parameters or modules not to train, such as embed_tokens");
+}
+
 void add_parallelism(CLI::App& command, TrainOptions& options) {
   add_parsed(command, "--mesh", options.mesh, resolve_mesh,
              "Such as dp=2,tp=2, with the axes pp, replicate (DDP), dp (FSDP) and tp");
@@ -63,10 +79,10 @@ void add_parallelism(CLI::App& command, TrainOptions& options) {
                          "Where to compute (cuda if there is a GPU)");
   add_dtype(command, options.dtype, "The compute type (bf16 on cuda, f32 on cpu)");
   add_integer(command, "--micro-batch", options.micro_batch, 1, kMostSequences,
-              "Sequences that a rank takes at a time (all of its share)");
+              "Sequences that a rank takes at a time (all of its share; with adapters, 2048 tokens)");
   add_choice<Recompute>(command, "--recompute", options.recompute,
                         {{"none", Recompute::none}, {"cheap", Recompute::cheap}, {"block", Recompute::block}},
-                        "Activations to compute again in backward (none)");
+                        "Activations to compute again in backward (none; with adapters, cheap)");
   command.add_flag("--no-reshard", options.no_reshard, "Keep gathered weights from forward to backward");
   command.add_flag("--reduce-once", options.reduce_once, "Reduce gradients once a step, not after each micro-batch");
   add_choice<AsyncTp>(command, "--async-tp", options.async_tp,
@@ -93,7 +109,8 @@ void add_parallelism(CLI::App& command, TrainOptions& options) {
 }
 
 void add_optimizer(CLI::App& command, TrainOptions& options) {
-  add_real(command, "--lr", options.lr, 0, 1e30, "The peak learning rate (6e-4 for fresh weights, else 2e-5)");
+  add_real(command, "--lr", options.lr, 0, 1e30,
+           "The peak learning rate (6e-4 for fresh weights, 2e-4 for adapters, else 2e-5)");
   add_integer(command, "--warmup", options.warmup, 0, kMostSteps,
               "Steps in which the rate climbs to its peak (20, or half of a shorter run)");
   add_choice(command, "--schedule", options.schedule, schedule_names(), "What it does then (cosine)");
@@ -157,6 +174,8 @@ std::string name_of(LearningRateSchedule::Kind kind) {
 void add_train_options(CLI::App& command, TrainOptions& options) {
   command.option_defaults()->take_last()->group("Model and data");
   add_model_and_data(command, options);
+  command.option_defaults()->group("Training part of a model");
+  add_tuning(command, options);
   command.option_defaults()->group("Devices");
   add_parallelism(command, options);
   command.option_defaults()->group("AdamW");

@@ -51,6 +51,13 @@ struct TrainOptions {
   uint64_t seed = 0;
   bool no_shuffle = false;
 
+  std::optional<int64_t> lora;
+  std::optional<double> lora_alpha;
+  std::vector<std::string> lora_targets;
+  std::string adapter;
+  bool merge = false;
+  std::vector<std::string> freeze;
+
   MeshShape mesh{{"dp"}};
   std::optional<DeviceKind> device;
   std::optional<DType> dtype;

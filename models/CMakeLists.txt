@@ -1,5 +1,6 @@
 weft_library(models
-  SOURCES byte_tokenizer.cpp config_json.cpp export.cpp family.cpp hugging_face.cpp language_model.cpp model_config.cpp
+  SOURCES adapter.cpp host_adapter.cpp peft_config.cpp peft_folder.cpp
+          byte_tokenizer.cpp config_json.cpp export.cpp family.cpp hugging_face.cpp language_model.cpp model_config.cpp
           parallelize.cpp presets.cpp source_files.cpp tensor_map.cpp
           llama.cpp llama_config.cpp llama_family.cpp llama_json.cpp llama_plan.cpp
   PUBLIC weft_fsdp weft_pipeline weft_tp weft_train

@@ -3,12 +3,14 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <cstring>
 #include <deque>
 #include <filesystem>
 #include <set>
 
 #include "weft/models/byte_tokenizer.h"
 #include "weft/models/config_json.h"
+#include "weft/models/host_adapter.h"
 #include "weft/models/llama_json.h"
 #include "weft/models/source_files.h"
 #include "weft/models/tensor_map.h"
@@ -16,6 +18,7 @@
 #include "weft/train/checkpoint/checkpoint.h"
 #include "weft/train/checkpoint/state.h"
 #include "weft/train/io/checksum.h"
+#include "weft/train/io/convert.h"
 #include "weft/train/io/json.h"
 #include "weft/train/shared_error.h"
 
@@ -29,11 +32,6 @@ namespace {
 bool holds_weights(const std::string& name) {
   return name == kWeightsIndexFile || name == kWeightsFile ||
          fnmatch("model-????\?-of-?????.safetensors", name.c_str(), 0) == 0;
-}
-
-bool names_a_model(const std::string& name) {
-  return name == kConfigFile || holds_weights(name) || name.starts_with("pytorch_model") ||
-         (name.starts_with("model") && name.ends_with(".safetensors"));
 }
 
 /// Adds the files that an export has though its source doesn't.
@@ -158,7 +156,49 @@ class FolderWriter {
   std::deque<SafetensorsWriter> writers_;
 };
 
+/// Takes weights to a FolderWriter from a mesh or from files, and on the way merges any adapter into them.
+class WeightFeed {
+ public:
+  template <class Weights>
+  WeightFeed(const ModelConfig& config, const Weights& weights, const ExportOptions& options) : options_(options) {
+    if (!options.merge) return;
+    check_can_merge(config, *options.merge);
+    adapter_.emplace(config, *options.merge, weights);
+  }
+
+  /// The type in which `write` takes elements.
+  DType dtype() const { return adapter_ ? DType::f32 : options_.dtype; }
+
+  void write(FolderWriter& writer, const std::string& path, const Region& region, const std::byte* elements) const {
+    if (!adapter_) return writer.write(path, region, elements);
+    std::vector<float> values(product(shape_of(region)));
+    std::memcpy(values.data(), elements, values.size() * sizeof(float));
+    adapter_->merge_into(path, region, values);
+    writer.write(path, region, converted(values, options_.dtype).data());
+  }
+
+  void copy(FolderWriter& writer, const TensorStore& store, const TensorSpec& spec) const {
+    store.read_in_parts(spec.name, whole_region(spec.shape), dtype(),
+                        [&](const Region& part, std::span<const std::byte> elements) {
+                          write(writer, spec.name, part, elements.data());
+                        });
+  }
+
+ private:
+  const ExportOptions& options_;
+  std::optional<HostAdapter> adapter_;
+};
+
 }  // namespace
+
+bool detail::names_a_model(const std::string& name) {
+  return name == kConfigFile || holds_weights(name) || name.starts_with("pytorch_model") ||
+         (name.starts_with("model") && name.ends_with(".safetensors"));
+}
+
+bool detail::names_an_adapter(const std::string& name) {
+  return name == kAdapterConfigFile || name.starts_with("adapter_model.");
+}
 
 bool detail::matters_to_an_export(const std::string& name) {
   return names_a_model(name) || affects_loading(name) || name == Manifest::kFileName || name.starts_with("adapter_") ||
@@ -190,15 +230,22 @@ void prepare_export_folder(const std::string& folder) {
 
 void export_model(const ModelConfig& config, const StateDict& weights, const std::string& folder,
                   const ExportOptions& options) {
+  check(!weights.empty(), "export: no weights are given.");
   StateDict exported;
+  std::vector<TensorSpec> from_base;
   for (const TensorSpec& spec : config.tensors()) {
     const auto found = weights.find(spec.name);
+    if (found == weights.end() && options.base) {
+      options.base->require(from_base.emplace_back(spec));
+      continue;
+    }
     check(found != weights.end() && found->second.shape() == spec.shape,
           "export: the config has a weight \"{}\" of shape {}, and the model doesn't.", spec.name,
           to_string(spec.shape));
     exported.insert(*found);
   }
-  const DeviceMesh ranks = exported.begin()->second.mesh();
+  const DeviceMesh ranks = weights.begin()->second.mesh();
+  const WeightFeed feed(config, weights, options);
   std::optional<FolderWriter> writer;
   share_errors(ranks, "starting the export", [&] {
     if (ranks.rank() == 0) writer.emplace(config, folder, options);
@@ -206,31 +253,32 @@ void export_model(const ModelConfig& config, const StateDict& weights, const std
   // After a failed write rank 0 still takes the rest, so that the ranks stay in step and can save the weights
   // elsewhere.
   std::exception_ptr failure;
-  stream_to_first_rank(exported, options.dtype,
+  stream_to_first_rank(exported, feed.dtype(),
                        [&](const std::string& path, const Region& region, const std::byte* elements) {
                          try {
-                           if (!failure) writer->write(path, region, elements);
+                           if (!failure) feed.write(*writer, path, region, elements);
                          } catch (const Error&) {
                            failure = std::current_exception();
                          }
                        });
   share_errors(ranks, "export", [&] {
     if (failure) std::rethrow_exception(failure);
-    if (writer) writer->commit();
+    if (!writer) return;
+    for (const TensorSpec& spec : from_base) feed.copy(*writer, *options.base, spec);
+    writer->commit();
   });
 }
 
 void export_model(const ModelConfig& config, const TensorStore& weights, const std::string& folder,
                   const ExportOptions& options) {
   const std::vector<TensorSpec> tensors = config.tensors(options.dtype);
-  for (const TensorSpec& spec : tensors) weights.require(spec);
+  const auto store_of = [&](const TensorSpec& spec) -> const TensorStore& {
+    return options.base && !weights.contains(spec.name) ? *options.base : weights;
+  };
+  for (const TensorSpec& spec : tensors) store_of(spec).require(spec);
+  const WeightFeed feed(config, weights, options);
   FolderWriter writer(config, folder, options);
-  for (const TensorSpec& spec : tensors) {
-    weights.read_in_parts(spec.name, whole_region(spec.shape), spec.dtype,
-                          [&](const Region& part, std::span<const std::byte> elements) {
-                            writer.write(spec.name, part, elements.data());
-                          });
-  }
+  for (const TensorSpec& spec : tensors) feed.copy(writer, store_of(spec), spec);
   writer.commit();
 }
 

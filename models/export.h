@@ -1,5 +1,6 @@
 #pragma once
 
+#include "weft/models/adapter.h"
 #include "weft/models/hugging_face.h"
 #include "weft/nn/module.h"
 
@@ -10,6 +11,10 @@ struct ExportOptions {
   /// The contents of the files to go with the weights, by path. Of a config.json, the other keys are kept.
   StringMap files;
   int64_t shard_bytes = 5'000'000'000;  ///< A larger model goes into several files, with an index.
+  /// Has the weights that the export isn't given, such as frozen ones, which it holds in their full precision.
+  std::optional<TensorStore> base;
+  /// An adapter whose matrices are among the weights. It is merged into them, in f32, and rank 0 holds all of it.
+  std::optional<AdapterConfig> merge;
 };
 
 /// Makes the folder. Throws if it can't be written to, or if it holds a checkpoint, an adapter, or a model or
@@ -33,6 +38,9 @@ void export_llama(const LlamaConfig& config, const TensorStore& weights, const s
 
 namespace detail {
 
+/// Whether a folder's entry of this name is part of a whole model, or of a PEFT adapter.
+bool names_a_model(const std::string& name);
+bool names_an_adapter(const std::string& name);
 /// Whether an export may write an entry of this name in its folder, or would be refused beside one.
 bool matters_to_an_export(const std::string& name);
 /// The files in `folder` that the user wrote or changed, and that an export with these `files` would replace.

@@ -137,8 +137,9 @@ void set_special_id(StringMap& files, const std::string& key, std::optional<int6
 void refuse_adapter_in(const std::string& folder) {
   for (const char* name : {"adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"}) {
     check(!is_file(fmt::format("{}/{}", folder, name)),
-          "{} holds a PEFT adapter ({}), which transformers applies to the model's weights and weft would not. Merge "
-          "it with PEFT's merge_and_unload, move the adapter's files away, or choose another folder.",
+          "{} holds a PEFT adapter ({}), which transformers applies to the model's weights and weft would not. To "
+          "train it, give it as --adapter, with its base as --model. Otherwise move the adapter's files away, or "
+          "choose another folder.",
           folder, name);
   }
 }

@@ -154,6 +154,8 @@ void inherit_from_run(Layers& layers, TrainOptions& options) {
   std::optional<Checkpoint> start = peek_at_newest(options.out);
   // The saved export is the result of training, and may be the only copy of it, so scoring leaves it alone.
   if (!options.trains()) layers.settle("export", "--steps 0");
+  // Whether to merge is said along with where to export.
+  if (given.contains("export")) layers.settle("merge", "--export");
   OptionValues saved;
   if (start) {
     saved = file ? file->options : options_of(*start);
@@ -206,6 +208,8 @@ void complete_options(CLI::App& command, TrainOptions& options) {
   check_usage(!wants_cooldown || options.schedule == LearningRateSchedule::Kind::wsd,
               "--cooldown needs --schedule wsd.");
   check_usage(!wants_validation || !options.validation.empty(), "--validate-every requires --validation.");
+  check_usage(!given.contains("merge") || !options.merge || given.contains("export"),
+              "--merge needs --export, the folder for the merged model.");
   options.values = layers.values();
   for (const auto& [name, words] : options.values) {
     if (!given.contains(name)) options.inherited.insert(name);

@@ -39,6 +39,7 @@ void show_banner(Console& console, const RunSetup& setup, const Course& course,
   } else if (!setup.source.weights) {
     console.say("The weights are random, since --model gives only a shape. To fine-tune, give a folder with weights.");
   }
+  for (const std::string& notice : setup.tuning.notices) console.say(notice);
   for (const std::string& notice : setup.notices) console.say(notice);
   if (!options.trains()) return;
   if (start) {

@@ -7,16 +7,12 @@
 #include "weft/cli/model_source.h"
 #include "weft/cli/run/health.h"
 #include "weft/cli/run/run_file.h"
-#include "weft/models/config_json.h"
-#include "weft/train/io/json.h"
 
 namespace weft::cli {
 
 using namespace detail;
 
 namespace {
-
-constexpr const char* kMarkKey = "weft_run";
 
 /// Compares the first row of every tensor. It does so in bf16, since the export may be in either type.
 bool holds_weights_of(const std::string& folder, const ModelConfig& config, const TensorStore& weights) try {
@@ -34,8 +30,8 @@ bool holds_weights_of(const std::string& folder, const ModelConfig& config, cons
   return false;
 }
 
-void check_may_replace(const std::string& folder, const ModelConfig& config, const ExportRights& rights) {
-  if (!is_file(folder + "/" + kConfigFile)) return;
+void check_may_replace(const std::string& folder, const ExportContents& contents, const ExportRights& rights) {
+  if (!is_file(folder + "/" + kConfigFile) && !is_file(folder + "/" + kAdapterWeightsFile)) return;
   if (const std::optional<ExportMark> mark = mark_in(folder);
       mark && !mark->run.empty() && mark->run == rights.own.run) {
     check(mark->step <= rights.own.step,
@@ -44,49 +40,45 @@ void check_may_replace(const std::string& folder, const ModelConfig& config, con
           folder, mark->step, rights.own.step);
     return;
   }
-  check(rights.weights && holds_weights_of(folder, config, *rights.weights),
-        "{} holds a model that another run exported. Choose another folder, or give --overwrite to replace it.",
-        folder);
+  check(rights.weights && !contents.tuning.adapter && holds_weights_of(folder, contents.config, *rights.weights),
+        "{} holds {} that another run exported. Choose another folder, or give --overwrite to replace it.", folder,
+        is_file(folder + "/" + kConfigFile) ? "a model" : "an adapter");
 }
 
 }  // namespace
 
-std::optional<ExportMark> mark_in(const std::string& folder) {
-  const std::string path = folder + "/" + kConfigFile;
-  if (!is_file(path)) return std::nullopt;
-  const JsonField mark = JsonField::parse(read_file(path, kMaxConfigBytes), path)[kMarkKey];
-  if (!mark) return std::nullopt;
-  return ExportMark{mark["id"].string(),
-                    JsonField::parse(mark["step"].string(), "the step in " + path).integer(0, INT64_MAX)};
-}
-
-void claim_export(Outputs& outputs, const NamedPath& folder, const ModelConfig& config, DType dtype,
-                  const StringMap& files, const ExportRights& rights) {
+void claim_export(Outputs& outputs, const NamedPath& folder, const ExportContents& contents,
+                  const ExportRights& rights) {
   outputs.claim(folder, Claim::Kind::folder, matters_to_an_export);
-  prepare_export_folder(folder.path);
+  contents.prepare(folder.path);
   if (!rights.overwrite) {
-    check_may_replace(folder.path, config, rights);
-    const std::vector<std::string> names = users_files_replaced(folder.path, files);
+    check_may_replace(folder.path, contents, rights);
+    const std::vector<std::string> names =
+        contents.is_adapter ? std::vector<std::string>{} : users_files_replaced(folder.path, contents.files);
     check(names.empty(),
           "the export would replace files in {} that weft didn't write as they are: {}. Move them away, choose another "
           "folder, or give --overwrite.",
           folder.path, fmt::format("{}", fmt::join(names, ", ")));
   }
-  outputs.reserve(folder, config.parameter_count() * size_of(dtype));
+  outputs.reserve(folder, contents.bytes());
 }
 
-ExportOptions marked_export(DType dtype, StringMap files, const ExportMark& mark) {
-  std::string& config = files.at(kConfigFile);
-  config = with_config_map(config, kMarkKey, {{"id", mark.run}, {"step", std::to_string(mark.step)}});
-  return {.dtype = dtype, .files = std::move(files)};
-}
-
-void export_checkpoint(const std::string& path, const std::string& folder, std::optional<DType> dtype, bool overwrite) {
+void export_checkpoint(const ExportCommandOptions& options) {
+  const std::string &path = options.checkpoint, &folder = options.folder;
   const Checkpoint checkpoint = open_checkpoint(path, report_damage);
-  const ModelSource model = model_in(checkpoint);
-  if (!dtype) dtype = checkpoint.attribute("dtype") == name_of(DType::f32) ? DType::f32 : DType::bf16;
+  ModelSource model = model_in(checkpoint);
+  Tuning tuning = tuning_in(checkpoint);
+  count_work(tuning, model.config);
+  check(options.model.empty() || !tuning.base.empty(), "{} holds its whole model; leave --model out.",
+        checkpoint.folder());
+  if (!options.model.empty()) tuning.base = resolved_path(options.model);
+  if (!tuning.base.empty() && (options.merge || !tuning.adapter))
+    model.weights = open_base(checkpoint, tuning.base, model.config);
+  ExportContents contents(model, tuning, options.merge,
+                          checkpoint.attribute("dtype") == name_of(DType::f32) ? DType::f32 : DType::bf16);
+  contents.dtype = options.dtype.value_or(contents.dtype);
   RunFile run = RunFile::read(resolved_path(checkpoint.folder() + "/..")).value_or(RunFile{});
-  const ExportMark mark{run.id, checkpoint.step()};
+  contents.mark = {run.id, checkpoint.step()};
   const Standing standing = checkpoint.manifest().standing();
   check(standing == Standing::good || is_checkpoint(path) ||
             !Health(model.config.vocab_size, checkpoint.attribute("health")).has_exploded(),
@@ -95,10 +87,11 @@ void export_checkpoint(const std::string& path, const std::string& folder, std::
         checkpoint.folder());
 
   Outputs outputs(data_inputs(run.options["data"], run.options["validation"]));
-  claim_export(outputs, {"the export", folder}, model.config, *dtype, model.files,
-               {.overwrite = overwrite, .own = mark, .weights = model.weights});
-  export_model(model.config, *model.weights, folder, marked_export(*dtype, model.files, mark));
-  fmt::print("Exported step {} to {} in {}.\n", checkpoint.step(), folder, name_of(*dtype));
+  const TensorStore weights = checkpoint.tensors();
+  claim_export(outputs, {"the export", folder}, contents,
+               {.overwrite = options.overwrite, .own = contents.mark, .weights = weights});
+  contents.write(weights, folder);
+  fmt::print("Exported step {} to {} in {}.\n", checkpoint.step(), folder, name_of(contents.dtype));
   if (const auto& reason = model.config.export_problem) fmt::print(stderr, "weft: warning: {}.\n", *reason);
 }
 

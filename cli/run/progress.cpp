@@ -92,12 +92,14 @@ StringMap run_attributes(const RunSetup& setup, const Course& course) {
                      {"clip", fmt::format("{}", options.clip)},
                      {"dtype", name_of(setup.dtype)},
                      {"mesh", to_string(setup.mesh)}});
+  setup.tuning.add_attributes(attributes);
   return attributes;
 }
 
 StringMap checkpoint_attributes(const RunSetup& setup, const Course& course, const Progress& progress) {
   StringMap attributes = run_attributes(setup, course);
   attributes["options"] = inheritable_options(setup.resolved_options(course));
+  if (!setup.tuning.base.empty()) attributes[Manifest::kBaseAttribute] = setup.tuning.base;
   attributes["position"] = std::to_string(progress.position);
   attributes["tokens"] = std::to_string(progress.tokens);
   attributes["health"] = progress.health;

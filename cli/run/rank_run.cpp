@@ -195,7 +195,9 @@ Record RankRun::record_of(const StepReport& report) const {
            {"targets", targets},
            {"tokens_seen", static_cast<double>(progress_.tokens)},
            {kWallSecondsKey, (results_ ? results_->logs().earlier_seconds() : 0) + seconds_since(started_)},
-           {"flops_per_second", targets * setup_.source.config.flops_per_token(options_.seq) / report.seconds}},
+           {"flops_per_second",
+            targets * (setup_.source.config.flops_per_token(options_.seq) + setup_.tuning.extra_flops_per_token) /
+                report.seconds}},
           has_bad_gradient(report.result)};
 }
 
@@ -276,8 +278,9 @@ std::string RankRun::save_at_the_end() {
 }
 
 std::string RankRun::export_weights() try {
-  export_model(setup_.source.config, rank_->model.state_dict(), options_.export_folder,
-               results_ ? results_->export_options(progress_.step) : ExportOptions{.dtype = setup_.dtype});
+  const ExportContents contents = results_ ? results_->export_contents(progress_.step)
+                                           : ExportContents(setup_.source, setup_.tuning, options_.merge, setup_.dtype);
+  contents.write(rank_->model, mesh_, options_.export_folder);
   console_.say(fmt::format("Exported to {}.", options_.export_folder));
   return {};
 } catch (const SharedError& error) {

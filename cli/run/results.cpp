@@ -36,6 +36,7 @@ std::vector<NamedPath> inputs_of(const RunSetup& setup) {
   const TrainOptions& options = setup.options;
   std::vector<NamedPath> inputs = data_inputs(options.data, options.validation);
   if (!names_preset(options.model)) inputs.push_back({"--model", options.model});
+  if (!options.adapter.empty()) inputs.push_back({"--adapter", options.adapter});
   if (!options.tokenizer.empty()) inputs.push_back({"--tokenizer", options.tokenizer});
   for (const std::string& path : options.config) inputs.push_back({"--config", path});
   return inputs;
@@ -76,7 +77,7 @@ Results::Results(const RunSetup& setup, const Course& course, const std::optiona
     ExportRights rights{.overwrite = options.overwrite};
     if (resumed || options.out.empty() || starts_again(setup, course)) rights.own = {id_, std::max(step, course.steps)};
     if (resumed) rights.weights = resumed->tensors();
-    claim_export(outputs_, {"--export", options.export_folder}, setup.source.config, setup.dtype, files_, rights);
+    claim_export(outputs_, {"--export", options.export_folder}, export_contents(step), rights);
   }
   logs_.emplace(options, id_, step, outputs_, console);
   if (!options.trace.empty()) {
@@ -90,6 +91,11 @@ void Results::write_run_file(const std::string& folder) const {
   RunFile{id_, setup_.resolved_options(course_)}.write(folder);
 }
 
-ExportOptions Results::export_options(int64_t step) const { return marked_export(setup_.dtype, files_, {id_, step}); }
+ExportContents Results::export_contents(int64_t step) const {
+  ExportContents contents(setup_.source, setup_.tuning, setup_.options.merge, setup_.dtype);
+  contents.files = files_;
+  contents.mark = {id_, step};
+  return contents;
+}
 
 }  // namespace weft::cli

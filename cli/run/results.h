@@ -20,7 +20,7 @@ class Results {
   bool exports() const { return exports_; }
   /// Records the run's options in its folder.
   void write_run_file(const std::string& folder) const;
-  ExportOptions export_options(int64_t step) const;
+  ExportContents export_contents(int64_t step) const;
 
  private:
   const RunSetup& setup_;

@@ -78,7 +78,8 @@ void RunFile::write(const std::string& folder) const {
 }
 
 std::string inheritable_options(OptionValues options) {
-  for (const char* name : {"metrics", "tensorboard", "export", "resume-from", "skip-batches"}) options.erase(name);
+  for (const char* name : {"metrics", "tensorboard", "export", "merge", "resume-from", "skip-batches"})
+    options.erase(name);
   return to_toml(options);
 }
 

@@ -74,8 +74,10 @@ std::optional<Checkpoint> Saver::latest() {
 int64_t Saver::bytes_needed(Range steps) const {
   const TrainOptions& options = setup_.options;
   if (steps.size() == 0 && saved_step_) return 0;
-  // The weights and two moments, in f32.
-  int64_t bytes = 12 * setup_.source.config.parameter_count();
+  // What trains is a weight and two moments, in f32.
+  const Tuning& tuning = setup_.tuning;
+  int64_t bytes =
+      12 * tuning.trained_parameters + (tuning.base.empty() ? tuning.frozen_parameters * size_of(setup_.dtype) : 0);
   for (const auto& [name, contents] : setup_.source.files) bytes += std::ssize(contents);
 
   // Nothing tells yet how often the clock will strike. An old checkpoint goes only once the new one is whole.

@@ -38,12 +38,18 @@ class Transformers : public DeviceTest {
                                                       : "--device cuda --linear cublas";
   }
 
+  /// The fixture "NAME-lora" is an adapter for the model "NAME".
+  static std::string train_command(const std::string& fixture) {
+    if (!fixture.ends_with("-lora")) return train_fixture(fixture);
+    return train_fixture(fixture.substr(0, fixture.rfind('-'))) + "--adapter tests/fixtures/" + fixture;
+  }
+
   void expect_agreement(const std::string& model, const Tolerance& tolerance, const std::string& options) {
     SCOPED_TRACE(fmt::format("{} in {} with {}", model, tolerance.dtype, options));
     const std::string metrics = scratch / "metrics.jsonl";
     ASSERT_TRUE(
         succeeds(fmt::format("{} {} --dtype {} --steps {} --no-shuffle --schedule constant --warmup 0 --metrics {} {}",
-                             train_fixture(model), backend(), tolerance.dtype, steps(), metrics, options)));
+                             train_command(model), backend(), tolerance.dtype, steps(), metrics, options)));
     for (const auto& [key, relative] : {std::pair{"loss", tolerance.loss}, {"grad_norm", tolerance.grad_norm}}) {
       const std::vector<double> actual = metric(metrics, key);
       const std::vector<JsonField> expected = expected_of(model)[key].elements();
@@ -62,7 +68,9 @@ class Transformers : public DeviceTest {
   void expect_family_to_agree(const std::string& model, const std::string& options) {
     expect_agreement(model, kF32, options + " --export " + scratch / "export");
     if (steps() < kFixtureSteps) return;
-    ASSERT_TRUE(succeeds(fmt::format("{} --model {} --steps 0 --batch 16 --metrics {}", train_fixture(),
+    const char* exported_as = is_file(scratch / "export/adapter_config.json") ? "--adapter" : "--model";
+    const std::string base = model.substr(0, model.find("-lora"));
+    ASSERT_TRUE(succeeds(fmt::format("{} {} {} --steps 0 --batch 16 --metrics {}", train_fixture(base), exported_as,
                                      scratch / "export", scratch / "final.jsonl")));
     EXPECT_NEAR(
         metric(scratch / "final.jsonl", "validation_loss").at(0) / expected_of(model)["final_loss"].number(0, INFINITY),
@@ -94,6 +102,15 @@ TEST_P(Transformers, AgreesOnQwen2) { expect_family_to_agree("qwen2", "--mesh tp
 TEST_P(Transformers, AgreesOnQwen3) {
   expect_family_to_agree("qwen3", "--mesh dp=2,tp=2 --micro-batch 1 --no-reshard --reduce-once");
 }
+
+TEST_P(Transformers, AgreesWithPeftInBf16) { expect_agreement("llama-lora", kBf16, "--mesh tp=2"); }
+
+class Peft : public Transformers {};
+INSTANTIATE_TEST_SUITE_P(, Peft, ::testing::Values(kBackends[0]), ::testing::PrintToStringParamName());
+
+TEST_P(Peft, AgreesOnDp2Tp2) { expect_family_to_agree("llama-lora", "--mesh dp=2,tp=2 --async-tp on"); }
+TEST_P(Peft, AgreesOnDp3AndMerges) { expect_family_to_agree("llama-lora", "--mesh dp=3 --merge"); }
+TEST_P(Peft, AgreesOnPp2WithRsLoraOnSomeLayers) { expect_family_to_agree("qwen2-lora", "--mesh pp=2"); }
 
 }  // namespace
 }  // namespace weft::testing

@@ -205,8 +205,8 @@ TEST(CheckpointFolder, OneFlippedBitAnywhereIsFound) {
 TEST(CheckpointFolder, ALaterVersionIsRefusedRatherThanPassedOver) {
   const Scratch scratch;
   save_steps(scratch.path(), {1, 2});
-  replace_in_file(scratch / "step-00000002/manifest.json", "\"version\": 1", "\"version\": 2");
-  EXPECT_TRUE(fails_with({"version 2", "newer weft"}, [&] { open_checkpoint(scratch.path()); }));
+  replace_in_file(scratch / "step-00000002/manifest.json", "\"version\": 1", "\"version\": 3");
+  EXPECT_TRUE(fails_with({"version 3", "newer weft"}, [&] { open_checkpoint(scratch.path()); }));
 }
 
 TEST(CheckpointFolder, RanksThatDoNotShareItAreToldAtOnce) {

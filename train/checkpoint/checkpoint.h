@@ -25,7 +25,10 @@ enum class Standing {
 
 /// What a checkpoint's manifest.json says. docs/checkpoints.md describes the format.
 struct Manifest {
-  static constexpr int kVersion = 1;
+  static constexpr int kVersion = 2;
+  /// A checkpoint with either attribute is not a whole model as it stands, and only then is it of version 2.
+  static constexpr const char* kBaseAttribute = "weft.base";
+  static constexpr const char* kAdapterAttribute = "weft.adapter";
   static constexpr const char* kFileName = "manifest.json";
 
   struct File {

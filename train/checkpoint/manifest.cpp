@@ -94,13 +94,11 @@ Manifest Manifest::parse(std::string_view text, const std::string& source) {
 }
 
 std::string Manifest::to_json() const {
-  const nlohmann::json root = {{"format", kFormatName},
-                               {"version", kVersion},
-                               {"step", step},
-                               {"attributes", attributes},
-                               {"shards", files_to_json(shards)},
-                               {"attachments", files_to_json(attachments)},
-                               {"xxh3", checksum_of(*this)}};
+  const bool is_whole = !attributes.contains(kBaseAttribute) && !attributes.contains(kAdapterAttribute);
+  const nlohmann::json root = {
+      {"format", kFormatName},     {"version", is_whole ? 1 : kVersion}, {"step", step},
+      {"attributes", attributes},  {"shards", files_to_json(shards)},    {"attachments", files_to_json(attachments)},
+      {"xxh3", checksum_of(*this)}};
   try {
     return root.dump(2) + "\n";
   } catch (const nlohmann::json::type_error& error) {

@@ -90,4 +90,10 @@ Conversion find_conversion(std::string_view stored, DType dtype) {
   return nullptr;
 }
 
+std::vector<std::byte> converted(std::span<const float> values, DType dtype) {
+  std::vector<std::byte> bytes(values.size() * size_of(dtype));
+  find_conversion(stored_name_of(DType::f32), dtype)(std::as_bytes(values).data(), bytes.data(), std::ssize(values));
+  return bytes;
+}
+
 }  // namespace weft::detail

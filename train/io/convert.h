@@ -2,7 +2,9 @@
 
 #include <cstddef>
 #include <optional>
+#include <span>
 #include <string_view>
+#include <vector>
 
 #include "weft/runtime/dtype.h"
 
@@ -19,5 +21,8 @@ using Conversion = void (*)(const std::byte* from, std::byte* to, int64_t count)
 
 /// From a safetensors type to `dtype`. Floats round to nearest. Null where there is no such conversion.
 Conversion find_conversion(std::string_view stored, DType dtype);
+
+/// The bytes of `values` in a floating-point `dtype`.
+std::vector<std::byte> converted(std::span<const float> values, DType dtype);
 
 }  // namespace weft::detail

@@ -98,8 +98,10 @@ std::string detail::safetensors_header(const std::vector<TensorSpec>& tensors, S
   return std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
 }
 
-SafetensorsWriter::SafetensorsWriter(const std::string& path, const std::vector<TensorSpec>& tensors) : file_(path) {
-  const std::string header = safetensors_header(tensors);
+SafetensorsWriter::SafetensorsWriter(const std::string& path, const std::vector<TensorSpec>& tensors,
+                                     StringMap metadata)
+    : file_(path) {
+  const std::string header = safetensors_header(tensors, std::move(metadata));
   file_.write(0, std::as_bytes(std::span(header)));
   int64_t offset = std::ssize(header);
   for (const TensorSpec& tensor : tensors) {

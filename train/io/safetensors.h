@@ -54,7 +54,7 @@ std::string safetensors_header(const std::vector<TensorSpec>& tensors, StringMap
 /// Streams tensors into a safetensors file, in pieces and in any order.
 class SafetensorsWriter {
  public:
-  SafetensorsWriter(const std::string& path, const std::vector<TensorSpec>& tensors);
+  SafetensorsWriter(const std::string& path, const std::vector<TensorSpec>& tensors, StringMap metadata = {});
 
   /// Stores part of a tensor, given in the tensor's own type. Pieces must not overlap.
   void write(const std::string& name, const Region& region, const std::byte* elements);

@@ -70,6 +70,15 @@ void TensorStore::add_rows(const std::string& name, const std::string& from, Ran
   tensors_[name] = std::move(stored);
 }
 
+void TensorStore::update(const TensorStore& other) {
+  for (const auto& [name, stored] : other.tensors_) tensors_[name] = stored;
+}
+
+void TensorStore::check_unchanged(const std::string& name) const {
+  const Stored& stored = find(name);
+  for (const Piece& piece : *stored.pieces) piece.find(stored.first_name).file.check_unchanged();
+}
+
 void TensorStore::rename(const std::string& from, const std::string& to) {
   if (from == to) return;
   tensors_[to] = find(from);

@@ -33,6 +33,8 @@ class TensorStore {
   void add(const SafetensorsFile& file, const std::string& name);
   /// Adds, or replaces, `name` as some rows of the tensor `from` or of its transpose. Nothing is read.
   void add_rows(const std::string& name, const std::string& from, Range rows, bool transposed);
+  /// Adds all the tensors of `other`, in place of any with the same names.
+  void update(const TensorStore& other);
   void rename(const std::string& from, const std::string& to);
   void erase(const std::string& name) { tensors_.erase(name); }
 
@@ -40,6 +42,10 @@ class TensorStore {
   std::vector<std::string> names() const;
   bool contains(const std::string& name) const { return tensors_.contains(name); }
   const Shape& shape(const std::string& name) const { return find(name).shape; }
+  /// Whether the files have the tensor in f32, and not in a type of fewer bits.
+  bool holds_f32(const std::string& name) const { return find(name).type == "F32"; }
+  /// Throws if a file that holds the tensor has been written to since it was opened.
+  void check_unchanged(const std::string& name) const;
 
   /// Throws unless the store holds every element of a tensor of this name and shape, in a type that converts to its
   /// own.
