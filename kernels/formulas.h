@@ -138,6 +138,15 @@ struct ClipGradients {
   }
 };
 
+/// Twice, for a weight and its copy in the compute type: the new value where `when` is positive, and else the old one.
+struct AssignIf {
+  static constexpr int kInputs = 3;
+  WEFT_HOST_DEVICE Values<2> operator()(float value, float old, float when) const {
+    const float result = when > 0 ? value : old;
+    return {result, result};
+  }
+};
+
 /// Advances Adam's two bias corrections, 1 - beta^step, unless the update is skipped.
 struct AdamWCorrections {
   static constexpr int kInputs = 3;

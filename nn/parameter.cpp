@@ -108,6 +108,18 @@ void Parameter::assign(std::span<const float> values) const {
   refresh();
 }
 
+void Parameter::assign(const DTensor& value) const {
+  const ParameterState& s = state_with_memory(*this);
+  check(value.shape() == s.shape, "assign: \"{}\" has the shape {}, but the value {}.", s.name, to_string(s.shape),
+        to_string(value.shape()));
+  check(value.mesh().shares_root_with(s.mesh), "assign: the value is on another mesh than \"{}\".", s.name);
+  const Recorder& recorder = s.mesh.device().recorder();
+  check(!recorder.recording() || recorder.muted() || s.owned_here(s.mesh),
+        "assign: \"{}\" belongs to another pipeline stage; assign to it in its own module, or between steps.", s.name);
+  relocate(s.mesh, Move{value.to_local(), s.shape, value.layout(), s.master_layout(), write_to(s.master)});
+  refresh();
+}
+
 DTensor Parameter::grad() const {
   const ParameterState& s = state_with_memory(*this);
   return s.grad.filled ? DTensor(s.grad.local, s.mesh, s.shape, s.layout) : DTensor{};

@@ -68,12 +68,13 @@ std::string describe(const MemoryShortfall& shortfall, std::string_view what) {
                      is_limit ? " under the job's limit (such as Slurm's --mem, or ulimit -v)" : "");
 }
 
-void check_state_fits(const Module& model, const DeviceMesh& mesh, const UpdateRule& rule, DType dtype) {
+void check_state_fits(const Module& model, const DeviceMesh& mesh, const UpdateRule& rule,
+                      const OptimizerOptions& options, DType dtype) {
   constexpr int64_t kFloat = size_of(DType::f32);
-  const int64_t moments = std::ssize(moment_names(rule));
   int64_t bytes = 0;
   for (const auto& [name, parameter] : model.named_parameters()) {
     const ParameterState& state = parameter.state();
+    const int64_t moments = std::ssize(rule_for(name, rule, options).state_names());
     int64_t each = state.frozen ? 0 : moments * kFloat;
     if (!state.materialized()) each += size_of(dtype) + (state.frozen ? 0 : (dtype == DType::f32 ? 1 : 2) * kFloat);
     bytes += each * slab_size(state.master_layout().local_shape(mesh, state.shape));

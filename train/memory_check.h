@@ -37,7 +37,8 @@ std::optional<MemoryShortfall> find_shortfall(const DeviceMesh& mesh, DeviceKind
 std::string describe(const MemoryShortfall& shortfall, std::string_view what);
 
 /// Throws unless there is room for the optimizer's state, and for the parameters that have no memory yet.
-void check_state_fits(const Module& model, const DeviceMesh& mesh, const UpdateRule& rule, DType dtype);
+void check_state_fits(const Module& model, const DeviceMesh& mesh, const UpdateRule& rule,
+                      const OptimizerOptions& options, DType dtype);
 
 /// Throws unless there is room for an arena of `bytes`, and for the allowances that the first step takes after it.
 void check_arena_fits(const DeviceMesh& mesh, size_t bytes, const Allowances& allowances);

@@ -2,38 +2,22 @@
 
 #include <cmath>
 #include <optional>
-#include <variant>
 #include <vector>
 
-#include "weft/nn/module.h"
+#include "weft/train/fused_rules.h"
+#include "weft/train/update_rule.h"
 
 namespace weft {
-
-/// In both, weight decay applies to tensors of two or more dimensions unless a ParameterGroup says otherwise.
-struct AdamW {
-  double lr = 3e-4;
-  double beta1 = 0.9;
-  double beta2 = 0.95;
-  double epsilon = 1e-8;
-  double weight_decay = 0.1;
-};
-
-struct Sgd {
-  double lr = 1e-2;
-  double momentum = 0;
-  double weight_decay = 0;  ///< Added to the gradient.
-};
-
-using UpdateRule = std::variant<AdamW, Sgd>;
-
-/// The f32 tensors that `rule` keeps for each parameter. Throws if its settings are out of range.
-std::vector<std::string> moment_names(const UpdateRule& rule);
 
 /// Settings for the parameters whose names match a pattern, such as "**.bias". The first group that matches applies.
 struct ParameterGroup {
   std::string pattern;
   double lr_scale = 1;
+  /// By default, the rule's for tensors of two or more dimensions and 0 for the rest.
   std::optional<double> weight_decay;
+  /// By default, the optimizer's. Its learning rate starts at its own `lr`, and changes in proportion to the
+  /// optimizer's.
+  std::optional<UpdateRule> rule;
 };
 
 struct OptimizerOptions {
@@ -65,38 +49,33 @@ class Optimizer {
   /// On the device: what the last step multiplied the gradients by, which is zero if it changed nothing.
   Tensor gradient_scale() const { return scalar(kGradScale); }
 
-  /// The moments, as "exp_avg/<parameter>" and so on, and "bias_corrections". Writing to them restores them.
+  /// The rules' state, as "exp_avg/<parameter>" and so on, and their counters. Writing to them restores them.
   StateDict state_dict() const;
-  /// The slabs that hold this rank's shards of the moments.
-  const std::vector<Named<Tensor>>& moments() const { return moments_; }
+  /// The slabs that hold this rank's shards of the rules' state.
+  std::vector<Named<Tensor>> moments() const;
 
  private:
-  struct Entry {
-    std::string name;
-    Parameter parameter;
-    int64_t offset = 0;  ///< In each slab of moments.
-    float lr_scale = 1;
-    float weight_decay = 0;
+  struct Group : detail::RuleState {
+    UpdateRule rule;
+    std::string suffix;  ///< Of its counter's name: nothing for the optimizer's own rule, or else "/<pattern>".
   };
-  /// Neighbouring entries that one kernel can take.
-  struct Run {
-    const Entry* first;
-    Range span;
-  };
-  enum Scalar { kGradNorm, kGradScale, kLearningRate, kCorrection1, kCorrection2, kZero, kScalars };
+  enum Scalar { kGradNorm, kGradScale, kLearningRate, kScalars };
 
-  template <class Key>
-  std::vector<Run> runs_by(Key key) const;
   Tensor scalar(Scalar index) const { return scalars_.slice({index, index + 1}); }
+  void allocate_state(Group& group) const;
   void emit_clipping(const DTensor& count) const;
-  void emit_update(const Run& run) const;
 
   DeviceMesh mesh_;
-  UpdateRule rule_;
   double clip_;
-  std::vector<Entry> entries_;
-  std::vector<Named<Tensor>> moments_;
+  std::vector<Group> groups_;  ///< One for each rule that has parameters.
   Tensor scalars_;
 };
+
+namespace detail {
+
+/// The rule that updates the parameter called `name`.
+const UpdateRule& rule_for(const std::string& name, const UpdateRule& rule, const OptimizerOptions& options);
+
+}  // namespace detail
 
 }  // namespace weft

@@ -27,7 +27,7 @@ enum Total { kSum, kCount, kTotals };
 Tensor total(const Tensor& totals, Total index) { return totals.slice({index, index + 1}).reshape({}); }
 
 Module& materialized(Module& model, const DeviceMesh& mesh, const UpdateRule& rule, const TrainerOptions& options) {
-  check_state_fits(model, mesh, rule, options.dtype);
+  check_state_fits(model, mesh, rule, options.optimizer, options.dtype);
   materialize(model, mesh, {.dtype = options.dtype, .seed = options.seed});
   return model;
 }
