@@ -2,8 +2,11 @@
 #include <memory>
 
 #include "mesh_benchmark.h"
+#include "weft/dtensor/emit.h"
+#include "weft/dtensor/ops.h"
 #include "weft/kernels/attention_mask.h"
 #include "weft/runtime/error.h"
+#include "weft/runtime/executable.h"
 
 // Each kernel at the sizes that it has in a Llama. Every rank runs it at once, and the rates are one rank's.
 
@@ -346,6 +349,39 @@ class CaseList {
     }
   }
 
+  /// The fused head, forward and backward, as a replayed program. Its FLOPs are those of the labelled tokens.
+  void add_head(int percent_labelled) const {
+    add(fmt::format("head/labelled{}", percent_labelled), [=, mesh = mesh_, sizes = sizes_](Operands& make) {
+      const auto tensor = [&](const View& values) {
+        const Tensor local = Tensor::zeros(mesh.device(), {values.rows, values.cols}, values.dtype);
+        mesh.kernels().map(formulas::Identity{}, std::array{values, local.view()});
+        return DTensor(local, mesh, local.shape(), Layout::replicated(2));
+      };
+      const DTensor x = tensor(make.matrix(sizes.tokens, sizes.hidden)) / 64;
+      const DTensor weight = tensor(make.matrix(sizes.vocabulary, sizes.hidden));
+      std::vector<int32_t> ids(sizes.tokens, kIgnoredTarget);
+      int64_t labelled = 0;
+      for (int64_t row = 0; row < sizes.tokens; ++row) {
+        if (row * 37 % 100 < percent_labelled) ids[row] = static_cast<int32_t>(labelled++ % sizes.vocabulary);
+      }
+      const DTensor targets(Tensor::from_values(mesh.device(), {sizes.tokens}, ids), mesh, {sizes.tokens},
+                            Layout::replicated(1));
+      const auto step = [&] {
+        const std::array leaves{x.detach(true), weight.detach(true)};
+        linear_cross_entropy(leaves[0], leaves[1], targets).sum.backward();
+        // A gradient that nothing reads would be dropped as dead code.
+        for (const DTensor& leaf : leaves) {
+          const Tensor row = leaf.grad().to_local().slice({0, 1});
+          emit_copy(mesh, row, write_to(Tensor::zeros(mesh.device(), row.shape(), row.dtype())));
+        }
+      };
+      const auto program = std::make_shared<detail::Executable>(mesh.device(), mesh.device().recorder().record(step));
+      program->run();
+      return Work{[program](Kernels& /*kernels*/) { program->run(); },
+                  6 * static_cast<double>(labelled * sizes.hidden * sizes.vocabulary)};
+    });
+  }
+
  private:
   void add(const std::string& name, const std::function<Work(Operands&)>& prepare) const {
     const auto run = [prepare, mesh = mesh_, dtype = dtype_](int64_t iterations) {
@@ -399,6 +435,7 @@ std::vector<Case> list_cases(const DeviceMesh& mesh, Sizes sizes) {
     list.add_norms();
     list.add_projection_passes();
     list.add_vocabulary();
+    for (const int percent : {100, 30}) list.add_head(percent);
     list.add_optimizer();
   }
   return cases;

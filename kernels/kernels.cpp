@@ -11,6 +11,13 @@ namespace weft {
 
 using namespace detail;
 
+GemmOperands<> first_rows_of(GemmOperands<> args, GemmOptions options, int64_t rows) {
+  args.a.rows = rows;
+  (!options.transpose_a ? args.out.rows : options.transpose_b ? args.b.cols : args.b.rows) = rows;
+  args.live_rows = {};
+  return args;
+}
+
 Formula FusedGemm::formula() const {
   switch (epilogue) {
     case Epilogue::none: break;

@@ -39,7 +39,17 @@ View as_seen_by(View operand) {
 struct GemmOptions {
   bool transpose_a = false;
   bool transpose_b = false;
+  int64_t first_row = 0;  ///< Where `a` begins among the rows that `live_rows` counts.
 };
+
+/// How many of a GEMM's `rows` of `a` matter. It reads the operand `live_rows`, so it must run on the device.
+WEFT_HOST_DEVICE inline int64_t rows_that_matter(int64_t rows, const int32_t* live_rows, int64_t first_row) {
+  const int64_t live = live_rows != nullptr ? *live_rows - first_row : rows;
+  return live < 0 ? 0 : live < rows ? live : rows;
+}
+
+/// The GEMM of only the first `rows` rows of `a`, with no `live_rows`.
+GemmOperands<> first_rows_of(GemmOperands<> args, GemmOptions options, int64_t rows);
 
 struct SumOptions {
   bool squares = false;
@@ -177,6 +187,10 @@ class Kernels {
 
   /// out (+) = op(a) op(b) + bias. `bias` is optional and [1, out.cols]; `out` may be f32 when the rest is bf16.
   /// Linear layers use it as x wᵀ (forward), dy w (input gradient) and dyᵀ x (weight gradient).
+  ///
+  /// The optional `live_rows` is one i32 on the device, which says that only so many of the first rows of `a` matter.
+  /// A back end skips as much of the rest as it can. The later rows of `out` are then undefined. If `a` is transposed
+  /// its rows are the depth, and the later rows of both `a` and `b` must be zeros.
   virtual void gemm(const GemmOperands<>& args, GemmOptions options) = 0;
 
   /// Normalises each run of weight.cols elements: a whole row, or one head of it. With the optional `residual`, first
@@ -208,14 +222,20 @@ class Kernels {
   /// `grad_table` (+) is f32.
   virtual void embedding_backward(const EmbeddingBackwardOperands<>& args, VocabularyShard shard) = 0;
 
+  /// Moves the `count` targets that are not negative to the front of `packed`, in order, and the rest behind them.
+  /// `sources` is the row that each came from, and `places` the row that each went to. For a negative target both are
+  /// targets.rows, for which `embedding` gives zeros. All are i32: `count` is [1, 1], and the others [rows, 1].
+  virtual void pack_targets(const PackTargetsOperands<>& args) = 0;
+
   /// A row of `statistics` (f32 [rows, 3]) is this shard's largest logit (-inf if it has none), its sum of
-  /// exp(logit - largest), and the target's logit (0 if it isn't here). `targets` is i32 [rows, 1]; negative is
-  /// ignored.
+  /// exp(logit - largest), and the target's logit (0 if it isn't here). `targets` is i32 [rows, 1]; if one is negative,
+  /// its logits are not read and its statistics are undefined.
   virtual void logit_statistics(const LogitStatisticsOperands<>& args, VocabularyShard shard) = 0;
   /// From every shard's statistics ([shards * rows, 3], shard by shard), writes `losses` (f32 [rows, 1]) and, if it is
   /// present, grad_logits = grad_loss * (softmax - one hot), which may be the same view as `logits`. `grad_loss` is
-  /// one f32. Both results are zero for an ignored target. If `statistics` is absent, `logits` must be the whole
-  /// vocabulary, and the kernel finds the statistics itself while it has each row at hand.
+  /// f32, with one value for each row or one for all. Both results are zero for an ignored target. If `statistics` is
+  /// absent, `logits` must be the whole vocabulary, and the kernel finds the statistics itself while it has each row at
+  /// hand.
   virtual void cross_entropy(const CrossEntropyOperands<>& args, VocabularyShard shard) = 0;
 
   /// Fills the f32 `out` from a normal distribution.

@@ -55,7 +55,7 @@ struct UnaryOperands {
 
 template <class T = View>
 struct GemmOperands {
-  WEFT_OPERANDS(a, b, bias, out)
+  WEFT_OPERANDS(a, b, bias, out, live_rows)
 };
 
 template <class T = View>
@@ -91,6 +91,11 @@ struct EmbeddingOperands {
 template <class T = View>
 struct EmbeddingBackwardOperands {
   WEFT_OPERANDS(grad_out, ids, grad_table)
+};
+
+template <class T = View>
+struct PackTargetsOperands {
+  WEFT_OPERANDS(targets, packed, sources, places, count)
 };
 
 template <class T = View>

@@ -98,4 +98,13 @@ WEFT_HOST_DEVICE inline float cross_entropy_grad(LogitSummary summary, float log
   return grad_loss * (summary.probability(logit) - (is_target ? 1.0F : 0.0F));
 }
 
+/// Writes the results of Kernels::pack_targets for the target in `row`, which goes to `place`.
+WEFT_HOST_DEVICE inline void place_target(const PackTargetsOperands<>& args, int32_t row, int32_t place) {
+  const int32_t target = *args.targets.row<int32_t>(row);
+  const auto none = static_cast<int32_t>(args.targets.rows);
+  *args.packed.row<int32_t>(place) = target;
+  *args.sources.row<int32_t>(place) = target < 0 ? none : row;
+  *args.places.row<int32_t>(row) = target < 0 ? none : place;
+}
+
 }  // namespace weft::formulas

@@ -92,6 +92,16 @@ Loss linear_cross_entropy(const ModuleInput& x, const Linear& head, const DTenso
   return {loss[0], loss[1]};
 }
 
+DTensor linear_cross_entropy_per_token(const ModuleInput& x, const Linear& head, const DTensor& targets) {
+  check(!head.bias, "linear_cross_entropy_per_token: \"{}\" has a bias, which a fused head doesn't take.", head.path());
+  const Module::Outputs losses = head.call(x, [&](const DTensor& input) {
+    return Module::Outputs{head.lora_a ? cross_entropy_per_token(head.forward(input), targets)
+                                       : linear_cross_entropy_per_token(input, head.weight.value(), targets)};
+  });
+  check(losses.size() == 1, "linear_cross_entropy_per_token: a hook of \"{}\" must return the losses.", head.path());
+  return losses[0];
+}
+
 Embedding::Embedding(int64_t vocabulary, int64_t width, EmbeddingOptions options)
     : weight({vocabulary, width}, {.deviation = options.deviation}), padding_id_(options.padding_id) {
   register_parameters({{"weight", weight}});

@@ -58,6 +58,8 @@ DTensor project_swiglu(const ModuleInput& x, const Linear& gate, const Linear& u
 /// The loss of the logits head(x), which are never all in memory. `head` must have no bias. Its hooks
 /// run, and see the sum and the count as outputs. A head with an adapter does keep its logits.
 Loss linear_cross_entropy(const ModuleInput& x, const Linear& head, const DTensor& targets);
+/// The same with a loss for each target, which is the one output that the hooks see.
+DTensor linear_cross_entropy_per_token(const ModuleInput& x, const Linear& head, const DTensor& targets);
 
 struct EmbeddingOptions {
   float deviation = 0.02F;

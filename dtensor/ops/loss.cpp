@@ -22,26 +22,33 @@ int64_t chunk_rows(const Device& device) { return device.kind() == DeviceKind::c
 /// Keeps the program short enough to record, so that a batch far too large gets its report of memory.
 constexpr int64_t kMostChunks = 1024;
 
-/// This rank's part of a cross entropy: some of the rows, and some of the vocabulary.
+/// The sharding of an op that gives a loss for each row. Every shard of the vocabulary works out the whole loss, so
+/// the result is replicated over those, where the signature alone would make it partial.
+Sharding loss_sharding(const char* op, const Signature& signature, const std::vector<DTensor>& inputs) {
+  Sharding sharding = propagate(op, signature, inputs);
+  sharding.outputs[0].layout.partial = 0;
+  return sharding;
+}
+
+Tensor as_column(const DeviceMesh& mesh, const Tensor& values) {
+  return contiguous(mesh, values).reshape({values.size(), 1});
+}
+
+/// This rank's part of the vocabulary in a cross entropy.
 struct LossShard {
-  /// `classes` is the input and the dimension that run over the vocabulary.
-  LossShard(OpCall& op, size_t targets_input, std::pair<size_t, size_t> classes)
+  /// Dimension `dim` of input `input` runs over the vocabulary.
+  LossShard(const OpCall& op, size_t input, size_t dim)
       : mesh(op.mesh()),
-        targets(contiguous(mesh, op.input(targets_input)).reshape({op.input(targets_input).size(), 1})),
-        total(op.output(0, DType::f32)),
-        shard{op.input_range(classes.first, classes.second).begin,
-              op.sharding().inputs[classes.first].shape[classes.second]},
-        vocabulary_splits(op.sharding().inputs[classes.first].layout.dims[classes.second]) {}
+        shard{op.input_range(input, dim).begin, op.sharding().inputs[input].shape[dim]},
+        vocabulary_splits(op.sharding().inputs[input].layout.dims[dim]) {}
 
-  Tensor new_losses() const { return Tensor::empty(mesh.device(), targets.shape(), DType::f32); }
-
-  /// Of every vocabulary shard, for the logits of `rows`. There are none if this rank has the whole vocabulary, since
-  /// the loss's kernel then finds them in the same pass.
-  Tensor gather_statistics(const Tensor& logits, Range rows) const {
+  /// Of every vocabulary shard. There are none if this rank has the whole vocabulary, since the loss's kernel then
+  /// finds them in the same pass.
+  Tensor gather_statistics(const Tensor& logits, const Tensor& targets) const {
     if (vocabulary_splits.empty()) return {};
     const Tensor local = Tensor::empty(mesh.device(), {logits.rows(), 3}, DType::f32);
     emit_kernel(mesh, "logit_statistics", &Kernels::logit_statistics,
-                {.logits = logits, .targets = targets.slice(rows), .statistics = write_to(local)}, shard);
+                {.logits = logits, .targets = targets, .statistics = write_to(local)}, shard);
     Move move{local, local.shape(), Layout::replicated(2), Layout::replicated(2)};
     for (const Split& split : vocabulary_splits) {
       move.from.dims[0].push_back({split.axis});
@@ -50,56 +57,87 @@ struct LossShard {
     return relocate(mesh, move);
   }
 
-  void emit_rows(const Tensor& logits, Range rows, const Tensor& statistics, const Tensor& losses,
-                 const Tensor& grad_total = {}, const Tensor& grad_logits = {}) const {
-    emit_kernel(mesh, "cross_entropy", &Kernels::cross_entropy,
-                {.logits = logits,
-                 .targets = targets.slice(rows),
-                 .statistics = statistics,
-                 .grad_loss = grad_total,
-                 .losses = write_to(losses.slice(rows)),
-                 .grad_logits = write_to(grad_logits)},
-                shard);
-  }
-
-  void emit_total(const Tensor& losses) const {
-    // Every vocabulary shard has the whole loss, but the result is partial over them, so only the first may count it.
-    const Tensor sum = Tensor::empty(mesh.device(), {}, DType::f32);
-    emit_sum(mesh, losses, write_to(sum));
-    const bool counts = is_first_on(mesh, Layout{{vocabulary_splits}}.sharded());
-    emit_map(mesh, "keep_on_first", formulas::KeepIf{counts}, {sum, write_to(total)});
+  void emit(const CrossEntropyOperands<Operand>& operands) const {
+    emit_kernel(mesh, "cross_entropy", &Kernels::cross_entropy, operands, shard);
   }
 
   DeviceMesh mesh;
-  Tensor targets;
-  Tensor total;  ///< The result.
   VocabularyShard shard;
   std::vector<Split> vocabulary_splits;
+};
+
+/// The rows whose targets count, moved to the front. Their number stays on the device, so the program is the same for
+/// any targets.
+struct LabelledRows {
+  LabelledRows(const DeviceMesh& mesh, const Tensor& all_targets)
+      : mesh(mesh),
+        targets(Tensor::empty(mesh.device(), all_targets.shape(), DType::i32)),
+        sources(Tensor::empty(mesh.device(), all_targets.shape(), DType::i32)),
+        places(Tensor::empty(mesh.device(), all_targets.shape(), DType::i32)),
+        count(Tensor::empty(mesh.device(), {}, DType::i32)) {
+    emit_kernel(mesh, "pack_targets", &Kernels::pack_targets,
+                {.targets = all_targets,
+                 .packed = write_to(targets),
+                 .sources = write_to(sources),
+                 .places = write_to(places),
+                 .count = write_to(count)});
+  }
+
+  /// Some of the `rows` that `matrix` has in the new order. Those behind the labelled ones are zeros.
+  Tensor pack(const Tensor& matrix, Range rows) const {
+    Tensor packed = Tensor::empty(mesh.device(), {rows.size(), matrix.cols()}, matrix.dtype());
+    look_up("pack_rows", sources.slice(rows), matrix, packed);
+    return packed;
+  }
+
+  /// Puts the labelled rows back where they were, with zeros between them.
+  void unpack(const Tensor& packed, const Tensor& out) const { look_up("unpack_rows", places, packed, out); }
+
+  void look_up(const char* name, const Tensor& ids, const Tensor& table, const Tensor& out) const {
+    emit_kernel(mesh, name, &Kernels::embedding, {.ids = ids, .table = table, .out = write_to(out)},
+                {.size = targets.rows() + 1});
+  }
+
+  DeviceMesh mesh;
+  Tensor targets, sources, places, count;
 };
 
 /// This rank's part of a head and its loss.
 struct ChunkedHead {
   LossShard loss;
-  Tensor x, weight;
+  Tensor x, weight, targets, losses;
 
-  /// Emits the loss and, given the gradient of the total, the gradients of x and the weight along with it.
-  void emit(const Tensor& grad_total = {}, const Operand& grad_x = {}, Operand grad_weight = {}) const {
+  /// Emits the losses and, given their gradient, those of x and the weight along with them.
+  void emit(const Tensor& grad_losses = {}, const Tensor& grad_x = {}, Operand grad_weight = {}) const {
     const DeviceMesh& mesh = loss.mesh;
-    const Tensor losses = loss.new_losses();
-    const auto chunks =
-        static_cast<int>(std::clamp<int64_t>(ceil_div(x.rows(), chunk_rows(mesh.device())), 1, kMostChunks));
+    Device& device = mesh.device();
+    const LabelledRows labelled(mesh, targets);
+    const Tensor packed_losses = Tensor::empty(device, targets.shape(), DType::f32);
+    const Tensor packed_grad_x = grad_x ? Tensor::empty(device, x.shape(), x.dtype()) : Tensor{};
+
+    const auto chunks = static_cast<int>(std::clamp<int64_t>(ceil_div(x.rows(), chunk_rows(device)), 1, kMostChunks));
     for (int chunk = 0; chunk < chunks; ++chunk, grad_weight.access = Access::accumulate) {
       const Range rows = Split{}.piece({0, x.rows()}, chunk, chunks);
-      const Tensor logits = Tensor::empty(mesh.device(), {rows.size(), weight.rows()}, x.dtype());
-      emit_gemm(mesh, "head", x.slice(rows), weight, {}, write_to(logits), {.transpose_b = true});
-      loss.emit_rows(logits, rows, loss.gather_statistics(logits, rows), losses, grad_total,
-                     grad_total ? logits : Tensor{});
-      if (grad_x.tensor) {
-        emit_gemm(mesh, "head.grad_input", logits, weight, {}, {grad_x.tensor.slice(rows), grad_x.access}, {});
-      }
-      emit_gemm(mesh, "head.grad_weight", logits, x.slice(rows), {}, grad_weight, {.transpose_a = true});
+      const auto multiply = [&](const char* name, const Tensor& a, const Tensor& b, const Operand& out,
+                                GemmOptions options) {
+        options.first_row = rows.begin;
+        emit_kernel(mesh, gemm_label(name, rows.size(), weight.size()), &Kernels::gemm,
+                    {.a = a, .b = b, .out = out, .live_rows = labelled.count}, options);
+      };
+      const Tensor inputs = labelled.pack(x, rows), labels = labelled.targets.slice(rows);
+      const Tensor logits = Tensor::empty(device, {rows.size(), weight.rows()}, x.dtype());
+      multiply("head", inputs, weight, write_to(logits), {.transpose_b = true});
+      loss.emit({.logits = logits,
+                 .targets = labels,
+                 .statistics = loss.gather_statistics(logits, labels),
+                 .grad_loss = grad_losses ? labelled.pack(grad_losses, rows) : Tensor{},
+                 .losses = write_to(packed_losses.slice(rows)),
+                 .grad_logits = write_to(grad_losses ? logits : Tensor{})});
+      if (grad_x) multiply("head.grad_input", logits, weight, write_to(packed_grad_x.slice(rows)), {});
+      if (grad_weight.tensor) multiply("head.grad_weight", logits, inputs, grad_weight, {.transpose_a = true});
     }
-    loss.emit_total(losses);
+    labelled.unpack(packed_losses, losses);
+    if (grad_x) labelled.unpack(packed_grad_x, grad_x);
   }
 };
 
@@ -123,41 +161,64 @@ DTensor count_targets(const DTensor& targets) {
   return cast(exact, DType::f32).set_exact_count(exact);
 }
 
+/// A vector with the loss of each target.
+DTensor head_losses(const char* name, const DTensor& x, const DTensor& weight, const DTensor& targets) {
+  const std::vector inputs{rows_for(name, x, targets), weight, flatten(targets)};
+  OpCall op(name, loss_sharding(name, {.factors = "t d, v d, t -> t", .whole = "d", .weights = {1}}, inputs), inputs);
+  op.common_type({0, 1});
+  const ChunkedHead head{LossShard(op, 1, 0), op.input(0), op.input(1), as_column(op.mesh(), op.input(2)),
+                         as_column(op.mesh(), op.output(0, DType::f32))};
+  // The backward pass makes the logits again, and gets the losses along with the gradients. So a recording holds this
+  // draft back, and a training step makes the logits only once, unless the losses' gradient depends on them.
+  Recorder& recorder = op.mesh().device().recorder();
+  for (const Tensor& input : {head.x, head.weight, head.targets}) restore(*input.buffer());
+  const uint64_t draft = recorder.emit_draft([&] { head.emit(); });
+  return op.finish([head, draft](OpBackward& back) {
+    const Tensor grad_losses = as_column(back.mesh(), back.grad());
+    const Tensor grad_x = back.needs(0) ? back.scratch(0, head.x.dtype()) : Tensor{};
+    const Operand grad_weight = back.into(1);
+    back.mesh().device().recorder().replace_draft(draft, head.losses,
+                                                  [&] { head.emit(grad_losses, grad_x, grad_weight); });
+    back.pass(0, grad_x);
+  })[0];
+}
+
+DTensor logit_losses(const char* name, const DTensor& logits, const DTensor& targets) {
+  const std::vector inputs{rows_for(name, logits, targets), flatten(targets)};
+  OpCall op(name, loss_sharding(name, {"t v, t -> t"}, inputs), inputs);
+  op.common_type({0});
+  const LossShard loss(op, 0, 1);
+  const Tensor in = op.input(0), labels = as_column(op.mesh(), op.input(1));
+  const Tensor statistics = loss.gather_statistics(in, labels), losses = as_column(op.mesh(), op.output(0, DType::f32));
+  loss.emit({.logits = in, .targets = labels, .statistics = statistics, .losses = write_to(losses)});
+  return op.finish([loss, in, labels, statistics](OpBackward& back) {
+    const Tensor grad_logits = back.scratch(0, in.dtype());
+    loss.emit({.logits = in,
+               .targets = labels,
+               .statistics = statistics,
+               .grad_loss = as_column(back.mesh(), back.grad()),
+               .losses = write_to(Tensor::empty(in.device(), labels.shape(), DType::f32)),
+               .grad_logits = write_to(grad_logits)});
+    back.pass(0, grad_logits);
+  })[0];
+}
+
 }  // namespace
 
 Loss linear_cross_entropy(const DTensor& x, const DTensor& weight, const DTensor& targets) {
-  OpCall op("linear_cross_entropy", {.factors = "t d, v d, t -> ", .whole = "d", .weights = {1}},
-            {rows_for("linear_cross_entropy", x, targets), weight, flatten(targets)});
-  op.common_type({0, 1});
-  const ChunkedHead head{LossShard(op, 2, {1, 0}), op.input(0), op.input(1)};
-  // The backward pass makes the logits again, and gets the loss along with the gradients. So a recording holds this
-  // draft back, and a training step makes the logits only once.
-  Recorder& recorder = op.mesh().device().recorder();
-  for (const Tensor& input : {head.x, head.weight, head.loss.targets}) restore(*input.buffer());
-  const uint64_t draft = recorder.emit_draft([&] { head.emit(); });
-  const DTensor sum = op.finish([head, draft](OpBackward& back) {
-    const Tensor& grad_total = back.grad();
-    const Operand grad_x = back.into(0), grad_weight = back.into(1);
-    back.mesh().device().recorder().replace_draft(draft, head.loss.total,
-                                                  [&] { head.emit(grad_total, grad_x, grad_weight); });
-  })[0];
-  return {sum, count_targets(targets)};
+  return {sum(head_losses("linear_cross_entropy", x, weight, targets)), count_targets(targets)};
+}
+
+DTensor linear_cross_entropy_per_token(const DTensor& x, const DTensor& weight, const DTensor& targets) {
+  return reshape(head_losses("linear_cross_entropy_per_token", x, weight, targets), targets.shape());
 }
 
 Loss cross_entropy(const DTensor& logits, const DTensor& targets) {
-  OpCall op("cross_entropy", {"t v, t -> "}, {rows_for("cross_entropy", logits, targets), flatten(targets)});
-  op.common_type({0});
-  const LossShard loss(op, 1, {0, 1});
-  const Range rows{0, loss.targets.rows()};
-  const Tensor in = op.input(0), statistics = loss.gather_statistics(in, rows), losses = loss.new_losses();
-  loss.emit_rows(in, rows, statistics, losses);
-  loss.emit_total(losses);
-  const DTensor sum = op.finish([=](OpBackward& back) {
-    const Tensor grad_logits = back.scratch(0, in.dtype());
-    loss.emit_rows(in, rows, statistics, loss.new_losses(), back.grad(), grad_logits);
-    back.pass(0, grad_logits);
-  })[0];
-  return {sum, count_targets(targets)};
+  return {sum(logit_losses("cross_entropy", logits, targets)), count_targets(targets)};
+}
+
+DTensor cross_entropy_per_token(const DTensor& logits, const DTensor& targets) {
+  return reshape(logit_losses("cross_entropy_per_token", logits, targets), targets.shape());
 }
 
 Loss mse_loss(const DTensor& prediction, const DTensor& target) {

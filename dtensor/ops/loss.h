@@ -19,10 +19,16 @@ struct Loss {
 
 /// The cross entropy of the logits x weightᵀ against the i32 `targets`, one for each row of x in any shape.
 /// Logits exist a chunk of rows at a time; with the weight sharded on its rows, each rank has only its own columns.
+/// Rows whose target is ignored are skipped, and cost almost nothing.
 Loss linear_cross_entropy(const DTensor& x, const DTensor& weight, const DTensor& targets);
 
 /// The same from logits that exist already, with the classes last. They stay sharded on those if they are.
 Loss cross_entropy(const DTensor& logits, const DTensor& targets);
+
+/// The same two with an f32 loss for each target, in the targets' shape. It is 0 where a target is ignored, and is
+/// otherwise minus the target's log probability.
+DTensor linear_cross_entropy_per_token(const DTensor& x, const DTensor& weight, const DTensor& targets);
+DTensor cross_entropy_per_token(const DTensor& logits, const DTensor& targets);
 
 /// The squared error of each element, in f32. The two have one shape.
 Loss mse_loss(const DTensor& prediction, const DTensor& target);

@@ -22,6 +22,7 @@ class CpuKernels final : public Kernels {
   void attention_backward(const AttentionBackwardOperands<>& args, AttentionOptions options) override;
   void embedding(const EmbeddingOperands<>& args, VocabularyShard shard) override;
   void embedding_backward(const EmbeddingBackwardOperands<>& args, VocabularyShard shard) override;
+  void pack_targets(const PackTargetsOperands<>& args) override;
   void logit_statistics(const LogitStatisticsOperands<>& args, VocabularyShard shard) override;
   void cross_entropy(const CrossEntropyOperands<>& args, VocabularyShard shard) override;
   void random_normal(const OutputOperands<>& args, RandomOptions options) override;

@@ -145,13 +145,32 @@ class Gemm {
   Tiling tiling_;
 };
 
+Gemm plan_gemm(const GemmOperands<>& args, GemmOptions options, int threads) {
+  return {{args.a, !options.transpose_a}, {args.b, options.transpose_b}, args.bias, args.out, threads};
+}
+
+/// Rounds the rows that matter up to one of a few sizes. It makes room for them all, so that no later count allocates.
+int64_t rows_to_multiply(Workers& workers, const GemmOperands<>& args, GemmOptions options) {
+  constexpr int64_t kSizes = 16;
+  const int64_t all = args.a.rows, grain = round_up(std::max<int64_t>(ceil_div(all, kSizes), 1), kStrip);
+  for (int64_t rows = options.transpose_a ? 0 : grain; rows < all + grain; rows += grain) {
+    const Gemm part = plan_gemm(first_rows_of(args, options, std::min(rows, all)), options, workers.threads());
+    workers.make_room([&](Scratch& scratch) { return part.lay_out(scratch); });
+  }
+  return std::min(round_up(rows_that_matter(all, args.live_rows.row<int32_t>(0), options.first_row), grain), all);
+}
+
 }  // namespace
 
 void CpuKernels::gemm(const GemmOperands<>& args, GemmOptions options) {
   if (args.out.size() == 0) return;
+  if (args.live_rows) {
+    const int64_t rows = rows_to_multiply(workers_, args, options);
+    if (rows > 0 || !args.out.accumulate || args.bias) gemm(first_rows_of(args, options, rows), options);
+    return;
+  }
   if (library_gemm_ && library_gemm_->run(workers_, args.a, args.b, args.bias, args.out, options)) return;
-  const Gemm gemm({args.a, !options.transpose_a}, {args.b, options.transpose_b}, args.bias, args.out,
-                  workers_.threads());
+  const Gemm gemm = plan_gemm(args, options, workers_.threads());
   workers_.run(
       gemm.tasks(), [&](Scratch& scratch) { return gemm.lay_out(scratch); },
       [&](int64_t task, const Gemm::Buffers& buffers) { gemm.run(task, buffers); });

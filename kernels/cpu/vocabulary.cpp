@@ -76,11 +76,21 @@ void CpuKernels::embedding_backward(const EmbeddingBackwardOperands<>& args, Voc
   });
 }
 
+void CpuKernels::pack_targets(const PackTargetsOperands<>& args) {
+  count({.in = args.targets, .out = args.count}, {.non_negative = true});
+  int32_t front = 0, back = *args.count.row<int32_t>(0);
+  for (int32_t row = 0; row < args.targets.rows; ++row) {
+    formulas::place_target(args, row, id_at(args.targets, row) >= 0 ? front++ : back++);
+  }
+}
+
 void CpuKernels::logit_statistics(const LogitStatisticsOperands<>& args, VocabularyShard shard) {
   check_targets(args.targets, shard);
   workers_.split(args.targets.rows, args.logits.cols, [&](Range rows) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const formulas::LogitSummary summary = summarize_row(args.logits, row, id_at(args.targets, row) - shard.first);
+      const int64_t target = id_at(args.targets, row);
+      const formulas::LogitSummary summary =
+          target < 0 ? formulas::LogitSummary{} : summarize_row(args.logits, row, target - shard.first);
       std::ranges::copy(std::array{summary.largest, summary.sum, summary.target_logit},
                         args.statistics.row<float>(row));
     }
@@ -91,7 +101,7 @@ void CpuKernels::cross_entropy(const CrossEntropyOperands<>& args, VocabularySha
   check_targets(args.targets, shard);
   const auto write_gradient = [&](int64_t row, formulas::LogitSummary summary) {
     const int64_t target = id_at(args.targets, row) - shard.first;
-    const float scale = *args.grad_loss.row<float>(0);
+    const float scale = *args.grad_loss.row<float>(args.grad_loss.rows == 1 ? 0 : row);
     RunBuffer buffer;
     for_pieces({0, args.logits.cols}, kRun, [&](Range cols) {
       const float* const from = load(args.logits, row, cols, buffer.values);

@@ -65,14 +65,21 @@ class Workers {
     pool_.run(count, [&](int64_t task, int /*thread*/) { body(task); });
   }
 
+  /// Makes room for a later `run` with this `lay_out`, and returns the bytes that each thread gets.
+  template <class LayOut>
+  int64_t make_room(const LayOut& lay_out) {
+    Scratch measure;
+    lay_out(measure);
+    reserve(per_thread_, measure.used() * threads());
+    return measure.used();
+  }
+
   /// Calls body(task, lay_out(scratch)), where `lay_out` takes what a task needs from its thread's Scratch.
   template <class LayOut, class Body>
   void run(int64_t count, const LayOut& lay_out, const Body& body) {
-    Scratch measure;
-    lay_out(measure);
-    std::byte* const memory = reserve(per_thread_, measure.used() * threads());
+    const int64_t bytes = make_room(lay_out);
     pool_.run(count, [&](int64_t task, int thread) {
-      Scratch scratch(memory + thread * measure.used());
+      Scratch scratch(per_thread_.memory.get() + thread * bytes);
       body(task, lay_out(scratch));
     });
   }

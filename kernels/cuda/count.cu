@@ -1,5 +1,6 @@
 #include "weft/kernels/cuda/launchers.h"
 #include "weft/kernels/cuda/pack.cuh"
+#include "weft/kernels/row_formulas.h"
 
 namespace weft::detail::cuda {
 namespace {
@@ -37,7 +38,43 @@ __global__ void __launch_bounds__(kBlockThreads) count_columns_kernel(View in, V
   store_count(out, 0, col, total);
 }
 
+/// Each warp of the one block takes a run of the targets. It counts its labelled ones, and once all warps have done so
+/// it knows where each goes.
+__global__ void __launch_bounds__(kBlockThreads) pack_targets_kernel(PackTargetsOperands<> args, int rows) {
+  constexpr int kWarps = kBlockThreads / kWarp;
+  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  const int length = ceil_div(rows, kBlockThreads) * kWarp;
+  const int begin = least(warp * length, rows), end = least(begin + length, rows);
+  const auto labelled_lanes = [&](int first) {
+    return __ballot_sync(kWholeWarp, first + lane < end && *args.targets.row<int32_t>(first + lane) >= 0);
+  };
+
+  int own = 0;
+  for (int first = begin; first < end; first += kWarp) own += __popc(labelled_lanes(first));
+  int* const counts = &shared<int>();
+  if (lane == 0) counts[warp] = own;
+  __syncthreads();
+  int earlier = 0, total = 0;
+  for (int other = 0; other < kWarps; ++other) {
+    earlier += other < warp ? counts[other] : 0;
+    total += counts[other];
+  }
+  if (threadIdx.x == 0) *args.count.row<int32_t>(0) = total;
+
+  for (int first = begin; first < end; first += kWarp) {
+    const unsigned lanes = labelled_lanes(first);
+    const int row = first + lane, before = earlier + __popc(lanes & ((1U << lane) - 1));
+    if (row < end) formulas::place_target(args, row, (lanes >> lane & 1) != 0 ? before : total + row - before);
+    earlier += __popc(lanes);
+  }
+}
+
 }  // namespace
+
+void pack_targets(Queue queue, const PackTargetsOperands<>& args) {
+  launch(queue, pack_targets_kernel, {1, kBlockThreads, kBlockThreads / kWarp * sizeof(int)}, args,
+         small_count(args.targets.rows, "targets"));
+}
 
 void count(Queue queue, const UnaryOperands<>& args, CountOptions options) {
   if (args.out.size() == 0) return;

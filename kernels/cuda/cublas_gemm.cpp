@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "weft/kernels/cuda/live_rows.h"
 #include "weft/runtime/error.h"
 
 namespace weft::detail::cuda {
@@ -130,6 +131,22 @@ std::string CublasGemm::refusal(const GemmOperands<>& args, const View& residual
 }
 
 void CublasGemm::run(Queue queue, const GemmOperands<>& args, const View& residual, GemmOptions options) {
+  const RowSwitch sizes(args, options);
+  if (sizes.cases() > 0 && queue.capturing()) {
+    return sizes.capture(queue, [&](Queue inside, int64_t rows) {
+      const GemmOperands<> part = first_rows_of(args, options, rows);
+      multiply(inside, refusal(part, {}, options).empty() ? part : args, {}, options);
+    });
+  }
+  // A capture can't allocate, so the plain run before it makes room for every size.
+  for (int index = 0; index < sizes.cases(); ++index) {
+    const GemmOperands<> part = first_rows_of(args, options, sizes.rows(index));
+    Queue(queue).scratch(plan_for(part, part.out, options).choice.workspaceSize);
+  }
+  multiply(queue, args, residual, options);
+}
+
+void CublasGemm::multiply(Queue queue, const GemmOperands<>& args, const View& residual, GemmOptions options) {
   const View& addend = residual ? residual : args.out;
   const Plan& plan = plan_for(args, addend, options);
   if (args.bias) set(plan.operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, args.bias.data);

@@ -21,6 +21,7 @@ class CublasGemm {
   /// Why cuBLASLt can't run this product, which is not empty; or an empty string if it can.
   std::string refusal(const GemmOperands<>& args, const View& residual, GemmOptions options);
   /// For a product that is not refused. The optional `residual`, which is like `out`, is added before rounding.
+  /// Only in a graph does it skip the rows that are not live.
   void run(Queue queue, const GemmOperands<>& args, const View& residual, GemmOptions options);
 
  private:
@@ -34,6 +35,7 @@ class CublasGemm {
     std::string refusal;
   };
 
+  void multiply(Queue queue, const GemmOperands<>& args, const View& residual, GemmOptions options);
   static Layout layout_of(const View& view);
   /// `addend` is what cuBLASLt calls C: the residual, or else the result's old contents.
   const Plan& plan_for(GemmOperands<> args, View addend, GemmOptions options);

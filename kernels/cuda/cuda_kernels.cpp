@@ -64,6 +64,8 @@ class CudaKernels final : public Kernels {
     run(cuda::embedding_backward, args, shard);
   }
 
+  void pack_targets(const PackTargetsOperands<>& args) override { run(cuda::pack_targets, args); }
+
   void logit_statistics(const LogitStatisticsOperands<>& args, VocabularyShard shard) override {
     run(cuda::logit_statistics, args, shard);
   }

@@ -3,6 +3,7 @@
 
 #include "weft/kernels/cuda/bands.cuh"
 #include "weft/kernels/cuda/launchers.h"
+#include "weft/kernels/cuda/live_rows.h"
 #include "weft/kernels/cuda/tile.cuh"
 
 namespace weft::detail::cuda {
@@ -18,6 +19,7 @@ using GemmSums = Fragment<kGemmQuarter, kGemmQuarter>;
 /// A slice of one operand, kept as it lies in memory: [outer, depth], or [depth, outer] if transposed.
 template <class T, bool Transposed>
 struct Slice {
+  static constexpr bool kTransposed = Transposed;
   static constexpr int kDepth = 64 / sizeof(T);
   std::conditional_t<Transposed, Tile<T, kDepth, kGemmTile>, Tile<T, kGemmTile, kDepth>> tile;
 
@@ -40,11 +42,13 @@ struct GemmStages {
 };
 
 template <class A, class B>
-__global__ void __launch_bounds__(kGemmThreads, 1) gemm_kernel(View a, View b, View bias, View out, int64_t depth) {
+__global__ void __launch_bounds__(kGemmThreads, 1) gemm_kernel(View a, View b, View bias, View out, LiveRows live) {
   const TilePlace place =
       place_in_bands(blockIdx.x, ceil_div<int64_t>(out.rows, kGemmTile), ceil_div<int64_t>(out.cols, kGemmTile));
   const int64_t top = int64_t{place.down} * kGemmTile;
   const int64_t left = int64_t{place.across} * kGemmTile;
+  const int64_t rows = live.of(a.rows), depth = A::kTransposed ? rows : a.cols;
+  if (A::kTransposed ? rows == 0 && live.may_be_none : top >= rows) return;
   const int warp_top = warp_index() / 2 * kGemmQuarter;
   const int warp_left = warp_index() % 2 * kGemmQuarter;
   const View mine = part_of(out, top + warp_top, left + warp_left, kGemmQuarter, kGemmQuarter);
@@ -71,10 +75,10 @@ __global__ void __launch_bounds__(kGemmThreads, 1) gemm_kernel(View a, View b, V
 }
 
 template <class A, class B>
-void launch_gemm(const Queue& queue, View a, View b, View bias, View out, int64_t depth) {
+void launch_gemm(const Queue& queue, View a, View b, View bias, View out, LiveRows live) {
   const int64_t tiles = ceil_div<int64_t>(out.rows, kGemmTile) * ceil_div<int64_t>(out.cols, kGemmTile);
   const size_t shared_bytes = most(sizeof(GemmStages<A, B>), kGemmThreads / kWarp * sizeof(GemmSums::Staging));
-  launch(queue, gemm_kernel<A, B>, {tiles, kGemmThreads, shared_bytes}, a, b, bias, out, depth);
+  launch(queue, gemm_kernel<A, B>, {tiles, kGemmThreads, shared_bytes}, a, b, bias, out, live);
 }
 
 template <class T>
@@ -92,8 +96,7 @@ auto gemm_launcher(GemmOptions options) {
 
 void gemm(Queue queue, const GemmOperands<>& args, GemmOptions options) {
   with_float_type(args.a.dtype, [&](auto element) {
-    gemm_launcher<decltype(element)>(options)(queue, args.a, args.b, args.bias, args.out,
-                                              options.transpose_a ? args.a.rows : args.a.cols);
+    gemm_launcher<decltype(element)>(options)(queue, args.a, args.b, args.bias, args.out, LiveRows(args, options));
   });
 }
 

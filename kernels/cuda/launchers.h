@@ -17,6 +17,7 @@ void layer_norm_backward(Queue queue, const NormBackwardOperands<>& args);
 void rope(Queue queue, const RopeOperands<>& args, RopeOptions options);
 void embedding(Queue queue, const EmbeddingOperands<>& args, VocabularyShard shard);
 void embedding_backward(Queue queue, const EmbeddingBackwardOperands<>& args, VocabularyShard shard);
+void pack_targets(Queue queue, const PackTargetsOperands<>& args);
 void logit_statistics(Queue queue, const LogitStatisticsOperands<>& args, VocabularyShard shard);
 void cross_entropy(Queue queue, const CrossEntropyOperands<>& args, VocabularyShard shard);
 void random_normal(Queue queue, const OutputOperands<>& args, RandomOptions options);

@@ -72,6 +72,7 @@ class LinearCall final : public Call {
     if (call_.args.a.size() == 0) return nullptr;
     FusedGemm call = call_;
     GemmOperands<>& args = call.args;
+    args.live_rows = {};
     std::vector views{&args.a, &args.b, &args.bias, &args.out};
     for (View& view : call.operands) views.push_back(&view);
     trial.relocate(views);

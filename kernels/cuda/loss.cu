@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kLargestLossTeam)
   const bool present = team_index() < args.targets.rows;
   const int64_t row = present ? team_index() : 0;
   const int32_t id = *args.targets.row<int32_t>(row);
-  const Row<V> logits = row_of<V>(args.logits, row, args.logits.cols / V::kWidth).only_if(present);
+  const Row<V> logits = row_of<V>(args.logits, row, args.logits.cols / V::kWidth).only_if(present && id >= 0);
   const Target<V> target(id, logits, shard);
   const formulas::LogitSummary summary = summarize_row(logits, logits.only_if(false), target.logit());
   if (!present || !target.mine) return;
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kLargestLossTeam, 1)
     for (int index = threadIdx.x; index < vectors; index += blockDim.x) grad.store(index, {});
     return;
   }
-  const float scale = load_one(args.grad_loss, 0, 0);
+  const float scale = load_one(args.grad_loss, args.grad_loss.rows == 1 ? 0 : row, 0);
   const auto write_gradient = [&](const Row<V>& from, int begin) {
 #pragma unroll 1
     for (int first = begin + threadIdx.x; first < from.count; first += piece_size<V>()) {

@@ -6,6 +6,7 @@
 #include <set>
 #include <vector>
 
+#include "weft/runtime/cuda/handles.h"
 #include "weft/runtime/device.h"
 #include "weft/runtime/view.h"
 
@@ -22,6 +23,8 @@ class Workspace {
 
   Device& device() const;
   cudaStream_t stream() const;
+  /// A second stream, on which nothing runs. It serves to capture a graph inside the one that is being captured.
+  cudaStream_t side_stream() const { return side_stream_; }
   /// Whether what is queued now goes into a CUDA graph.
   bool capturing() const;
 
@@ -35,6 +38,7 @@ class Workspace {
   };
 
   std::shared_ptr<CudaDevice> device_;
+  Stream side_stream_;
   std::vector<Block> blocks_;
   std::set<std::shared_ptr<std::byte>> captured_;  ///< Graphs point into these, even once they are outgrown.
 };
@@ -44,7 +48,14 @@ class Queue {
  public:
   explicit Queue(Workspace& workspace) : workspace_(&workspace) {}
 
-  operator cudaStream_t() const { return workspace_->stream(); }
+  operator cudaStream_t() const { return aside_ ? workspace_->side_stream() : workspace_->stream(); }
+  bool capturing() const { return workspace_->capturing(); }
+  /// A copy that sends its launches to the workspace's side stream.
+  Queue aside() const {
+    Queue copy = *this;
+    copy.aside_ = true;
+    return copy;
+  }
 
   /// Uninitialised, and apart from all else that this Queue has given out. A copy of a Queue borrows: what the copy
   /// gives out, the original may give out again.
@@ -56,6 +67,7 @@ class Queue {
  private:
   Workspace* workspace_;
   size_t taken_ = 0;
+  bool aside_ = false;
 };
 
 /// Each throws an Error: for more blocks than a grid holds, and for a launch that failed.

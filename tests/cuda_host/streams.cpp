@@ -4,10 +4,15 @@
 
 #include <algorithm>
 #include <chrono>
+#include <deque>
 #include <optional>
 #include <utility>
 
 #include "tests/cuda_host/machine.h"
+
+struct CUgraphNode_st {
+  size_t index;
+};
 
 struct CUgraph_st {
   struct Node {
@@ -16,6 +21,7 @@ struct CUgraph_st {
     std::set<size_t> after;
   };
   std::vector<Node> nodes;
+  std::vector<std::shared_ptr<unsigned>> conditions;
 };
 
 struct CUgraphExec_st : CUgraph_st {};
@@ -25,6 +31,10 @@ struct weft::cuda_host::Capture {
   std::map<cudaStream_t, std::set<size_t>> frontiers;  ///< Of the streams that have joined, as nodes.
   std::set<size_t> last_ordered;                       ///< The last node that `submit_in_order` added.
   cudaError_t status = cudaSuccess;
+  std::deque<CUgraphNode_st> handles;  ///< Of the nodes that callers have been told of.
+  std::vector<cudaGraphNode_t> told;   ///< What cudaStreamGetCaptureInfo last returned.
+  cudaGraph_t target = nullptr;        ///< For a case of a switch, where the nodes go in the end.
+  std::weak_ptr<Capture> outer;        ///< And the capture that this one interrupts.
 
   cudaError_t spoil(cudaError_t cause) {
     status = cudaErrorStreamCaptureInvalidated;
@@ -209,11 +219,98 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* pGraph) {
   if (!capture || capture != capture_of_thread.lock()) return cudaErrorStreamCaptureWrongThread;
   const bool joined = capture->ends_in(capture->frontiers[stream]);
   for (const auto& member : capture->frontiers) member.first->capture = nullptr;
+  capture_of_thread = capture->outer;
   if (capture->status != cudaSuccess) return capture->status;
   if (!joined) return cudaErrorStreamCaptureUnjoined;
-  *pGraph = new CUgraph_st(std::move(capture->graph));
+  *pGraph = capture->target ? capture->target : new CUgraph_st;
+  **pGraph = std::move(capture->graph);
   return cudaSuccess;
 }
+
+#if CUDART_VERSION >= 13000
+
+cudaError_t cudaStreamBeginCaptureToGraph(cudaStream_t stream, cudaGraph_t graph,
+                                          const cudaGraphNode_t* /*dependencies*/,
+                                          const cudaGraphEdgeData* /*dependencyData*/, size_t numDependencies,
+                                          cudaStreamCaptureMode mode) {
+  insist(numDependencies == 0 && graph->nodes.empty(), "the double captures only into an empty graph.");
+  const std::weak_ptr<Capture> outer = capture_of_thread;
+  if (const cudaError_t status = cudaStreamBeginCapture(stream, mode)) return status;
+  const auto lock = lock_machine();
+  stream->capture->target = graph;
+  stream->capture->outer = outer;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* captureStatus_out,
+                                     unsigned long long* /*id_out*/, cudaGraph_t* graph_out,
+                                     const cudaGraphNode_t** dependencies_out, const cudaGraphEdgeData** edgeData_out,
+                                     size_t* numDependencies_out) {
+  const auto lock = lock_machine();
+  *captureStatus_out = stream->capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  if (!stream->capture) return cudaSuccess;
+  Capture& capture = *stream->capture;
+  capture.told.clear();
+  for (const size_t node : capture.frontiers[stream])
+    capture.told.push_back(&(capture.handles.emplace_back() = {node}));
+  *graph_out = &capture.graph;
+  *dependencies_out = capture.told.data();
+  *edgeData_out = nullptr;
+  *numDependencies_out = capture.told.size();
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamUpdateCaptureDependencies(cudaStream_t stream, cudaGraphNode_t* dependencies,
+                                                const cudaGraphEdgeData* /*dependencyData*/, size_t numDependencies,
+                                                unsigned flags) {
+  const auto lock = lock_machine();
+  if (!stream->capture) return cudaErrorIllegalState;
+  std::set<size_t>& frontier = stream->capture->frontiers[stream];
+  if (flags == cudaStreamSetCaptureDependencies) frontier.clear();
+  for (size_t i = 0; i < numDependencies; ++i) frontier.insert(dependencies[i]->index);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphConditionalHandleCreate(cudaGraphConditionalHandle* pHandle_out, cudaGraph_t graph,
+                                             unsigned defaultLaunchValue, unsigned /*flags*/) {
+  const auto lock = lock_machine();
+  graph->conditions.push_back(std::make_shared<unsigned>(defaultLaunchValue));
+  *pHandle_out = reinterpret_cast<uintptr_t>(graph->conditions.back().get());
+  return cudaSuccess;
+}
+
+/// It adds only switch nodes, and only to the graph that this thread is capturing.
+cudaError_t cudaGraphAddNode(cudaGraphNode_t* pGraphNode, cudaGraph_t graph, const cudaGraphNode_t* pDependencies,
+                             const cudaGraphEdgeData* /*dependencyData*/, size_t numDependencies,
+                             cudaGraphNodeParams* nodeParams) {
+  const auto lock = lock_machine();
+  const auto capture = capture_of_thread.lock();
+  cudaConditionalNodeParams& conditional = nodeParams->conditional;
+  const auto condition = std::ranges::find(graph->conditions, conditional.handle,
+                                           [](const auto& value) { return reinterpret_cast<uintptr_t>(value.get()); });
+  if (!capture || graph != &capture->graph || nodeParams->type != cudaGraphNodeTypeConditional ||
+      conditional.type != cudaGraphCondTypeSwitch || conditional.size == 0 || condition == graph->conditions.end()) {
+    return cudaErrorInvalidValue;
+  }
+  struct Cases {
+    std::vector<CUgraph_st> graphs;
+    std::vector<cudaGraph_t> handles;
+  };
+  const auto cases = std::make_shared<Cases>(Cases{std::vector<CUgraph_st>(conditional.size)});
+  for (CUgraph_st& body : cases->graphs) cases->handles.push_back(&body);
+  conditional.phGraph_out = cases->handles.data();
+
+  CUgraph_st::Node node{at_once([cases, value = *condition] {
+    if (*value >= cases->graphs.size()) return;
+    for (const CUgraph_st::Node& inner : cases->graphs[*value].nodes) insist(inner.step(), "a case must not wait.");
+  })};
+  for (size_t i = 0; i < numDependencies; ++i) node.after.insert(pDependencies[i]->index);
+  *pGraphNode = &(capture->handles.emplace_back() = {graph->nodes.size()});
+  graph->nodes.push_back(std::move(node));
+  return cudaSuccess;
+}
+
+#endif
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* pGraphExec, cudaGraph_t graph, unsigned long long /*flags*/) {
   const auto lock = lock_machine();

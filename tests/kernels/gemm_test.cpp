@@ -90,6 +90,71 @@ TEST_P(GemmKernel, CoversAlignedProductsOfManyTiles) {
   });
 }
 
+/// Replays one product, on CUDA as a graph, with several counts. Rows well past the count are NaN, as a kernel must
+/// neither read nor write them.
+void expect_live_rows(Rig& rig, GemmOptions options, bool accumulate) {
+  constexpr int64_t kRows = 330, kWidth = 64, kLargestStep = 128;
+  const DType out_type = options.transpose_a ? DType::f32 : rig.dtype;
+  const int64_t other_rows = options.transpose_a ? kRows : kWidth, out_rows = options.transpose_a ? kWidth : kRows;
+  const Array a = rig.input(kRows, kWidth), b = rig.input(other_rows, kWidth);
+  const Array out = rig.output(out_rows, kWidth, out_type), count = rig.array(Matrix(1, 1), DType::i32);
+  const auto set = [&](const Array& array, const Matrix& values) {
+    rig->map(formulas::Identity{}, std::array{rig.array(values, array.view().dtype).view(), array.view()});
+  };
+  options.first_row = 1000;
+  const auto replay = rig.device().make_replay(
+      [&] { rig->gemm({.a = a, .b = b, .out = out.accumulating(accumulate), .live_rows = count}, options); });
+  replay();
+  rig.device().synchronize();
+
+  for (const int64_t asked : {-5, 1, 129, 400}) {
+    SCOPED_TRACE(asked);
+    const int64_t live = std::clamp<int64_t>(asked, 0, kRows);
+    const int64_t skipped = std::min(round_up(std::max<int64_t>(live, 1), kLargestStep), kRows);
+    Matrix zeroed = a.initial();
+    std::fill(zeroed.values.begin() + live * kWidth, zeroed.values.end(), 0);
+    Matrix poisoned = zeroed;
+    std::fill(poisoned.values.begin() + skipped * kWidth, poisoned.values.end(), NAN);
+    set(a, poisoned);
+    set(out, Matrix(out_rows, kWidth, 1));
+    set(count, Matrix(1, 1, static_cast<double>(options.first_row + asked)));
+    replay();
+
+    Matrix expected = reference::product(zeroed, b.initial(), options) + Matrix(1, 1, accumulate ? 1 : 0);
+    if (!options.transpose_a) {
+      std::copy_n(out.read().values.begin() + live * kWidth, (skipped - live) * kWidth,
+                  expected.values.begin() + live * kWidth);
+      std::fill(expected.values.begin() + skipped * kWidth, expected.values.end(), 1);
+    }
+    EXPECT_TRUE(is_near(out, expected, 4e-6));
+  }
+}
+
+TEST_P(GemmKernel, SkipsTheRowsPastACountOnTheDevice) {
+#if defined(CUDART_VERSION) && CUDART_VERSION < 13000
+  if (GetParam().linear == LinearKernels::cublas) GTEST_SKIP() << "no switch nodes";
+#endif
+  launch({{"x", 1}}, launch_options(), [](const DeviceMesh& mesh) {
+    for (const DType dtype : {DType::f32, DType::bf16}) {
+      Rig rig(mesh.device(), {.threads = 1, .linear = GetParam().linear, .self_check = false}, dtype, false);
+      expect_live_rows(rig, dtype == DType::f32 ? kForward : kInputGradient, false);
+      for (const bool accumulate : {false, true}) expect_live_rows(rig, kWeightGradient, accumulate);
+    }
+  });
+}
+
+TEST_P(GemmKernel, AllocatesNothingWhenTheCountGrows) {
+  for_each_rig(launch_options(), [](Rig& rig) {
+    const Array a = rig.input(200, 16), out = rig.output(16, 16, DType::f32);
+    const Array none = rig.array(Matrix(1, 1, 0), DType::i32), all = rig.array(Matrix(1, 1, 200), DType::i32);
+    rig->gemm({.a = a, .b = a, .out = out, .live_rows = none}, kWeightGradient);
+    const size_t bytes = rig.device().allocated_bytes();
+    rig->gemm({.a = a, .b = a, .out = out, .live_rows = all}, kWeightGradient);
+    EXPECT_EQ(rig.device().allocated_bytes(), bytes);
+    EXPECT_TRUE(is_near(out, reference::product(a.initial(), a.initial(), kWeightGradient), 4e-6));
+  });
+}
+
 TEST_P(GemmKernel, SharesAProductAmongAnyNumberOfThreads) {
   if (GetParam().device != DeviceKind::cpu) GTEST_SKIP() << "the CPU's threads";
   const auto device = make_cpu_device();

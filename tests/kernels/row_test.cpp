@@ -275,6 +275,31 @@ TEST_P(LossKernel, FindsItsOwnStatisticsForAWholeVocabulary) {
   });
 }
 
+TEST_P(LossKernel, PacksTheLabelledTargetsInOrder) {
+  for_each_rig(launch_options(), [](Rig& rig) {
+    for (const int64_t rows : {0, 1, 33, 700}) {
+      const Array targets = make_ids(rig, rows, 9, true), count = rig.array(Matrix(1, 1, -1), DType::i32);
+      const auto column = [&] { return rig.array(Matrix(rows, 1, -1), DType::i32); };
+      const Array packed = column(), sources = column(), places = column();
+      rig->pack_targets({.targets = targets, .packed = packed, .sources = sources, .places = places, .count = count});
+
+      std::vector<double> expected = targets.initial().values;
+      std::vector<double> from(rows, static_cast<double>(rows)), to = from;
+      int labelled = 0;
+      for (int row = 0; row < rows; ++row) {
+        if (expected[row] < 0) continue;
+        from[labelled] = row;
+        to[row] = labelled++;
+      }
+      std::stable_partition(expected.begin(), expected.end(), [](double target) { return target >= 0; });
+      EXPECT_EQ(count.read()(0, 0), labelled);
+      EXPECT_EQ(packed.read().values, expected);
+      EXPECT_EQ(sources.read().values, from);
+      EXPECT_EQ(places.read().values, to);
+    }
+  });
+}
+
 TEST_P(LossKernel, TakesHugeLogitsAndOnesThatAreMaskedOut) {
   for_each_rig(launch_options(), [](Rig& rig) {
     Matrix logits = rig.random(6, 40, 20) + Matrix(1, 1, 1000);

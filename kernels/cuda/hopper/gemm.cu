@@ -9,6 +9,7 @@
 #include "weft/kernels/cuda/hopper/epilogues.cuh"
 #include "weft/kernels/cuda/hopper/hopper.h"
 #include "weft/kernels/cuda/hopper/sm90.cuh"
+#include "weft/kernels/cuda/live_rows.h"
 
 namespace weft::detail::cuda::hopper {
 namespace {
@@ -194,7 +195,12 @@ __device__ void finish_tile(const Epilogue& epilogue, const View& bias, Tiling<P
 template <bool TransposedA, bool TransposedB, class Epilogue>
 __global__ void __launch_bounds__(kThreads, 1)
     hopper_gemm_kernel(const __grid_constant__ sm90::TensorMap a, const __grid_constant__ sm90::TensorMap b, View bias,
-                       Tiling<Epilogue::kParts> tiling, Epilogue epilogue, int* stalled) {
+                       Tiling<Epilogue::kParts> tiling, Epilogue epilogue, LiveRows live, int* stalled) {
+  if constexpr (std::is_same_v<Epilogue, Store>) {
+    int& rows_of_a = TransposedA ? tiling.depth : tiling.rows;
+    rows_of_a = static_cast<int>(live.of(rows_of_a));
+    if (rows_of_a == 0) return;
+  }
   char* const memory = &shared<char>();
   Ring& ring = *reinterpret_cast<Ring*>(memory + -reinterpret_cast<uintptr_t>(memory) % sm90::kBoxAlignment);
   if (threadIdx.x == 0) {
@@ -297,7 +303,8 @@ void run(Queue queue, const FusedGemm& call, int* stalled) {
   const int64_t blocks = least(tiles, round_up(ceil_div<int64_t>(tiles, kMostTilesPerBlock), wave));
   with_kernel(call, [&](auto kernel, auto tiling, auto epilogue) {
     launch(queue, kernel, {blocks, kThreads, sizeof(Ring) + sm90::kBoxAlignment}, sm90::make_tensor_map(call.args.a),
-           sm90::make_tensor_map(call.args.b), call.args.bias, tiling, epilogue, stalled);
+           sm90::make_tensor_map(call.args.b), call.args.bias, tiling, epilogue, LiveRows(call.args, call.options),
+           stalled);
   });
 }
 

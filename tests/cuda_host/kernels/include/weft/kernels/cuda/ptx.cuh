@@ -45,6 +45,14 @@ inline float __shfl_xor_sync(unsigned /*mask*/, float value, int bits) {
 }
 inline unsigned __ballot_sync(unsigned /*mask*/, bool vote) { return weft::cuda_host::ballot(vote); }
 
+#if CUDART_VERSION >= 13000
+/// The double of the runtime makes each handle the address of its value.
+inline void cudaGraphSetConditional(cudaGraphConditionalHandle handle, unsigned value) {
+  *std::bit_cast<unsigned*>(handle) = value;
+}
+#endif
+
+inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __ffs(unsigned bits) { return bits == 0 ? 0 : std::countr_zero(bits) + 1; }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
