@@ -37,4 +37,8 @@ if(WEFT_INSTALL AND NOT WEFT_SANITIZE AND NOT WEFT_CUDA_HOST)
   add_test(NAME installed_copy_trains
            COMMAND ${CMAKE_COMMAND} -Dbuild=${PROJECT_BINARY_DIR} -Dgenerator=${CMAKE_GENERATOR}
                    -Dcompiler=${CMAKE_CXX_COMPILER} -P ${CMAKE_CURRENT_SOURCE_DIR}/outside/install_and_run.cmake)
+  add_test(NAME build_names_missing_parts
+           COMMAND ${CMAKE_COMMAND} -Dsource=${PROJECT_SOURCE_DIR} -Dwork=${PROJECT_BINARY_DIR}/missing-parts
+                   -Dgenerator=${CMAKE_GENERATOR} -Dcompiler=${CMAKE_CXX_COMPILER}
+                   -P ${CMAKE_CURRENT_SOURCE_DIR}/outside/missing_parts.cmake)
 endif()

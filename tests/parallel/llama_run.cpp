@@ -103,7 +103,8 @@ Batch LlamaRank::batch(int step) const {
 
 void for_each_draw(bool on_cpu, const std::function<void(const MeshShape&, const LlamaRun&)>& test) {
   const char* asked = std::getenv("WEFT_TEST_DRAWS");
-  const int count = asked ? std::stoi(asked) : on_cpu ? 24 : 3;
+  const int cpu_count = asked ? std::stoi(asked) : 24;
+  const int count = on_cpu ? cpu_count : std::max(cpu_count / 8, 3);
   for (int seed = 0; seed < count && !::testing::Test::HasFailure(); ++seed) {
     Draws draws(seed);
     const MeshShape mesh = draw_mesh(draws, on_cpu ? 12 : 4);

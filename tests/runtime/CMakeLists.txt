@@ -1,1 +1,5 @@
 weft_test(runtime SOURCES host_test.cpp program_test.cpp tensor_test.cpp verifier_test.cpp LIBRARIES weft_runtime weft_train)
+if(WEFT_HAS_CUDA AND NOT WEFT_CUDA_HOST)
+  target_sources(runtime_test PRIVATE lazy_test.cpp)
+  target_link_libraries(runtime_test PRIVATE weft::cublasLt weft::nccl)
+endif()
