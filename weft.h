@@ -23,6 +23,7 @@
 #include "weft/models/llama_plan.h"
 #include "weft/nn/layers.h"
 #include "weft/nn/lora.h"
+#include "weft/nn/loss_terms.h"
 #include "weft/nn/materialize.h"
 #include "weft/nn/recompute.h"
 #include "weft/pipeline/split.h"

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "encoder.h"
 #include "gpt2/model.h"
 #include "mesh_benchmark.h"
 
@@ -51,6 +52,9 @@ Measurement compare_models(const DeviceMesh& mesh, const ModelSettings& settings
   like.dropout = 0.1F;
   gpt2::Model noisy(like);
   for (gpt2::Model* model : {&plain, &noisy}) gpt2::parallelize(*model, mesh);
+  const example::Sizes sizes{c.vocab_size, settings.seq, c.heads, c.head_dim, c.layers};
+  example::Encoder encoder(sizes, /*classes=*/2);
+  example::parallelize(encoder, "blocks.*", sizes, mesh);
 
   const DType dtype = settings.f32 ? DType::f32 : DType::bf16;
   const auto llama_loss = [](const Llama& model, const Batch& b) { return model.loss(b.tokens, b.targets); };
@@ -58,9 +62,14 @@ Measurement compare_models(const DeviceMesh& mesh, const ModelSettings& settings
   Contestant all[] = {{llama, mesh, dtype, llama_loss},
                       {recomputed, mesh, dtype, llama_loss},
                       {plain, mesh, dtype, gpt2_loss},
-                      {noisy, mesh, dtype, gpt2_loss}};
+                      {noisy, mesh, dtype, gpt2_loss},
+                      {encoder, mesh, dtype, std::mem_fn(&example::Encoder::loss)}};
 
-  const Batch batch = random_batch(mesh["dp"], settings.batch, settings.seq, c.vocab_size);
+  Batch batch = random_batch(mesh["dp"], settings.batch, settings.seq, c.vocab_size);
+  // The mask is read, but hides no key, so that every product that is counted is done.
+  const std::vector<int32_t> lengths(batch.samples(), static_cast<int32_t>(settings.seq)), labels(lengths.size(), 1);
+  batch.others = global_batch(mesh["dp"], {{"length", {}, lengths}, {"label", {}, labels}}).others;
+  batch.set("ids", batch.tokens);
   for (int64_t step = 0; step <= steps; ++step) {
     for (Contestant& one : all) {
       const double seconds =
@@ -73,7 +82,8 @@ Measurement compare_models(const DeviceMesh& mesh, const ModelSettings& settings
           {{"llama_GFLOP/s/rank", rate(all[0]) / 1e9},
            {"recompute_extra_%", 100 * (all[1].median_seconds() / all[0].median_seconds() - 1)},
            {"gpt2_of_llama_%", 100 * rate(all[2]) / rate(all[0])},
-           {"with_dropout_%", 100 * rate(all[3]) / rate(all[0])}}};
+           {"with_dropout_%", 100 * rate(all[3]) / rate(all[0])},
+           {"encoder_of_llama_%", 100 * rate(all[4]) / rate(all[0])}}};
 }
 
 }  // namespace
@@ -86,13 +96,14 @@ int main(int argc, char** argv) {
     return std::vector<Case>{
         {"models", [=, &settings](int64_t steps) { return compare_models(mesh, settings, steps); }, settings.steps}};
   };
-  return run_suite(argc, argv,
-                   {.description = "Compares the GPT-2 example's FLOP/s, and block recompute's time, with a Llama's.",
-                    .options = {{"--model", &settings.model, "The Llama; GPT-2 takes its vocabulary, heads and depth"},
-                                {"--batch", &settings.batch, "Sequences in the global batch"},
-                                {"--seq", &settings.seq, "Tokens in a sequence"},
-                                {"--steps", &settings.steps, "Timed steps of each model"},
-                                {"--f32", &settings.f32, "In place of bf16"}},
-                    .cases = cases,
-                    .context = [&] { return std::map<std::string, std::string>{{"model", settings.model}}; }});
+  return run_suite(
+      argc, argv,
+      {.description = "Compares two examples' FLOP/s, and block recompute's time, with a Llama's.",
+       .options = {{"--model", &settings.model, "The Llama; the examples take its vocabulary, heads and depth"},
+                   {"--batch", &settings.batch, "Sequences in the global batch"},
+                   {"--seq", &settings.seq, "Tokens in a sequence"},
+                   {"--steps", &settings.steps, "Timed steps of each model"},
+                   {"--f32", &settings.f32, "In place of bf16"}},
+       .cases = cases,
+       .context = [&] { return std::map<std::string, std::string>{{"model", settings.model}}; }});
 }

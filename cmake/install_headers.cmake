@@ -10,13 +10,13 @@ set(headers
   kernels/elementary.h kernels/functions.h kernels/selections.h
   mesh/collectives.h mesh/communicator.h mesh/coordinates.h mesh/device_mesh.h
   launch/launch.h
-  dtensor/autograd.h dtensor/check_op.h dtensor/custom_op.h dtensor/dtensor.h dtensor/emit.h dtensor/layout.h
+  dtensor/autograd.h dtensor/call_site.h dtensor/check_op.h dtensor/custom_op.h dtensor/dtensor.h dtensor/emit.h dtensor/layout.h
   dtensor/op.h dtensor/ops.h dtensor/ops/activation.h dtensor/ops/attention.h dtensor/ops/dropout.h
   dtensor/ops/elementwise.h dtensor/ops/embedding.h dtensor/ops/linear.h dtensor/ops/loss.h dtensor/ops/matmul.h
   dtensor/ops/norm.h dtensor/ops/rearrange.h dtensor/ops/reduce.h dtensor/ops/reshape.h dtensor/signature.h
   dtensor/ops/compare.h dtensor/ops/create.h dtensor/ops/functions.h dtensor/ops/gather.h dtensor/ops/number.h
   dtensor/ops/topk.h
-  nn/layers.h nn/lora.h nn/materialize.h nn/module.h nn/parameter.h nn/recompute.h
+  nn/layers.h nn/lora.h nn/materialize.h nn/loss_terms.h nn/module.h nn/parameter.h nn/recompute.h
   fsdp/fully_shard.h fsdp/replicate.h
   tp/linear.h tp/parallelize.h
   pipeline/split.h
@@ -24,7 +24,7 @@ set(headers
   train/checkpoint/state.h train/data/mix_order.h train/data/token_file.h train/data/token_loader.h
   train/data/token_stream.h train/io/file.h train/io/region.h train/io/safetensors.h train/io/tensor_store.h
   train/fused_rules.h train/update_rule.h
-  train/optimizer.h train/schedule.h train/shared_error.h train/trainer.h
+  train/optimizer.h train/metrics.h train/schedule.h train/shared_error.h train/trainer.h
   models/adapter.h
   models/export.h models/hugging_face.h models/language_model.h models/llama.h models/llama_config.h models/llama_plan.h
   models/model_config.h models/parallelize.h

@@ -1,5 +1,5 @@
 weft_library(dtensor
-  SOURCES autograd.cpp distribute.cpp dtensor.cpp emit.cpp layout.cpp op.cpp print.cpp relocate.cpp route.cpp
+  SOURCES autograd.cpp call_site.cpp distribute.cpp dtensor.cpp emit.cpp layout.cpp op.cpp print.cpp relocate.cpp route.cpp
           signature.cpp
           check_op.cpp custom_op.cpp
           ops/activation.cpp ops/attention.cpp ops/dimensions.cpp ops/dropout.cpp ops/elementwise.cpp ops/embedding.cpp

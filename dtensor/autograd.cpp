@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <unordered_set>
 
 #include "weft/dtensor/emit.h"
 #include "weft/dtensor/relocate.h"
@@ -77,21 +76,9 @@ Node::~Node() {
   }
 }
 
-bool reaches(const Edge& root, const Edge& target) {
-  if (!root || !target) return false;
-  std::unordered_set<const Node*> seen{root.node.get()};
-  for (std::vector<const Node*> pending{root.node.get()}; !pending.empty();) {
-    const Node* node = pending.back();
-    pending.pop_back();
-    for (const Edge& input : node->inputs) {
-      if (input && seen.insert(input.node.get()).second) pending.push_back(input.node.get());
-    }
-  }
-  return seen.contains(target.node.get());
-}
-
-void run_backward(Recorder& recorder, const Edge& root) {
-  std::map<uint64_t, std::shared_ptr<Node>, std::greater<>> pending{{root.node->serial, root.node}};
+void run_backward(Recorder& recorder, const std::vector<Edge>& roots) {
+  std::map<uint64_t, std::shared_ptr<Node>, std::greater<>> pending;
+  for (const Edge& root : roots) pending.emplace(root.node->serial, root.node);
   while (!pending.empty()) {
     const std::shared_ptr<Node> node = std::move(pending.extract(pending.begin()).mapped());
     if (!node->backward) continue;

@@ -91,10 +91,7 @@ struct Node {
 
 inline Gradient& Edge::gradient() const { return node->outputs[output]; }
 
-/// Whether a backward pass from `root` would come to `target`. Either may be null.
-bool reaches(const Edge& root, const Edge& target);
-
-/// Runs the tape behind `root`, whose gradient has been seeded.
-void run_backward(Recorder& recorder, const Edge& root);
+/// Runs the tape behind `roots`, whose gradients have been seeded.
+void run_backward(Recorder& recorder, const std::vector<Edge>& roots);
 
 }  // namespace weft::detail

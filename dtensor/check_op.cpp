@@ -124,7 +124,7 @@ void backward_from(const std::vector<DTensor>& outputs, const std::vector<DTenso
       if (node.inputs[i]) node.inputs[i].gradient().add(gradients[i].layout(), gradients[i].to_local());
     }
   };
-  run_backward(mesh.device().recorder(), {root});
+  run_backward(mesh.device().recorder(), {Edge{root}});
 }
 
 std::string element_text(const Shape& shape, int64_t index) {

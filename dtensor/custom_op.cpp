@@ -23,7 +23,8 @@ void emit_custom(const DeviceMesh& mesh, const std::string& name, const CustomKe
   device.recorder().emit(std::move(action), operands);
 }
 
-std::vector<DTensor> CustomOp::operator()(const std::vector<DTensor>& inputs) const {
+std::vector<DTensor> CustomOp::operator()(const std::vector<DTensor>& inputs, std::source_location source) const {
+  const detail::CallSite site(inputs.empty() ? DTensor{} : inputs[0], source);
   const auto is_float = [](const auto& tensor) { return tensor && tensor.dtype() != DType::i32; };
   const auto first_float = std::ranges::find_if(inputs, is_float);
   check(!inputs.empty() && inputs[0], "{}: it needs a first input.", name);

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "weft/dtensor/call_site.h"
 #include "weft/dtensor/signature.h"
 #include "weft/runtime/custom_kernel.h"
 
@@ -33,7 +34,8 @@ struct CustomOp {
   /// Without it, nothing flows back through the op.
   CustomKernel backward;
 
-  std::vector<DTensor> operator()(const std::vector<DTensor>& inputs) const;
+  std::vector<DTensor> operator()(const std::vector<DTensor>& inputs,
+                                  std::source_location source = std::source_location::current()) const;
 };
 
 }  // namespace weft

@@ -19,7 +19,9 @@ struct DTensor::State {
   Layout layout;
   Edge edge;
   bool constant = false;
-  uint64_t value_id = mesh.device().recorder().next_serial();
+  uint64_t serial = mesh.device().recorder().next_serial();
+  uint64_t value_id = serial;
+  std::string name;
   DTensor exact_count;
   std::vector<DTensor> shared;  ///< What `redistribute_shared` has returned, one for each layout.
   uint64_t shared_pass = 0;     ///< The forward pass in which it did.
@@ -40,11 +42,20 @@ const DTensor::State& DTensor::state() const {
   return *state_;
 }
 
+const DTensor::State& DTensor::used() const {
+  if (UseObserver* observer = state().mesh.device().recorder().use_observer()) observer->observe_use(*this);
+  return *state_;
+}
+
 const DeviceMesh& DTensor::mesh() const { return state().mesh; }
 const Shape& DTensor::shape() const { return state().shape; }
 const Layout& DTensor::layout() const { return state().layout; }
-const Tensor& DTensor::to_local() const { return state().local; }
-const Edge& DTensor::edge() const { return state().edge; }
+const Tensor& DTensor::to_local() const { return used().local; }
+DType DTensor::dtype() const { return state().local.dtype(); }
+const Edge& DTensor::edge() const { return used().edge; }
+bool DTensor::requires_grad() const { return static_cast<bool>(state().edge); }
+uint64_t DTensor::serial() const { return state().serial; }
+const std::string& DTensor::name() const { return state().name; }
 uint64_t DTensor::value_id() const { return state().value_id; }
 
 const DTensor& DTensor::exact_count() const { return state().exact_count; }
@@ -52,6 +63,19 @@ const DTensor& DTensor::exact_count() const { return state().exact_count; }
 DTensor& DTensor::set_exact_count(DTensor exact) {
   state_->exact_count = std::move(exact);
   return *this;
+}
+
+DTensor& DTensor::set_name(std::string name) {
+  state();
+  state_->name = std::move(name);
+  return *this;
+}
+
+DTensor DTensor::alias() const { return {to_local(), mesh(), shape(), layout(), edge()}; }
+
+std::pair<Tensor, Edge> DTensor::rebind(std::pair<Tensor, Edge> contents) const {
+  state_->shared.clear();
+  return {std::exchange(state_->local, contents.first), std::exchange(state_->edge, contents.second)};
 }
 
 DTensor& DTensor::mark_constant() {
@@ -105,11 +129,12 @@ DTensor DTensor::redistribute(const Layout& target) const {
   DTensor moved(relocate(mesh(), Move{to_local(), shape(), layout(), target}), mesh(), shape(), target, result);
   moved.state_->constant = state_->constant;
   moved.state_->value_id = value_id();
+  moved.state_->name = name();
   return moved;
 }
 
 DTensor DTensor::find_shared(const Layout& target) const {
-  const uint64_t pass = mesh().device().recorder().forward_pass();
+  const uint64_t pass = used().mesh.device().recorder().forward_pass();
   if (std::exchange(state_->shared_pass, pass) != pass) state_->shared.clear();
   const auto found = std::ranges::find(state_->shared, target, &DTensor::layout);
   return found == state_->shared.end() ? DTensor{} : *found;
@@ -173,19 +198,41 @@ DTensor DTensor::grad() const {
   return {total, mesh(), shape(), settled};
 }
 
-void DTensor::backward(const DTensor& gradient) const {
-  check(requires_grad(), "backward: this tensor depends on nothing that needs a gradient.");
-  check(!edge().node->spent, "backward: this tensor's tape has been run already; compute it again.");
-  if (gradient) {
-    check(gradient.shape() == shape(), "backward: the gradient has shape {}, but the tensor {}.",
-          to_string(gradient.shape()), to_string(shape()));
-    emit_copy(mesh(), gradient.to_local(), edge().gradient().destination(gradient.layout()));
-  } else {
-    check(product(shape()) == 1, "backward: a tensor of shape {} needs a gradient; pass one, or sum it first.",
-          to_string(shape()));
-    emit_map(mesh(), "seed", formulas::Fill{1}, {edge().gradient().destination({layout().dims})});
+void DTensor::backward(const DTensor& gradient) const { weft::backward({{*this, gradient}}); }
+
+void backward(const std::vector<BackwardRoot>& roots) {
+  check(!roots.empty(), "backward: it needs at least one tensor to start from.");
+  const DeviceMesh& mesh = roots[0].value.mesh();
+  Recorder& recorder = mesh.device().recorder();
+  check(recorder.uncollected_loss().empty(),
+        "backward: the model added the loss \"{}\", but nothing collected it. Outside a Trainer, make a LossTerms "
+        "before the forward pass.",
+        recorder.uncollected_loss());
+  for (const auto& [value, gradient] : roots) {
+    check(value.requires_grad(), "backward: this tensor depends on nothing that needs a gradient.");
+    check(!value.edge().node->spent, "backward: this tensor's tape has been run already; compute it again.");
+    if (gradient) {
+      check(gradient.shape() == value.shape(), "backward: the gradient has shape {}, but the tensor {}.",
+            to_string(gradient.shape()), to_string(value.shape()));
+    } else {
+      check(product(value.shape()) == 1, "backward: a tensor of shape {} needs a gradient; pass one, or sum it first.",
+            to_string(value.shape()));
+    }
   }
-  run_backward(mesh().device().recorder(), edge());
+  std::vector<Edge> edges;
+  for (const auto& [value, gradient] : roots) {
+    Gradient& seeded = edges.emplace_back(value.edge()).gradient();
+    if (gradient) {
+      emit_copy(mesh, gradient.to_local(), seeded.destination(gradient.layout()));
+    } else {
+      emit_map(mesh, "seed", formulas::Fill{1}, {seeded.destination({value.layout().dims})});
+    }
+  }
+  run_backward(recorder, edges);
+}
+
+std::string detail::describe_input(size_t index, const DTensor& input) {
+  return fmt::format("input {}{}", index, input.name().empty() ? "" : fmt::format(" (\"{}\")", input.name()));
 }
 
 }  // namespace weft

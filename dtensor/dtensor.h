@@ -27,7 +27,7 @@ class DTensor {
   const DeviceMesh& mesh() const;
   const Shape& shape() const;
   size_t ndim() const { return shape().size(); }
-  DType dtype() const { return to_local().dtype(); }
+  DType dtype() const;
   const Layout& layout() const;
   /// On an axis of one rank, always Replicate.
   Placement placement(std::string_view axis) const;
@@ -51,7 +51,7 @@ class DTensor {
   /// Returns null if the gathered tensor is at hand already.
   DTensor reserve_gather(const Layout& target) const;
 
-  bool requires_grad() const { return static_cast<bool>(edge()); }
+  bool requires_grad() const;
   /// The same memory, cut off from the tape; with `requires_grad`, as a leaf that collects its gradient.
   DTensor detach(bool requires_grad = false) const;
   /// What a leaf has collected, in its own layout with Partial as Replicate.
@@ -59,7 +59,18 @@ class DTensor {
   /// Backpropagates `gradient`, which for a tensor of one element defaults to 1.
   void backward(const DTensor& gradient = {}) const;
 
+  /// What errors call it. Parameters and the tensors of a Trainer's batch have names; for others it is empty.
+  const std::string& name() const;
+  DTensor& set_name(std::string name);
+
   const detail::Edge& edge() const;
+  /// A separate handle to the same memory and the same place on the tape.
+  DTensor alias() const;
+  /// Goes up with each tensor that this rank makes.
+  uint64_t serial() const;
+  /// Gives all copies of this handle other memory and another place on the tape, and returns those that it had. A
+  /// pipeline does this, so that the model's own variables stand for what a later stage has received.
+  std::pair<Tensor, detail::Edge> rebind(std::pair<Tensor, detail::Edge> contents) const;
   /// Marks the result of an op, which nothing will overwrite.
   DTensor& mark_constant();
   /// The same for handles to the same values on this rank, whatever their layouts.
@@ -71,11 +82,36 @@ class DTensor {
  private:
   struct State;
   const State& state() const;
+  /// The same, after telling the UseObserver.
+  const State& used() const;
   DTensor find_shared(const Layout& target) const;
   DTensor share(const Layout& target, bool filled_by_caller) const;
 
   std::shared_ptr<State> state_;
 };
+
+/// A tensor at which a backward pass starts, and its gradient, which for one element defaults to 1.
+struct BackwardRoot {
+  DTensor value;
+  DTensor gradient = {};
+};
+
+/// One backward pass from several tensors, which may share parts of their tapes.
+void backward(const std::vector<BackwardRoot>& roots);
+
+namespace detail {
+
+/// See Recorder::set_use_observer.
+class UseObserver {
+ public:
+  virtual ~UseObserver() = default;
+  virtual void observe_use(const DTensor& tensor) = 0;
+};
+
+/// `input 1`, or `input 1 ("head.weight")` if it has a name.
+std::string describe_input(size_t index, const DTensor& input);
+
+}  // namespace detail
 
 /// Spreads a tensor that the first rank of `mesh` holds; the others pass one of the same shape and type.
 DTensor distribute_tensor(const Tensor& whole, const DeviceMesh& mesh, const std::vector<Placement>& placements);

@@ -8,6 +8,10 @@ namespace weft {
 
 using namespace detail;
 
+std::string detail::describe_shape(const DTensor& tensor) {
+  return to_string(tensor.shape()) + (tensor.name().empty() ? "" : fmt::format(" (\"{}\")", tensor.name()));
+}
+
 const Tensor& OpBackward::grad(size_t output) {
   if (!taken_[output]) taken_[output] = node_.outputs[output].take(sharding_.outputs[output].gradient);
   return taken_[output];
@@ -53,11 +57,14 @@ OpCall::OpCall(std::string name, Sharding sharding, const std::vector<DTensor>& 
 }
 
 DType OpCall::common_type(std::initializer_list<size_t> indices) const {
-  const DType dtype = inputs_[*indices.begin()].dtype();
-  check(dtype != DType::i32, "{}: it takes f32 or bf16 tensors, not i32.", name_);
+  const size_t first = *indices.begin();
+  const DType dtype = inputs_[first].dtype();
+  if (dtype == DType::i32)
+    fail("{}: it takes f32 or bf16 tensors, not i32; cast {}.", name_, describe_input(first, inputs_[first]));
   for (const size_t i : indices) {
     if (inputs_[i] && inputs_[i].dtype() != dtype) {
-      fail("{}: its inputs are {} and {}; cast one of them.", name_, name_of(dtype), name_of(inputs_[i].dtype()));
+      fail("{}: its inputs are {} and {}; cast either {} or {}.", name_, name_of(dtype), name_of(inputs_[i].dtype()),
+           describe_input(first, inputs_[first]), describe_input(i, inputs_[i]));
     }
   }
   return dtype;

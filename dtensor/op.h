@@ -9,6 +9,8 @@
 
 namespace weft {
 
+class Parameter;
+
 /// What an op's backward function works with. Its tensors are local and laid out as in the forward pass.
 class OpBackward {
  public:
@@ -96,6 +98,9 @@ class OpCall {
 
 namespace detail {
 
+/// For an op's errors: `[2, 5]`, or `[2, 5] ("head.weight")` if the tensor has a name.
+std::string describe_shape(const DTensor& tensor);
+
 /// Sees every op of a rank, for plans and checks. See Recorder::set_op_observer.
 class OpObserver {
  public:
@@ -105,9 +110,9 @@ class OpObserver {
   virtual void observe(const OpCall& /*op*/, std::vector<Edge>& /*inputs*/) {}
   /// Called after that, with what the op returns.
   virtual void observe_results(const OpCall& /*op*/, const std::vector<DTensor>& /*results*/) {}
-  /// Called for the result of `scalar`, and for a parameter's value while the recorder is muted.
+  /// Called for the result of `scalar`, and for the stand-in of a parameter's value.
   virtual void observe_scalar(const DTensor& /*tensor*/, float /*value*/) {}
-  virtual void observe_parameter(const DTensor& /*value*/) {}
+  virtual void observe_parameter(const Parameter& /*parameter*/, const DTensor& /*value*/) {}
   /// Called by `dropout`, also where it is off.
   virtual void observe_dropout(const DTensor& /*input*/) {}
   /// Whether it reads every op's outputs, so that no op may be folded into another.

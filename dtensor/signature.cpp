@@ -122,19 +122,32 @@ class Propagation {
     return described;
   }
 
+  std::string first_dimension_with(Factor factor) const {
+    for (size_t i = 0;; ++i) {
+      const auto found = std::ranges::find(input_factors_[i], factor);
+      if (!inputs_[i] || found == input_factors_[i].end()) continue;
+      return fmt::format("dimension {} of {}", found - input_factors_[i].begin(), describe_input(i, inputs_[i]));
+    }
+  }
+
   void bind_input(const std::string& letters, const DTensor& input) {
     if (input && !leading_ && letters.starts_with(kLeading))
       leading_ = std::ssize(input.shape()) + 1 - std::ssize(letters);
     const auto& factors = input_factors_.emplace_back(expand(letters));
     if (!input) return;
-    require(factors.size() == input.ndim(), "the numbers of dimensions differ");
+    const size_t index = input_factors_.size() - 1;
+    if (factors.size() != input.ndim()) {
+      require(false,
+              fmt::format("{} has {} dimensions, not {}", describe_input(index, input), input.ndim(), factors.size()));
+    }
     for (size_t dim = 0; dim < factors.size(); ++dim) {
       if (factors[dim] == kNoFactor) continue;
       const int64_t extent = input.shape()[dim], count = blocks(factors[dim]);
       const int64_t first = extents_.emplace(factors[dim], extent).first->second;
       if (count > 0 ? extent % count == 0 : extent == first) continue;
-      require(false, count > 0 ? fmt::format("{} is not a multiple of {}", extent, count)
-                               : fmt::format("one dimension is both {} and {}", first, extent));
+      const std::string own = fmt::format("dimension {} of {} is {}", dim, describe_input(index, input), extent);
+      require(false, count > 0 ? fmt::format("{}, which is not a multiple of {}", own, count)
+                               : fmt::format("{}, but {} is {}", own, first_dimension_with(factors[dim]), first));
     }
   }
 

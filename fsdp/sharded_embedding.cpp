@@ -18,7 +18,7 @@ bool rows_cost_less(const ParameterState& table, const DTensor& ids) {
 
 DTensor look_up(const Parameter& weight, const DTensor& ids, int64_t padding_id) {
   const ParameterState& state = weight.state();
-  if (!state.materialized() || !state.used_here || state.mesh.device().recorder().muted() ||
+  if (!state.materialized() || !state.used_here || state.mesh.device().recorder().stands_in_for_weights() ||
       !state.is_fully_sharded() || weight.unit()->size() != 1 || !rows_cost_less(state, ids)) {
     return embedding(ids, weight.value(), padding_id);
   }

@@ -59,8 +59,6 @@ bool all_join(Linears layers) {
 
 /// The first layer's way of multiplying serves for them all.
 std::vector<DTensor> project_jointly(const ModuleInput& x, Linears layers, const LinearEpilogue& epilogue) {
-  Recorder& recorder = x.tensor.mesh().device().recorder();
-  const ContextGuard context(recorder, recorder.context().scope, x.source);
   std::vector<LinearWeights> projections;
   for (const Linear& layer : layers) projections.push_back(layer.values());
   return layers.begin()->get().multiply(x.tensor, projections, epilogue);

@@ -78,7 +78,7 @@ void allocate(std::vector<Parameter> parameters, const DeviceMesh& mesh, const M
     state.slabs = slabs;
     place(state);
     if (!parameter.unit()) std::make_shared<ParameterUnit>(state.name)->adopt({parameter});
-    if (!state.used_here) parameter.unit()->remove(state);
+    if (!state.used_here) parameter.unit()->update_members();
     // An adapter whose A is zero would never learn, and a base model's files have none to load.
     if ((options.initialize || state.is_adapter) && state.owned_here(mesh)) initialize(state, options.seed);
   }
@@ -89,6 +89,12 @@ void allocate(std::vector<Parameter> parameters, const DeviceMesh& mesh, const M
 }
 
 }  // namespace
+
+void detail::borrow(const Parameter& parameter) {
+  if (std::exchange(parameter.state().used_here, true)) return;
+  place(parameter.state());
+  parameter.unit()->update_members();
+}
 
 void materialize(const Module& model, const DeviceMesh& mesh, const MaterializeOptions& options) {
   check(options.dtype != DType::i32, "materialize: the compute type must be f32 or bf16.");

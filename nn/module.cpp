@@ -115,8 +115,16 @@ void Module::register_parameters(std::initializer_list<Named<const Parameter&>> 
 }
 
 Module::Outputs Module::call(const ModuleInput& input, const Forward& forward) const {
-  const ContextGuard context(input.tensor.mesh().device().recorder(), path(), input.source);
-  return call_within(hooks_.size(), input.tensor, forward);
+  if (!input.tensor) {
+    fail("\"{}\" was called with a null DTensor, at {}:{}.", path(), input.source.file_name(), input.source.line());
+  }
+  Recorder& recorder = input.tensor.mesh().device().recorder();
+  const ContextGuard context(recorder, path(), input.source);
+  try {
+    return call_within(hooks_.size(), input.tensor, forward);
+  } catch (const Error&) {
+    rethrow_at(recorder.context());
+  }
 }
 
 void Module::check_output_count(size_t returned, size_t expected) const {

@@ -10,6 +10,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "weft/dtensor/call_site.h"
 #include "weft/nn/parameter.h"
 
 namespace weft {
@@ -30,10 +31,11 @@ using StateDict = std::map<std::string, DTensor>;
 /// A module's first argument, and the line that passed it.
 struct ModuleInput {
   ModuleInput(DTensor tensor, std::source_location source = std::source_location::current())
-      : tensor(std::move(tensor)), source(source) {}
+      : tensor(std::move(tensor)), source(source), site(this->tensor, source) {}
 
   DTensor tensor;
   std::source_location source;
+  detail::CallSite site;
 };
 
 /// A node in a tree of parameters. Models derive from Layer, which adds the call.

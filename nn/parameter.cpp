@@ -72,19 +72,20 @@ bool Parameter::frozen() const { return state().frozen; }
 
 DTensor Parameter::value() const {
   if (!shared_) return {};
-  const ParameterState& s = state_with_memory(*this);
-  if (s.used_here && !s.mesh.device().recorder().muted()) return shared_->unit->value(s);
-  check(s.mesh.device().recorder().muted(),
-        "pipeline: \"{}\" belongs to stage {}, but another stage uses it; register it with a module there too, as a "
-        "tied head does.",
+  const ParameterState& s = state().compute ? state() : state_with_memory(*this);
+  Recorder& recorder = s.mesh.device().recorder();
+  if (!recorder.stands_in_for_weights()) {
+    check(
+        s.used_here,
+        "pipeline: \"{}\" belongs to stage {}. Another stage can use it only in a step, and then in every micro-batch.",
         s.name, s.stage.value_or(Split{}).owner);
-  const Shape local = s.compute_layout.local_shape(s.mesh, s.shape);
-  DTensor value(Tensor::placeholder(s.mesh.device(), local, s.compute.dtype()), s.mesh, s.shape, s.compute_layout);
-  if (s.lent && !s.frozen) {
-    value = value.detach(true);
-    state().note(value.edge());
+    // A handle of its own for each call, as a stand-in has, so that all stages count the same tensors at a cut.
+    return shared_->unit->value(s).alias().set_name(s.name);
   }
-  if (OpObserver* observer = s.mesh.device().recorder().op_observer()) observer->observe_parameter(value);
+  const Tensor local = Tensor::empty(s.mesh.device(), s.compute_layout.local_shape(s.mesh, s.shape), s.compute.dtype());
+  emit_map(s.mesh, kStandIn, formulas::Fill{}, {write_to(local)});
+  const DTensor value = DTensor(local, s.mesh, s.shape, s.compute_layout).detach(!s.frozen).set_name(s.name);
+  if (OpObserver* observer = recorder.op_observer()) observer->observe_parameter(*this, value);
   return value;
 }
 

@@ -2,7 +2,6 @@
 
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -28,6 +27,9 @@ struct Slabs {
   Tensor grad;
   uint64_t synced_writes = 0;
 };
+
+/// The name of the instruction that fills a parameter's stand-in. See Recorder::set_weightless.
+inline constexpr const char* kStandIn = "stand_in";
 
 /// Elements that a tensor takes up in a slab: each starts on a 16-byte boundary, and the gaps stay zero.
 inline int64_t slab_size(const Shape& local_shape) { return round_up<int64_t>(product(local_shape), 8); }
@@ -69,7 +71,6 @@ struct ParameterPlacement {
   /// In a pipeline, the stage that owns the master weight. The others have an empty shard of it.
   std::optional<Split> stage;
   bool used_here = true;  ///< A stage that uses a parameter that it doesn't own has a compute copy and a gradient.
-  bool lent = false;      ///< Whether a later stage uses it too.
 };
 
 /// This rank's memory for a parameter, which `materialize` provides.
@@ -86,19 +87,11 @@ struct ParameterStorage {
 };
 
 struct ParameterState : ParameterPlacement, ParameterStorage {
-  /// Returns `edge`, an entry of the tape that stands for this parameter, and notes it in `edges` if need be.
-  Edge note(Edge edge) {
-    if (lent) edges.emplace(edge.node->serial, edge.output);
-    return edge;
-  }
-
   std::string name;  ///< Set by `materialize`.
   Init init;
   bool frozen = false;
   bool syncs_gradient = true;  ///< See Module::set_gradient_sync.
   uint64_t version = 0;        ///< Goes up with each update or assignment.
-  /// By node and output. From these a pipeline finds out whether the loss depends on a later stage's use of it.
-  std::set<std::pair<uint64_t, size_t>> edges;
 };
 
 }  // namespace weft::detail

@@ -121,13 +121,17 @@ std::vector<Tensor> side_by_side(const ParameterUnit::Members& members, DType dt
 void ParameterUnit::adopt(std::vector<Parameter> parameters) {
   std::ranges::stable_sort(parameters, {}, [](const Parameter& parameter) { return parameter.state().order(); });
   for (const Parameter& parameter : parameters) {
-    members_.push_back(parameter.shared_->state);
+    adopted_.push_back(parameter.shared_->state);
     parameter.shared_->unit = shared_from_this();
   }
+  members_ = adopted_;
 }
 
-void ParameterUnit::remove(const ParameterState& member) {
-  std::erase_if(members_, [&](const auto& state) { return state.get() == &member; });
+void ParameterUnit::update_members() {
+  members_ = adopted_;
+  std::erase_if(members_, [](const auto& state) { return !state->used_here; });
+  node_ = nullptr;
+  values_.clear();
 }
 
 size_t ParameterUnit::index_of(const ParameterState& member) const {
@@ -164,9 +168,7 @@ void ParameterUnit::begin_pass() {
   };
 }
 
-Edge ParameterUnit::edge_of(size_t index) const {
-  return members_[index]->frozen ? Edge{} : members_[index]->note({node_, index});
-}
+Edge ParameterUnit::edge_of(size_t index) const { return members_[index]->frozen ? Edge{} : Edge{node_, index}; }
 
 std::vector<Tensor> ParameterUnit::local_values() {
   std::vector<Tensor> locals;
@@ -176,7 +178,8 @@ std::vector<Tensor> ParameterUnit::local_values() {
 }
 
 void ParameterUnit::acquire() {
-  if (members_.empty() || (members_[0]->materialized() && members_[0]->mesh.device().recorder().muted())) return;
+  if (members_.empty() || (members_[0]->compute && members_[0]->mesh.device().recorder().stands_in_for_weights()))
+    return;
   begin_pass();
   if (!values_.empty()) return;
 

@@ -25,8 +25,8 @@ class ParameterUnit : public std::enable_shared_from_this<ParameterUnit> {
 
   /// Takes parameters that are in no unit yet. They then keep this one alive.
   void adopt(std::vector<Parameter> parameters);
-  /// For a member that only other pipeline stages use.
-  void remove(const ParameterState& member);
+  /// Leaves out the parameters that only other pipeline stages use, and takes back those that this one now does.
+  void update_members();
   size_t size() const { return members_.size(); }
 
   /// Makes the members' values ready for ops, unless they are at hand and up to date.
@@ -58,12 +58,16 @@ class ParameterUnit : public std::enable_shared_from_this<ParameterUnit> {
   Edge edge_of(size_t index) const;
 
   std::string name_;
-  Members members_;
+  Members adopted_;
+  Members members_;  ///< Those of them that this rank uses.
   Reduction reduction_{[](const DeviceMesh& mesh, const std::vector<Move>& moves) { relocate(mesh, moves); }};
   std::shared_ptr<Node> node_;
   std::vector<uint64_t> stamps_;  ///< For each member, the forward pass and the weights that `node_` was made for.
   std::vector<DTensor> values_;
 };
+
+/// Gives this pipeline stage a compute copy and a gradient of a parameter that another owns, unless it has them.
+void borrow(const Parameter& parameter);
 
 /// Makes one temporary, with `spare` elements at its end. Returns a view of it for each of the `included` members,
 /// shaped as ops see that member, and a null tensor for each of the others.

@@ -1,1 +1,1 @@
-weft_library(pipeline SOURCES balance.cpp schedule.cpp split.cpp PUBLIC weft_nn)
+weft_library(pipeline SOURCES balance.cpp crossings.cpp parameter_uses.cpp schedule.cpp split.cpp PUBLIC weft_nn)

@@ -1,10 +1,12 @@
 #include "weft/pipeline/split.h"
 
 #include <algorithm>
+#include <map>
 
 #include "weft/nn/layers.h"
 #include "weft/nn/parameter_state.h"
 #include "weft/pipeline/balance.h"
+#include "weft/pipeline/crossings.h"
 #include "weft/pipeline/schedule.h"
 #include "weft/runtime/error.h"
 
@@ -50,37 +52,64 @@ std::vector<size_t> named_cuts(const Modules& modules, const std::vector<std::st
   for (const std::string& path : paths) {
     const size_t index = std::ranges::find(modules, path, &Named<Module*>::name) - modules.begin();
     check(index > 0 && index < modules.size(), "split_stages: the cut \"{}\" is no module of this model.", path);
-    check(cuts.empty() || index > cuts.back(),
-          "split_stages: the cut \"{}\" is out of order; list cuts as the model runs.", path);
+    check(std::ranges::count(cuts, index) == 0, "split_stages: the cut \"{}\" is listed twice.", path);
     cuts.push_back(index);
   }
   return cuts;
 }
 
-/// Gives each parameter to the first stage that has it, and returns those that later stages have too.
-std::vector<SharedWeight> assign_parameters(const Modules& modules, const std::vector<size_t>& cuts,
-                                            const DeviceMesh& mesh) {
-  std::vector<SharedWeight> shared_weights;
+/// For each module, the stage that it is taken to be in, until the model has run: that of the last cut registered
+/// before it. One that has cuts inside it is in the stage that the first of those ends.
+std::vector<int> likely_stages(const Modules& modules, const std::vector<size_t>& cuts,
+                               const std::map<size_t, int>& holders) {
+  std::vector<int> stages(modules.size());
   for (size_t i = 0; i < modules.size(); ++i) {
-    const auto stage = static_cast<int>(std::ranges::upper_bound(cuts, i) - cuts.begin());
+    const auto cut = std::ranges::find(cuts, i);
+    stages[i] = cut != cuts.end()     ? static_cast<int>(cut - cuts.begin()) + 1
+                : holders.contains(i) ? holders.at(i)
+                                      : stages[i - 1];
+  }
+  return stages;
+}
+
+/// The modules that have cuts inside them, the root among them, and the stage in which each begins.
+std::map<size_t, int> holders_of_cuts(const Modules& modules, const std::vector<size_t>& cuts) {
+  std::map<size_t, int> holders{{0, 0}};
+  for (int stage = 0; stage < std::ssize(cuts); ++stage) {
+    for (size_t i = 1; i < cuts[stage]; ++i) {
+      if (modules[cuts[stage]].name.starts_with(modules[i].name + '.')) holders.emplace(i, stage);
+    }
+  }
+  return holders;
+}
+
+void assign_parameters(const Modules& modules, const std::vector<int>& stages, const DeviceMesh& mesh) {
+  for (size_t i = 0; i < modules.size(); ++i) {
     for (const Parameter& parameter : modules[i].item->own_parameters()) {
       ParameterState& state = parameter.state();
       check(!state.materialized(), "split_stages: \"{}\" has its memory already; call split_stages before materialize.",
             modules[i].name);
       check(!state.shape.empty(), "split_stages: \"{}\" has a scalar parameter; give it the shape [1].",
             modules[i].name);
-      if (!state.stage) {
-        state.stage = Split{.axis = mesh.root_axes(0)[0], .owner = stage};
-        state.used_here = false;
-      }
-      state.used_here |= stage == mesh.rank();
-      state.lent |= stage != state.stage->owner;
-      const SharedWeight shared{parameter, state.stage->owner, stage};
-      if (shared.owner != shared.borrower && std::ranges::count(shared_weights, shared) == 0)
-        shared_weights.push_back(shared);
+      state.used_here = (state.stage && state.used_here) || stages[i] == mesh.rank();
+      state.stage = Split{.axis = mesh.root_axes(0)[0],
+                          .owner = std::min(stages[i], state.stage ? state.stage->owner : stages[i])};
     }
   }
-  return shared_weights;
+}
+
+/// Makes each call of `module` move the model's code to `stage`.
+void begin_stage_at(Module& module, int stage, const DeviceMesh& mesh) {
+  module.add_hook([stage, mesh](const DTensor& input, const Module::Forward& forward) {
+    const Recorder& recorder = mesh.device().recorder();
+    Crossings* const crossings = Crossings::current(recorder);
+    // Without one, the caller may only be working out shapes.
+    check(crossings ? axes_of(crossings->stages()) == axes_of(mesh) : recorder.stands_in_for_weights(),
+          "pipeline: a model that is split into stages runs only in the step or evaluate of a Trainer whose model is "
+          "split over the same axis.");
+    if (crossings) crossings->enter(stage);
+    return forward(input);
+  });
 }
 
 }  // namespace
@@ -95,14 +124,13 @@ void split_stages(Module& model, const DeviceMesh& mesh, const PipelineOptions& 
                                        : named_cuts(modules, options.cuts, mesh.size());
   if (cuts.empty()) return;
 
-  const auto stage = std::make_shared<Stage>(mesh, options.schedule, assign_parameters(modules, cuts, mesh));
-  int next = 0;
-  for (const size_t cut : cuts) {
-    modules[cut].item->add_hook([stage, next = ++next](const DTensor& input, const Module::Forward& forward) {
-      return forward(stage->cross_into(next, input));
-    });
+  const std::map<size_t, int> holders = holders_of_cuts(modules, cuts);
+  const std::vector<int> stages = likely_stages(modules, cuts, holders);
+  assign_parameters(modules, stages, mesh);
+  for (size_t i = 0; i < modules.size(); ++i) {
+    if (holders.contains(i) || std::ranges::count(cuts, i) > 0) begin_stage_at(*modules[i].item, stages[i], mesh);
   }
-  model.set_schedule(stage);
+  model.set_schedule(std::make_shared<Stage>(mesh, options.schedule));
 }
 
 }  // namespace weft

@@ -59,7 +59,12 @@ void Executable::run() {
 void Executable::queue_instructions() const {
   if (poison_) device_->fill(arena_.get(), kNanInEveryType, plan_.bytes);
   for (size_t i = 0; i < program().size(); ++i) {
-    device_->execute(program()[i], views_[i]);
+    try {
+      device_->execute(program()[i], views_[i]);
+    } catch (const Error&) {
+      if (program()[i].asynchronous()) throw;  // A collective's errors name it already.
+      rethrow_at(program()[i].context);
+    }
     if (!poison_) continue;
     for (const Use& use : program()[i].uses) {
       const auto slot = plan_.slots.find(use.allocation.get());

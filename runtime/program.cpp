@@ -1,6 +1,30 @@
 #include "weft/runtime/program.h"
 
+#include <typeinfo>
+
+#include "weft/runtime/error.h"
+
 namespace weft {
+namespace {
+
+struct PlacedError : Error {
+  using Error::Error;
+};
+
+}  // namespace
+
+void detail::rethrow_at(const Context& context) {
+  try {
+    throw;
+  } catch (const Error& error) {
+    const bool has_line = context.source.line() > 0;
+    if (typeid(error) != typeid(Error) || (context.scope.empty() && !has_line)) throw;
+    const std::string module =
+        context.scope.empty() ? "" : fmt::format("in \"{}\"{}", context.scope, has_line ? ", " : "");
+    const std::string line = has_line ? fmt::format("at {}:{}", context.source.file_name(), context.source.line()) : "";
+    throw PlacedError(fmt::format("{} ({}{})", error.what(), module, line));
+  }
+}
 
 using namespace detail;
 

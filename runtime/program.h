@@ -81,6 +81,10 @@ struct Context {
   const void* defer_target = nullptr;  ///< If set, deferred groups with the same target never overlap each other.
 };
 
+/// For a catch block. Throws the exception again, and if it is a plain Error, with the module and the line of `context`
+/// added to its message. An outer block then adds nothing more.
+[[noreturn]] void rethrow_at(const Context& context);
+
 }  // namespace detail
 
 enum class Access : uint8_t { read, write, accumulate };

@@ -16,6 +16,11 @@ void ProgramBuilder::append(Instruction instruction) {
   program_.push_back(std::move(instruction));
 }
 
+void ProgramBuilder::insert(size_t position, const std::function<void()>& body) {
+  Program collected = collect(body);
+  std::ranges::move(collected, std::inserter(program_, program_.begin() + static_cast<ptrdiff_t>(position)));
+}
+
 void ProgramBuilder::append_draft(uint64_t draft, const std::function<void()>& body) {
   for (Instruction& instruction : collect(body)) hold(std::move(instruction), draft);
 }

@@ -17,6 +17,10 @@ namespace weft::detail {
 class ProgramBuilder {
  public:
   void append(Instruction instruction);
+  /// Not counting what is held.
+  size_t size() const { return program_.size(); }
+  /// Puts what `body` appends at `position` instead.
+  void insert(size_t position, const std::function<void()>& body);
 
   /// Holds back what `body` appends, under the number `draft`.
   void append_draft(uint64_t draft, const std::function<void()>& body);

@@ -53,9 +53,8 @@ void Recorder::submit(Emitted emitted) {
     check(&buffer->device->recorder() == this, "{}: an operand belongs to another rank.", instruction.action.name);
     restore(*buffer);
     check(buffer->allocation != nullptr,
-          "{} in \"{}\" uses a tensor of another pipeline stage. Only the input of the module at a cut passes between "
-          "stages, and modules must be registered in the order they run.",
-          instruction.action.name, instruction.context.scope);
+          "{} uses a local tensor of another pipeline stage. Only a DTensor crosses a cut, so call to_local after it.",
+          instruction.action.name);
     check(!buffer->allocation->in_arena() || (recording() && buffer->allocation->recording == recording_number_),
           "{}: an operand was made inside a recording that has ended; keep values in tensors made outside it.",
           instruction.action.name);
@@ -100,6 +99,16 @@ void Recorder::replace_draft(uint64_t draft, const Tensor& result, const std::fu
 
 void Recorder::release_drafts() {
   if (recording()) builder_->release_all();
+}
+
+size_t Recorder::position() const { return builder_->size(); }
+
+void Recorder::emit_earlier(size_t position, const std::function<void()>& body) {
+  const ScopeExit resume([this, muted = std::exchange(muted_, false), captures = std::exchange(captures_, {})] {
+    muted_ = muted;
+    captures_ = captures;
+  });
+  builder_->insert(position, body);
 }
 
 bool Recorder::capturing_cheap() const { return std::ranges::any_of(captures_, &Capture::cheap); }

@@ -11,8 +11,11 @@
 
 namespace weft {
 
+class LossTerms;
+
 namespace detail {
 class OpObserver;
+class UseObserver;
 class ProgramBuilder;
 struct RandomSource;
 }  // namespace detail
@@ -72,10 +75,20 @@ class Recorder {
   /// Says that nothing will replace the drafts so far, so that they need not keep their inputs any longer.
   void release_drafts();
 
+  /// How far the recording has come.
+  size_t position() const;
+  /// Puts what `body` emits at an earlier `position`, unmuted and outside any capture. This is how a pipeline stage
+  /// receives, before its work, the tensors that the work turned out to need.
+  void emit_earlier(size_t position, const std::function<void()>& body);
+
   /// While muted, ops only work out shapes and layouts: instructions are dropped, and new tensors are placeholders.
   /// This is how a pipeline stage gets through the other stages' parts of the model.
   void set_muted(bool muted) { muted_ = muted; }
   bool muted() const { return muted_; }
+  /// While it is set or the recorder is muted, parameters have stand-ins for values. A Trainer so records the part of a
+  /// loss that depends on the batch alone.
+  void set_weightless(bool weightless) { weightless_ = weightless; }
+  bool stands_in_for_weights() const { return muted_ || weightless_; }
   /// Whether a Rematerializer is capturing the instructions, and so may emit them again.
   bool capturing() const { return !captures_.empty(); }
   /// Whether the outputs of memory-bound kernels are about to be evicted, while those of products are kept.
@@ -93,12 +106,17 @@ class Recorder {
   /// Identifies the forward pass that is being made. Gathered weights and inputs are shared only within one, because
   /// their gradients are reduced once for each. A recording and a backward pass each end the current one.
   uint64_t forward_pass() const { return forward_pass_; }
-  void begin_forward_pass() { ++forward_pass_; }
+  void begin_forward_pass() {
+    ++forward_pass_;
+    uncollected_loss_.clear();
+  }
 
   /// A number larger than any it has returned before.
   uint64_t next_serial() { return ++serial_; }
 
   const Context& context() const { return context_; }
+  /// Moves the context on to another line of the model.
+  void set_source(std::source_location source) { context_.source = source; }
 
   /// Null outside training, where random ops do nothing.
   RandomSource* random_source() const { return random_source_; }
@@ -107,6 +125,15 @@ class Recorder {
   /// Who is told of each op on this rank, if anyone. It must live until it is replaced.
   OpObserver* op_observer() const { return op_observer_; }
   void set_op_observer(OpObserver* observer) { op_observer_ = observer; }
+  /// Likewise, who is told before a tensor's values or its place on the tape are used.
+  UseObserver* use_observer() const { return use_observer_; }
+  void set_use_observer(UseObserver* observer) { use_observer_ = observer; }
+
+  /// Where `add_loss` and `add_metric` go, if anywhere.
+  LossTerms* loss_terms() const { return loss_terms_; }
+  void set_loss_terms(LossTerms* terms) { loss_terms_ = terms; }
+  /// The name of an auxiliary loss that went nowhere in this forward pass, whose backward pass would so be wrong.
+  std::string& uncollected_loss() { return uncollected_loss_; }
 
  private:
   friend class ContextGuard;
@@ -128,11 +155,15 @@ class Recorder {
   uint64_t recording_number_ = 0;
   EmitOptions options_;
   bool muted_ = false;
+  bool weightless_ = false;
   std::vector<Capture*> captures_;
   std::deque<std::weak_ptr<Buffer>> gathers_;  ///< The oldest comes first.
   Context context_;
   RandomSource* random_source_ = nullptr;
   OpObserver* op_observer_ = nullptr;
+  UseObserver* use_observer_ = nullptr;
+  LossTerms* loss_terms_ = nullptr;
+  std::string uncollected_loss_;
   uint64_t forward_pass_ = 0;
   uint64_t serial_ = 0;
 };

@@ -1,6 +1,6 @@
 weft_library(train
   SOURCES allowances.cpp batch.cpp kernel_choice.cpp memory_check.cpp micro_batches.cpp optimizer.cpp schedule.cpp
-          fused_rules.cpp update_rule.cpp
+          fused_rules.cpp metrics.cpp step_recorder.cpp tally.cpp update_rule.cpp
           separable.cpp shared_error.cpp trainer.cpp
           checkpoint/checkpoint.cpp checkpoint/checkpointer.cpp checkpoint/manifest.cpp checkpoint/piece_index.cpp checkpoint/run_folder.cpp
           checkpoint/snapshot.cpp checkpoint/state.cpp

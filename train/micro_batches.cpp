@@ -16,13 +16,15 @@ bool is_by_sample(const DTensor& tensor, const std::vector<Split>& splits) {
 }
 
 Batch make_like(const Batch& batch, int64_t samples, Tensor (*make)(Device&, Shape, DType)) {
-  return batch.transform([&](const DTensor& tensor) {
+  const Batch like = batch.transform([&](const DTensor& tensor) {
     Shape shape = tensor.shape();
     shape[0] = samples;
     const DeviceMesh& mesh = tensor.mesh();
     return DTensor(make(mesh.device(), tensor.layout().local_shape(mesh, shape), tensor.dtype()), mesh, shape,
                    tensor.layout());
   });
+  like.for_each([](std::string_view name, DTensor tensor) { tensor.set_name(std::string(name)); });
+  return like;
 }
 
 }  // namespace

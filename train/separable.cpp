@@ -7,6 +7,7 @@
 #include "weft/dtensor/op.h"
 #include "weft/runtime/scope_exit.h"
 #include "weft/train/micro_batches.h"
+#include "weft/train/step_recorder.h"
 
 namespace weft::detail {
 namespace {
@@ -51,13 +52,18 @@ class SampleTracker final : public OpObserver {
     });
     recorder.set_muted(true);
     recorder.set_op_observer(this);
-    recorder.record([&] { loss_ = loss_of(batch); });
+    const LossTerms terms(batch.mesh(), samples_);
+    recorder.record([&] { ratios_.push_back(call_loss(loss_of, batch)); });
+    for (const LossTerm& term : terms.all()) ratios_.push_back(term.value);
   }
 
   const HostValues& host_values() const { return own_; }
 
   bool loss_is_summed() const {
-    return masks_follow_samples_ && of(loss_.sum).kind == Kind::summed && of(loss_.count).kind == Kind::summed &&
+    const auto is_summed = [&](const Loss& ratio) {
+      return of(ratio.sum).kind == Kind::summed && of(ratio.count).kind == Kind::summed;
+    };
+    return masks_follow_samples_ && std::ranges::all_of(ratios_, is_summed) &&
            own_.constants.size() == other_.constants.size() &&
            std::ranges::equal(own_.tensors, other_.tensors, have_same_values);
   }
@@ -70,7 +76,9 @@ class SampleTracker final : public OpObserver {
     return found == known_.end() ? Dependence{} : found->second;
   }
 
-  void observe_parameter(const DTensor& value) override { known_[value.value_id()] = {}; }
+  void observe_parameter(const Parameter& /*parameter*/, const DTensor& value) override {
+    known_[value.value_id()] = {};
+  }
 
   /// A number in proportion to the samples is a sum over them, as the count of mse_loss is.
   void observe_scalar(const DTensor& tensor, float value) override {
@@ -156,7 +164,7 @@ class SampleTracker final : public OpObserver {
   HostValues own_{samples_};
   std::unordered_map<uint64_t, Dependence> known_;  ///< By DTensor::value_id.
   bool masks_follow_samples_ = true;
-  Loss loss_;
+  std::vector<Loss> ratios_;  ///< The loss, the auxiliary losses and the metrics.
 };
 
 }  // namespace

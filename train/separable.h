@@ -7,9 +7,10 @@
 
 namespace weft::detail {
 
-/// Whether the loss of `batch` is sure to be the same when it is added up over micro-batches of `samples`. That holds
-/// if the loss's sum and count are each a sum over the samples. It doesn't for a contrastive loss, in which samples
-/// meet, nor for one that adds a mean or a penalty on the weights, which would be counted once in each micro-batch.
+/// Whether the loss of `batch` is sure to be the same when it is added up over micro-batches of `samples`, and its
+/// auxiliary losses and metrics too. That holds if their sums and counts are each a sum over the samples. It doesn't
+/// for a contrastive loss, in which samples meet, nor for one that adds a mean or a penalty on the weights, which would
+/// be counted once in each micro-batch.
 ///
 /// The answer comes from the ops' signatures, by following the samples' dimension through two calls of `loss` that emit
 /// nothing. When in doubt it is no.

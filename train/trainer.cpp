@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "weft/dtensor/emit.h"
-#include "weft/dtensor/relocate.h"
 #include "weft/mesh/agreement.h"
 #include "weft/mesh/step_agreement.h"
 #include "weft/nn/materialize.h"
@@ -15,6 +13,7 @@
 #include "weft/train/memory_check.h"
 #include "weft/train/micro_batches.h"
 #include "weft/train/separable.h"
+#include "weft/train/step_recorder.h"
 
 namespace weft {
 
@@ -22,11 +21,26 @@ using namespace detail;
 
 namespace {
 
-enum Total { kSum, kCount, kTotals };
+/// Finds out which stage of a pipeline first uses each parameter. Until they have memory, stand-ins will do.
+void place_parameters(const Module& model, const LossFunction& loss, const Batch& example, DType dtype) {
+  const DeviceMesh& mesh = example.mesh();
+  for (const auto& [name, parameter] : model.named_parameters()) {
+    ParameterState& state = parameter.state();
+    if (state.materialized()) continue;
+    state.name = name;
+    state.mesh = mesh;
+    state.compute = Tensor::placeholder(mesh.device(), {}, dtype);
+  }
+  const Batch input = placeholders_like(by_sample(example), example.samples());
+  model.schedule()->place_parameters([&] {
+    const LossTerms ignored(mesh);
+    return Objective{call_loss(loss, input)};
+  });
+}
 
-Tensor total(const Tensor& totals, Total index) { return totals.slice({index, index + 1}).reshape({}); }
-
-Module& materialized(Module& model, const DeviceMesh& mesh, const UpdateRule& rule, const TrainerOptions& options) {
+Module& materialized(Module& model, const DeviceMesh& mesh, const UpdateRule& rule, const LossFunction& loss,
+                     const TrainerOptions& options) {
+  if (model.schedule() && options.example) place_parameters(model, loss, *options.example, options.dtype);
   check_state_fits(model, mesh, rule, options.optimizer, options.dtype);
   materialize(model, mesh, {.dtype = options.dtype, .seed = options.seed});
   return model;
@@ -52,11 +66,7 @@ Trainer::Trainer(Module& model, const DeviceMesh& mesh, const UpdateRule& rule, 
       mesh_(mesh.root()),
       loss_(std::move(loss)),
       options_(std::move(options)),
-      optimizer_(materialized(model, mesh, rule, options_), rule, options_.optimizer),
-      partial_totals_(Tensor::zeros(mesh.device(), {kTotals}, DType::f32)),
-      totals_(Tensor::zeros(mesh.device(), {kTotals}, DType::f32)),
-      partial_count_(Tensor::zeros(mesh.device(), {}, DType::i32)),
-      count_(Tensor::zeros(mesh.device(), {}, DType::i32)) {
+      optimizer_(materialized(model, mesh, rule, loss_, options_), rule, options_.optimizer) {
   set_micro_batch(options_.micro_batch);
   check_ranks_agree(parameters_, mesh_, rule, options_);
 }
@@ -88,62 +98,7 @@ std::vector<int64_t> Trainer::micro_batches(const Batch& batch) const {
   return sizes;
 }
 
-void Trainer::emit_passes(const Batch& batch, const std::vector<Batch>& inputs, bool training, bool opens_step,
-                          bool closes_step) {
-  MicroBatchSteps steps{.count = inputs.size(), .training = training};
-  steps.forward = [&](size_t index) {
-    std::optional<TrainingMode> mode;
-    if (training && dropout_) mode.emplace(generator_, sample_numbers(batch, inputs, index));
-    Loss loss = loss_(inputs[index]);
-    check(loss.sum && loss.count && loss.sum.ndim() == 0 && loss.count.ndim() == 0,
-          "Trainer: the loss function must return a sum and a count that are both scalars.");
-    if (loss.count.exact_count()) loss.count = DTensor(loss.count.exact_count());
-    return loss;
-  };
-  steps.begin_backward = [&](size_t index) {
-    const bool last = closes_step && index + 1 == inputs.size();
-    model_.set_gradient_sync(options_.reduce_every_micro_batch || last);
-  };
-  // Kept partial on every axis, the totals need no communication until the step ends.
-  steps.tally = [&](const Loss& loss) {
-    if (!training) mesh_.device().recorder().release_drafts();
-    const Layout partial{.partial = axes_of(mesh_)};
-    const auto add = [&](const DTensor& value, Total index) {
-      relocate(mesh_, Move{value.to_local(), {}, value.layout(), partial, add_to(total(partial_totals_, index))});
-    };
-    add(loss.sum, kSum);
-    if (loss.count.dtype() != DType::i32) return add(loss.count, kCount);
-    emit_kernel(mesh_, "count", &Kernels::count,
-                {.in = loss.count.redistribute(partial).to_local(), .out = add_to(partial_count_)}, {});
-  };
-
-  if (opens_step) {
-    for (const Tensor& totals : {partial_totals_, partial_count_}) {
-      emit_map(mesh_, "zero", formulas::Fill{}, {write_to(totals)});
-    }
-  }
-  if (MicroBatchSchedule* schedule = model_.schedule()) return schedule->emit(steps);
-  const Loss loss = steps.forward(0);
-  if (training) {
-    steps.begin_backward(0);
-    loss.sum.backward();
-  }
-  steps.tally(loss);
-}
-
-void Trainer::emit_finish(bool training) {
-  const ContextGuard context(mesh_.device().recorder(), "loss");
-  const Layout replicated = Layout::replicated(1);
-  relocate(mesh_, Move{partial_totals_, {kTotals}, {replicated.dims, axes_of(mesh_)}, replicated, write_to(totals_)});
-  relocate(mesh_, Move{partial_count_, {}, {.partial = axes_of(mesh_)}, {}, write_to(count_)});
-  if (!training) return;
-  const Tensor divisor = Tensor::empty(mesh_.device(), {}, DType::f32);
-  emit_map(mesh_, "add", formulas::Add{}, {total(totals_, kCount), count_, write_to(divisor)});
-  optimizer_.step(DTensor(divisor, mesh_, {}, {}));
-  generator_.advance(optimizer_.gradient_scale());
-}
-
-std::vector<Trainer::Segment> Trainer::record(const Batch& batch, bool training) {
+Trainer::Recording Trainer::record(const Batch& batch, bool training) {
   const auto reset_gradients = [&] {
     model_.set_gradient_sync(true);
     if (training) std::ranges::for_each(parameters_, &Parameter::zero_grad, &Named<Parameter>::item);
@@ -151,33 +106,11 @@ std::vector<Trainer::Segment> Trainer::record(const Batch& batch, bool training)
   reset_gradients();
   const ScopeExit on_failure_too(reset_gradients);
 
-  std::vector<Segment> segments;
-  const auto add = [&](std::string name, const std::vector<Batch>& inputs, const std::function<void()>& body) {
-    Device& device = mesh_.device();
-    const EmitOptions options{options_.async_tp, options_.fuse.value_or(device.kind() == DeviceKind::cuda)};
-    segments.push_back(
-        {std::move(name), inputs, 1, std::make_unique<Executable>(device, device.recorder().record(body, options))});
-  };
-  const MicroBatchSchedule* schedule = model_.schedule();
-  const std::vector<int64_t> sizes = micro_batches(batch);
-  if (schedule) {
-    std::vector<Batch> inputs;
-    inputs.reserve(sizes.size());
-    for (const int64_t size : sizes) inputs.push_back(batch_like(batch, size));
-    add("pipeline", inputs, [&] { emit_passes(batch, inputs, training, true, true); });
-  }
-  // Otherwise the first micro-batch writes the gradients and later ones add to them: at most three programs.
-  for (size_t i = 0; !schedule && i < sizes.size(); ++i) {
-    const bool last = i + 1 == sizes.size();
-    if (i > 1 && sizes[i] == sizes[i - 1] && (!last || options_.reduce_every_micro_batch)) {
-      ++segments.back().repeats;
-      continue;
-    }
-    const std::vector inputs{batch_like(batch, sizes[i])};
-    add(fmt::format("micro-batch {}", i + 1), inputs, [&] { emit_passes(batch, inputs, training, i == 0, last); });
-  }
-  add("update", {}, [&] { emit_finish(training); });
-  return segments;
+  const auto tally = std::make_shared<Tally>(mesh_, model_.schedule() ? model_.schedule()->stage_axes() : 0);
+  const StepRecorder recorder{model_,     loss_,    options_, training ? &optimizer_ : nullptr,
+                              generator_, dropout_, batch,    micro_batches(batch),
+                              *tally};
+  return {placeholders_like(batch, batch.samples()), training, tally, recorder.record()};
 }
 
 const Trainer::Recording& Trainer::recording_for(const Batch& batch, bool training) {
@@ -196,13 +129,14 @@ const Trainer::Recording& Trainer::recording_for(const Batch& batch, bool traini
     check(name != "targets" || product(tensor.shape()) <= INT32_MAX,
           "a step takes at most {} targets, but the batch has {}.", INT32_MAX, to_string(tensor.shape()));
   });
-  std::vector<Segment> segments = record(batch, training);
+  Recording recording = record(batch, training);
+  const std::vector<Segment>& segments = recording.segments;
   CommunicationLog log;
   for (const Segment& segment : segments) log.add(segment.executable->program(), segment.name, segment.repeats);
   check_step_agreement(mesh_, log);
   for (const Segment& segment : segments) arena_bytes_ = std::max(arena_bytes_, segment.executable->arena_bytes());
   if (recordings_.size() == kMostRecordings) recordings_.pop_back();
-  recordings_.push_front({placeholders_like(batch, batch.samples()), training, std::move(segments)});
+  recordings_.push_front(std::move(recording));
   bound_ = false;
   return recordings_.front();
 }
@@ -237,6 +171,7 @@ StepResult Trainer::run(const Batch& batch, bool training) {
 
   int64_t next_sample = 0;
   for (const Segment& segment : recording.segments) {
+    if (segment.inputs.empty()) next_sample = 0;  // It ends a run through the batch.
     for (int64_t i = 0; i < segment.repeats; ++i) {
       if (!segment.inputs.empty()) generator_.skip_samples(next_sample);
       for (const Batch& input : segment.inputs) next_sample = copy_samples(batch, next_sample, input);
@@ -252,16 +187,11 @@ StepResult Trainer::run(const Batch& batch, bool training) {
     parameter.state().slabs->mark_updated();
   }
 
-  float totals[kTotals];
-  mesh_.device().download(totals, totals_.data(), sizeof totals);
-  int32_t exact_count = 0;
-  mesh_.device().download(&exact_count, count_.data(), sizeof exact_count);
-  const double count = exact_count + static_cast<double>(totals[kCount]);
+  StepResult result = recording.tally->read();
   const Optimizer::Report report = training ? optimizer_.report() : Optimizer::Report{};
-  return {.loss = count > 0 ? totals[kSum] / count : 0,
-          .count = std::llround(count),
-          .grad_norm = report.grad_norm,
-          .updated = report.updated};
+  result.grad_norm = report.grad_norm;
+  result.updated = report.updated;
+  return result;
 }
 
 const std::vector<Trainer::Segment>& Trainer::segments(const Batch& batch) {

@@ -10,11 +10,17 @@
 #include "weft/nn/module.h"
 #include "weft/runtime/executable.h"
 #include "weft/train/batch.h"
+#include "weft/train/metrics.h"
 #include "weft/train/optimizer.h"
 
 namespace weft {
 
+namespace detail {
+class Tally;
+}  // namespace detail
+
 /// The summed loss of a micro-batch, and how many things it is summed over. It is called only to be recorded.
+/// It and the model may also call `add_loss` and `add_metric`.
 using LossFunction = std::function<Loss(const Batch&)>;
 
 struct TrainerOptions {
@@ -33,14 +39,18 @@ struct TrainerOptions {
   std::optional<bool> fuse;
   /// A debugging aid: see Executable::bind.
   bool poison_memory = false;
+  /// For a pipeline: a batch of any size, from which the Trainer learns which stage first uses each parameter before it
+  /// gives that memory. It is needed only to save memory and traffic, where modules aren't registered as they run.
+  std::optional<Batch> example;
 };
 
 /// The same on every rank.
 struct StepResult {
-  double loss = 0;       ///< The mean over the global batch; 0 if nothing in it counts.
+  double loss = 0;       ///< The mean over the global batch, without auxiliary losses; 0 if nothing in it counts.
   int64_t count = 0;     ///< What it is the mean of.
   double grad_norm = 0;  ///< Of the mean gradient, before clipping.
   bool updated = false;  ///< False if the count was zero or the gradient not finite: then nothing has changed.
+  Metrics metrics;       ///< Those of `add_metric` and `add_loss`.
 };
 
 /// Records forward, backward and update the first time it meets a shape of batch, and replays them after that.
@@ -93,14 +103,12 @@ class Trainer {
   struct Recording {
     Batch example;  ///< Placeholders.
     bool training = false;
+    std::shared_ptr<detail::Tally> tally;
     std::vector<Segment> segments;
   };
 
   const Recording& recording_for(const Batch& batch, bool training);
-  std::vector<Segment> record(const Batch& batch, bool training);
-  void emit_passes(const Batch& batch, const std::vector<Batch>& inputs, bool training, bool opens_step,
-                   bool closes_step);
-  void emit_finish(bool training);
+  Recording record(const Batch& batch, bool training);
   void bind_arena();
   StepResult run(const Batch& batch, bool training);
 
@@ -111,11 +119,7 @@ class Trainer {
   Optimizer optimizer_;
   Generator generator_{mesh_, options_.seed};
   std::vector<Named<Parameter>> parameters_ = model_.named_parameters();
-  int64_t frozen_ = 0;     ///< How many of them were frozen when the programs were recorded.
-  Tensor partial_totals_;  ///< This rank's share of the loss's sum, and of a count that is a float.
-  Tensor totals_;
-  Tensor partial_count_;  ///< This rank's share of a count that is an integer.
-  Tensor count_;
+  int64_t frozen_ = 0;  ///< How many of them were frozen when the programs were recorded.
   int64_t steps_taken_ = 0;
   size_t arena_bytes_ = 0;
   bool dropout_ = true;

@@ -21,11 +21,13 @@ DTensor gelu_with(const DTensor& x) {
 
 /// A row for each row of `in`: its largest element, and its sum of exp(element - largest).
 Tensor row_statistics(const DeviceMesh& mesh, const Tensor& in) {
-  const Tensor no_targets = Tensor::empty(mesh.device(), {in.rows(), 1}, DType::i32);
+  const Tensor any_targets = Tensor::empty(mesh.device(), {in.rows(), 1}, DType::i32);
   const Tensor statistics = Tensor::empty(mesh.device(), {in.rows(), 3}, DType::f32);
-  emit_map(mesh, "fill", formulas::Fill{-1}, {write_to(no_targets)});
+  // The kernel skips the rows whose target is ignored.
+  emit_map(mesh, "fill", formulas::Fill{}, {write_to(any_targets)});
   emit_kernel(mesh, "logit_statistics", &Kernels::logit_statistics,
-              {.logits = in, .targets = no_targets, .statistics = write_to(statistics)}, VocabularyShard{0, in.cols()});
+              {.logits = in, .targets = any_targets, .statistics = write_to(statistics)},
+              VocabularyShard{0, std::max<int64_t>(in.cols(), 1)});
   return statistics.columns({0, 2});
 }
 
@@ -49,13 +51,13 @@ std::pair<Tensor, Tensor> merged_statistics(const DeviceMesh& mesh, const Tensor
 
 }  // namespace
 
-DTensor gelu(const DTensor& x, Gelu form) {
+DTensor gelu(const OpArgument& x, Gelu form) {
   return form == Gelu::tanh ? gelu_with<formulas::TanhCdf>(x) : gelu_with<formulas::NormalCdf>(x);
 }
 
-DTensor swiglu(const DTensor& gate, const DTensor& up) { return finish_swiglu(gate, up, {}); }
+DTensor swiglu(const OpArgument& gate, const DTensor& up) { return finish_swiglu(gate, up, {}); }
 
-DTensor softmax(const DTensor& x, int dim) {
+DTensor softmax(const OpArgument& x, int dim) {
   if (dim_index("softmax", dim, x.ndim()) + 1 != x.ndim()) return transpose(softmax(transpose(x, dim, -1)), dim, -1);
   OpCall op("softmax", {.factors = "... d -> ... d", .whole = "d"}, {x});
   const DeviceMesh& mesh = op.mesh();
@@ -73,7 +75,7 @@ DTensor softmax(const DTensor& x, int dim) {
   })[0];
 }
 
-DTensor log_softmax(const DTensor& x, int dim) {
+DTensor log_softmax(const OpArgument& x, int dim) {
   if (dim_index("log_softmax", dim, x.ndim()) + 1 != x.ndim()) {
     return transpose(log_softmax(transpose(x, dim, -1)), dim, -1);
   }

@@ -9,14 +9,14 @@ enum class Gelu {
   tanh,  ///< GPT-2's approximation.
 };
 
-DTensor gelu(const DTensor& x, Gelu form = Gelu::exact);
+DTensor gelu(const OpArgument& x, Gelu form = Gelu::exact);
 
 /// silu(gate) * up
-DTensor swiglu(const DTensor& gate, const DTensor& up);
+DTensor swiglu(const OpArgument& gate, const DTensor& up);
 
 /// Over dimension `dim`, which is gathered if it is sharded.
-DTensor softmax(const DTensor& x, int dim = -1);
+DTensor softmax(const OpArgument& x, int dim = -1);
 /// Over dimension `dim`, which stays sharded: the ranks exchange only a few numbers for each row.
-DTensor log_softmax(const DTensor& x, int dim = -1);
+DTensor log_softmax(const OpArgument& x, int dim = -1);
 
 }  // namespace weft

@@ -14,7 +14,7 @@ namespace {
 int64_t count_heads(std::string_view op, const DTensor& x, int64_t seq, int64_t head_dim) {
   check(x.ndim() == 2 && seq > 0 && head_dim > 0 && x.shape()[0] % seq == 0 && x.shape()[1] > 0 &&
             x.shape()[1] % head_dim == 0,
-        "{}: {} is not [sequences * {}, heads * {}].", op, to_string(x.shape()), seq, head_dim);
+        "{}: {} is not [sequences * {}, heads * {}].", op, detail::describe_shape(x), seq, head_dim);
   return x.shape()[1] / head_dim;
 }
 
@@ -27,7 +27,7 @@ void check_indices(std::string_view op, std::string_view name, const DTensor& x,
       x.shape() == Shape{tokens} || x.shape() == Shape{samples, seq} || (per_sample && x.shape() == Shape{samples});
   check(fits && x.dtype() == DType::i32,
         "{}: {} is {} {}, but must be i32 [{}] or [{}, {}], with a value for each token{}.", op, name,
-        name_of(x.dtype()), to_string(x.shape()), tokens, samples, seq,
+        name_of(x.dtype()), detail::describe_shape(x), tokens, samples, seq,
         per_sample ? fmt::format(", or [{}], with one for each sample", samples) : "");
 }
 
@@ -41,11 +41,11 @@ AttentionOptions checked_options(const DTensor& q, const DTensor& k, const DTens
   const int64_t tokens = q.shape()[0];
   check(heads % kv_heads == 0 && k.shape() == v.shape(),
         "attention: k {} and v {} must have one shape, with a number of heads that divides the {} of q {}.",
-        to_string(k.shape()), to_string(v.shape()), heads, to_string(q.shape()));
+        detail::describe_shape(k), detail::describe_shape(v), heads, detail::describe_shape(q));
   check(k.shape()[0] / key_seq == tokens / seq,
         "attention: q {} has {} samples of {} tokens, but k {} has {} of {}; set key_seq to the number of keys in a "
         "sample.",
-        to_string(q.shape()), tokens / seq, seq, to_string(k.shape()), k.shape()[0] / key_seq, key_seq);
+        detail::describe_shape(q), tokens / seq, seq, detail::describe_shape(k), k.shape()[0] / key_seq, key_seq);
   check(!settings.rope || settings.rope->head_dim() == head_dim, "attention: the Rope is not for heads of size {}.",
         head_dim);
   check(key_seq == seq || (!settings.rope && !settings.positions),
@@ -137,7 +137,7 @@ const Tensor& Rope::table(Device& device, int64_t seq) const {
   return table = Tensor::from_values(device, {seq, head_dim()}, values);
 }
 
-DTensor rotate(const DTensor& x, const Rope& rope, int64_t seq, const DTensor& positions) {
+DTensor rotate(const OpArgument& x, const Rope& rope, int64_t seq, const DTensor& positions) {
   const int64_t heads = count_heads("rotate", x, seq, rope.head_dim());
   check_indices("rotate", "positions", positions, x.shape()[0], seq, false);
   OpCall op("rotate", {.factors = "t h, t -> t h", .blocks = {{'h', heads}}, .optional = {1}, .linear = !positions},
@@ -156,7 +156,7 @@ DTensor rotate(const DTensor& x, const Rope& rope, int64_t seq, const DTensor& p
   })[0];
 }
 
-DTensor attention(const DTensor& q, const DTensor& k, const DTensor& v, const AttentionSettings& settings) {
+DTensor attention(const OpArgument& q, const DTensor& k, const DTensor& v, const AttentionSettings& settings) {
   AttentionOptions options = checked_options(q, k, v, settings);
   const int64_t seq = options.seq, head_dim = options.head_dim;
   const int64_t heads = q.shape()[1] / head_dim, kv_heads = heads / options.group;

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "weft/dtensor/dtensor.h"
+#include "weft/dtensor/call_site.h"
 
 namespace weft {
 
@@ -28,7 +28,7 @@ class Rope {
 
 /// Rotates each head of x, which is [tokens, heads * head_dim]. A token's position is its index mod `seq`, unless
 /// `positions` gives it: i32 [tokens] or [batch, seq], with values from 0 up to but not including `seq`.
-DTensor rotate(const DTensor& x, const Rope& rope, int64_t seq, const DTensor& positions = {});
+DTensor rotate(const OpArgument& x, const Rope& rope, int64_t seq, const DTensor& positions = {});
 
 /// A query sees the keys that `causal`, `window`, `first_key`, `end_key` and `positions` all allow. If there are none,
 /// its result is zero. The work on keys that aren't seen is skipped, and their values, if finite, change nothing.
@@ -61,6 +61,6 @@ struct AttentionSettings {
 /// Scaled dot-product attention within each sample. q is [batch * seq, heads * head_dim]; k and v have batch * key_seq
 /// rows, and a number of heads that divides q's. It splits by sample and by head; KV heads that don't divide among the
 /// ranks are replicated. Its memory is linear in the number of tokens.
-DTensor attention(const DTensor& q, const DTensor& k, const DTensor& v, const AttentionSettings& settings);
+DTensor attention(const OpArgument& q, const DTensor& k, const DTensor& v, const AttentionSettings& settings);
 
 }  // namespace weft

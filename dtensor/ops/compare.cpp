@@ -41,13 +41,15 @@ Condition operator!=(const TensorOrNumber& a, const TensorOrNumber& b) {
   return compare("not_equal", BinaryKind::not_equal, BinaryKind::integer_not_equal, a, b);
 }
 
-Condition logical_and(const DTensor& a, const DTensor& b) {
+Condition logical_and(const OpArgument& a, const DTensor& b) {
   return connect("logical_and", BinaryKind::integer_and, a, b);
 }
 
-Condition logical_or(const DTensor& a, const DTensor& b) { return connect("logical_or", BinaryKind::integer_or, a, b); }
+Condition logical_or(const OpArgument& a, const DTensor& b) {
+  return connect("logical_or", BinaryKind::integer_or, a, b);
+}
 
-DTensor where(const DTensor& condition, const TensorOrNumber& a, const TensorOrNumber& b) {
+DTensor where(const OpArgument& condition, const TensorOrNumber& a, const TensorOrNumber& b) {
   check(condition.dtype() == DType::i32, "where: the condition must be i32, not {}; use a comparison, such as x != 0.",
         name_of(condition.dtype()));
   const DType dtype = promoted_type("where", a, b);

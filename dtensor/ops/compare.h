@@ -23,8 +23,8 @@ inline Condition operator>(const TensorOrNumber& a, const TensorOrNumber& b) { r
 inline Condition operator>=(const TensorOrNumber& a, const TensorOrNumber& b) { return b <= a; }
 
 /// An element of any type is true unless it is 0.
-Condition logical_and(const DTensor& a, const DTensor& b);
-Condition logical_or(const DTensor& a, const DTensor& b);
+Condition logical_and(const OpArgument& a, const DTensor& b);
+Condition logical_or(const OpArgument& a, const DTensor& b);
 inline Condition logical_not(const DTensor& x) { return x == 0; }
 /// The same, as they are for PyTorch's bool tensors. They are not bitwise.
 inline Condition operator&(const DTensor& a, const DTensor& b) { return logical_and(a, b); }
@@ -33,6 +33,6 @@ inline Condition operator~(const DTensor& x) { return logical_not(x); }
 
 /// `a` where the i32 `condition` is not 0, and `b` elsewhere. All three broadcast. The side that is not chosen has no
 /// effect, even if it is NaN, and gets a gradient of zero.
-DTensor where(const DTensor& condition, const TensorOrNumber& a, const TensorOrNumber& b);
+DTensor where(const OpArgument& condition, const TensorOrNumber& a, const TensorOrNumber& b);
 
 }  // namespace weft

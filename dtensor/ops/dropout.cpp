@@ -14,7 +14,7 @@ namespace weft {
 
 using namespace detail;
 
-DTensor dropout(const DTensor& x, float probability) {
+DTensor dropout(const OpArgument& x, float probability) {
   check(probability >= 0 && probability <= 1, "dropout: the probability must be from 0 to 1, not {}.", probability);
   Recorder& recorder = x.mesh().device().recorder();
   if (OpObserver* observer = recorder.op_observer(); observer && probability > 0) observer->observe_dropout(x);

@@ -4,14 +4,14 @@
 #include <span>
 #include <string>
 
-#include "weft/dtensor/dtensor.h"
+#include "weft/dtensor/call_site.h"
 
 namespace weft {
 
 /// Inside a TrainingMode, zeroes each element with `probability` and scales up the others; elsewhere returns x. The
 /// mask depends on the generator's counter, the module's path, the number of earlier calls in that module, the sample
 /// and the element's place in it. So it is the same on every mesh, and it is computed again rather than stored.
-DTensor dropout(const DTensor& x, float probability);
+DTensor dropout(const OpArgument& x, float probability);
 
 /// What dropout's masks follow from. It lives on the device, so that a replayed program draws new ones.
 /// A Trainer has its own. All ranks make theirs from one seed, and call it alike.

@@ -58,7 +58,7 @@ DTensor operator/(const TensorOrNumber& a, const TensorOrNumber& b) {
   return apply_pointwise(op, {a, b}, DType::f32, is_floating_point(dtype) ? dtype : DType::f32);
 }
 
-DTensor affine(const DTensor& x, float scale, float shift) {
+DTensor affine(const OpArgument& x, float scale, float shift) {
   OpCall op("affine", {.factors = "... -> ...", .linear = shift == 0}, {x});
   for (const float constant : {scale, shift}) op.note_constant(constant);
   emit_map(op.mesh(), "affine", formulas::Affine{scale, shift},
@@ -76,7 +76,7 @@ DTensor scalar(const DeviceMesh& mesh, float value) {
   return result;
 }
 
-DTensor cast(const DTensor& x, DType dtype) {
+DTensor cast(const OpArgument& x, DType dtype) {
   if (x.dtype() == dtype) return x;
   OpCall op("cast", {.factors = "... -> ...", .linear = dtype == DType::f32}, {x});
   emit_copy(op.mesh(), op.input(0), write_to(op.output(0, dtype)));

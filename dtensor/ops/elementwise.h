@@ -14,12 +14,12 @@ DTensor operator/(const TensorOrNumber& a, const TensorOrNumber& b);
 inline DTensor operator-(const DTensor& x) { return x * -1; }
 
 /// x * scale + shift
-DTensor affine(const DTensor& x, float scale, float shift);
+DTensor affine(const OpArgument& x, float scale, float shift);
 /// A replicated f32 tensor with no dimensions.
 DTensor scalar(const DeviceMesh& mesh, float value);
 
 /// Between any two types. To i32 it rounds toward zero, and the result has no gradient. Partial values are widened
 /// before they are summed, and summed before they are rounded.
-DTensor cast(const DTensor& x, DType dtype);
+DTensor cast(const OpArgument& x, DType dtype);
 
 }  // namespace weft

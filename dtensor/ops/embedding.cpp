@@ -9,7 +9,7 @@ namespace weft {
 
 using namespace detail;
 
-DTensor embedding(const DTensor& ids, const DTensor& table, int64_t padding_id) {
+DTensor embedding(const OpArgument& ids, const DTensor& table, int64_t padding_id) {
   check(ids.dtype() == DType::i32, "embedding: ids must be i32, not {}.", name_of(ids.dtype()));
   OpCall op("embedding", embedding_signature(), {ids, table});
   const Tensor column = contiguous(op.mesh(), op.input(0)).reshape({op.input(0).size(), 1});

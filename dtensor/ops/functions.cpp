@@ -49,10 +49,10 @@ DTensor minimum(const TensorOrNumber& a, const TensorOrNumber& b) {
   return extremum("minimum", "minimum.backward", Kind::minimum, Kind::integer_minimum, {1, 0}, a, b);
 }
 
-DTensor clamp(const DTensor& x, std::optional<Number> min, std::optional<Number> max) {
+DTensor clamp(const OpArgument& x, std::optional<Number> min, std::optional<Number> max) {
   check(min || max, "clamp: it needs a lower bound, an upper bound or both.");
   if (x.dtype() == DType::i32 && min.value_or(0).is_integer && max.value_or(0).is_integer) {
-    const DTensor raised = min ? maximum(x, *min) : x;
+    const DTensor raised = min ? maximum(x, *min) : DTensor(x);
     return max ? minimum(raised, *max) : raised;
   }
   const auto low = static_cast<float>(min.value_or(-INFINITY).value);

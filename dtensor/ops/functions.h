@@ -25,6 +25,6 @@ DTensor maximum(const TensorOrNumber& a, const TensorOrNumber& b);
 DTensor minimum(const TensorOrNumber& a, const TensorOrNumber& b);
 
 /// Either bound may be `{}`. The gradient passes from `min` to `max`, both included.
-DTensor clamp(const DTensor& x, std::optional<Number> min, std::optional<Number> max = {});
+DTensor clamp(const OpArgument& x, std::optional<Number> min, std::optional<Number> max = {});
 
 }  // namespace weft

@@ -50,7 +50,7 @@ void check_index(const char* op, const DTensor& x, const DTensor& index, size_t 
   bool fits = index.ndim() == x.ndim();
   for (size_t dim = 0; fits && dim < x.ndim(); ++dim) fits = dim == skipped || index.shape()[dim] <= x.shape()[dim];
   check(fits, "{}: an index of shape {} doesn't fit {}; it needs as many dimensions, and may not be larger{}.", op,
-        to_string(index.shape()), to_string(x.shape()),
+        describe_shape(index), describe_shape(x),
         skipped < x.ndim() ? fmt::format(" except in dimension {}", skipped) : "");
 }
 
@@ -70,7 +70,7 @@ std::pair<std::string, std::string> indexing_letters(const char* op, size_t ndim
 
 }  // namespace
 
-DTensor gather(const DTensor& x, int dim, const DTensor& index) {
+DTensor gather(const OpArgument& x, int dim, const DTensor& index) {
   const size_t along = dim_index("gather", dim, x.ndim());
   check_index("gather", x, index, along);
   const auto [whole, picked] = indexing_letters("gather", x.ndim(), along);
@@ -83,7 +83,7 @@ DTensor gather(const DTensor& x, int dim, const DTensor& index) {
   })[0];
 }
 
-DTensor scatter_add(const DTensor& x, int dim, const DTensor& index, const DTensor& source) {
+DTensor scatter_add(const OpArgument& x, int dim, const DTensor& index, const DTensor& source) {
   const size_t along = dim_index("scatter_add", dim, x.ndim());
   check_index("scatter_add", x, index, along);
   check_index("scatter_add", source, index, source.ndim());

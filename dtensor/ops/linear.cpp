@@ -89,12 +89,12 @@ std::vector<DTensor> detail::run_whole_linear(LinearGroup& group) {
   });
 }
 
-std::vector<DTensor> linear(const DTensor& x, const std::vector<LinearWeights>& projections,
+std::vector<DTensor> linear(const OpArgument& x, const std::vector<LinearWeights>& projections,
                             const LinearEpilogue& epilogue) {
   return run_linear_groups(x, projections, epilogue, run_whole_linear);
 }
 
-DTensor linear(const DTensor& x, const DTensor& weight, const DTensor& bias) {
+DTensor linear(const OpArgument& x, const DTensor& weight, const DTensor& bias) {
   return linear(x, std::vector<LinearWeights>{{weight, bias}})[0];
 }
 

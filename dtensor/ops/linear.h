@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "weft/dtensor/dtensor.h"
+#include "weft/dtensor/call_site.h"
 
 namespace weft {
 
@@ -26,11 +26,11 @@ struct LinearEpilogue {
 };
 
 /// x weightᵀ + bias. A weight sharded on `out` makes it column parallel, and on `in` row parallel.
-DTensor linear(const DTensor& x, const DTensor& weight, const DTensor& bias = {});
+DTensor linear(const OpArgument& x, const DTensor& weight, const DTensor& bias = {});
 
 /// Several projections of one input, such as Q, K and V. Those that are sharded alike are views of one tensor, and
 /// take one GEMM in each direction where their weights lie side by side.
-std::vector<DTensor> linear(const DTensor& x, const std::vector<LinearWeights>& projections,
+std::vector<DTensor> linear(const OpArgument& x, const std::vector<LinearWeights>& projections,
                             const LinearEpilogue& epilogue = {});
 
 }  // namespace weft

@@ -146,8 +146,7 @@ DTensor rows_for(std::string_view op, const DTensor& x, const DTensor& targets) 
   check(targets.dtype() == DType::i32, "{}: targets must be i32, not {}.", op, name_of(targets.dtype()));
   const int64_t rows = product(targets.shape());
   check(x.ndim() > 0 && product(std::span(x.shape()).first(x.ndim() - 1)) == rows,
-        "{}: {} doesn't have one row for each of the targets {}.", op, to_string(x.shape()),
-        to_string(targets.shape()));
+        "{}: {} doesn't have one row for each of the targets {}.", op, describe_shape(x), describe_shape(targets));
   return reshape(x, {rows, x.shape().back()});
 }
 
@@ -205,25 +204,25 @@ DTensor logit_losses(const char* name, const DTensor& logits, const DTensor& tar
 
 }  // namespace
 
-Loss linear_cross_entropy(const DTensor& x, const DTensor& weight, const DTensor& targets) {
+Loss linear_cross_entropy(const OpArgument& x, const DTensor& weight, const DTensor& targets) {
   return {sum(head_losses("linear_cross_entropy", x, weight, targets)), count_targets(targets)};
 }
 
-DTensor linear_cross_entropy_per_token(const DTensor& x, const DTensor& weight, const DTensor& targets) {
+DTensor linear_cross_entropy_per_token(const OpArgument& x, const DTensor& weight, const DTensor& targets) {
   return reshape(head_losses("linear_cross_entropy_per_token", x, weight, targets), targets.shape());
 }
 
-Loss cross_entropy(const DTensor& logits, const DTensor& targets) {
+Loss cross_entropy(const OpArgument& logits, const DTensor& targets) {
   return {sum(logit_losses("cross_entropy", logits, targets)), count_targets(targets)};
 }
 
-DTensor cross_entropy_per_token(const DTensor& logits, const DTensor& targets) {
+DTensor cross_entropy_per_token(const OpArgument& logits, const DTensor& targets) {
   return reshape(logit_losses("cross_entropy_per_token", logits, targets), targets.shape());
 }
 
-Loss mse_loss(const DTensor& prediction, const DTensor& target) {
+Loss mse_loss(const OpArgument& prediction, const DTensor& target) {
   check(prediction.shape() == target.shape(), "mse_loss: the prediction is {}, but the target {}.",
-        to_string(prediction.shape()), to_string(target.shape()));
+        describe_shape(prediction), describe_shape(target));
   const DTensor wide = cast(prediction, DType::f32), error = wide - cast(target, DType::f32);
   return {sum(error * error), scalar(error.mesh(), static_cast<float>(product(error.shape())))};
 }

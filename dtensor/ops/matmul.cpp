@@ -61,10 +61,9 @@ DTensor with_batch(const DTensor& x, Shape batch) {
 
 }  // namespace
 
-DTensor matmul(const DTensor& a, const DTensor& b) {
+DTensor matmul(const OpArgument& a, const DTensor& b) {
   check(a.ndim() > 0 && b.ndim() > 0 && a.shape().back() == b.shape()[b.ndim() > 1 ? b.ndim() - 2 : 0],
-        "matmul: the rows of {} and the columns of {} must have one length.", to_string(a.shape()),
-        to_string(b.shape()));
+        "matmul: the rows of {} and the columns of {} must have one length.", describe_shape(a), describe_shape(b));
   if (b.ndim() == 1) return reshape(multiply_stacks(a, reshape(b, {b.shape()[0], 1})), leading_dims(a, 1));
   if (b.ndim() == 2) return multiply_stacks(a, b);
   if (a.ndim() == 1) return matmul(transpose(b), a);

@@ -20,9 +20,11 @@ std::vector<DTensor> normalise(const Norm& norm, const DTensor& x, const DTensor
   enum Output : size_t { kNormed, kTotal };
   const Shape& run = norm.weight.shape();
   check(x.ndim() > 0 && run.size() == 1 && run[0] > 0 && x.shape().back() % run[0] == 0,
-        "{}: a weight of shape {} doesn't divide the rows of {}.", norm.name(), to_string(run), to_string(x.shape()));
+        "{}: a weight of shape {} doesn't divide the rows of {}.", norm.name(), to_string(run),
+        detail::describe_shape(x));
   if (branch && branch.shape() != x.shape()) {
-    fail("add_{}: x is {}, but the branch is {}.", norm.name(), to_string(x.shape()), to_string(branch.shape()));
+    fail("add_{}: x is {}, but the branch is {}.", norm.name(), detail::describe_shape(x),
+         detail::describe_shape(branch));
   }
   const int64_t width = run[0], heads = x.shape().back() / width;
   const bool adds = static_cast<bool>(branch);
@@ -80,19 +82,19 @@ std::array<DTensor, 2> add_and_normalise(const Norm& norm, const DTensor& x, con
 
 }  // namespace
 
-DTensor rms_norm(const DTensor& x, const DTensor& weight, float epsilon) {
+DTensor rms_norm(const OpArgument& x, const DTensor& weight, float epsilon) {
   return normalise({false, weight, {}, epsilon}, x)[0];
 }
 
-DTensor layer_norm(const DTensor& x, const DTensor& weight, const DTensor& bias, float epsilon) {
+DTensor layer_norm(const OpArgument& x, const DTensor& weight, const DTensor& bias, float epsilon) {
   return normalise({true, weight, bias, epsilon}, x)[0];
 }
 
-std::array<DTensor, 2> add_rms_norm(const DTensor& x, const DTensor& branch, const DTensor& weight, float epsilon) {
+std::array<DTensor, 2> add_rms_norm(const OpArgument& x, const DTensor& branch, const DTensor& weight, float epsilon) {
   return add_and_normalise({false, weight, {}, epsilon}, x, branch);
 }
 
-std::array<DTensor, 2> add_layer_norm(const DTensor& x, const DTensor& branch, const DTensor& weight,
+std::array<DTensor, 2> add_layer_norm(const OpArgument& x, const DTensor& branch, const DTensor& weight,
                                       const DTensor& bias, float epsilon) {
   return add_and_normalise({true, weight, bias, epsilon}, x, branch);
 }

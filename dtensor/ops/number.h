@@ -2,7 +2,7 @@
 
 #include <type_traits>
 
-#include "weft/dtensor/dtensor.h"
+#include "weft/dtensor/call_site.h"
 
 namespace weft {
 
@@ -21,7 +21,8 @@ struct Number {
 
 /// An argument of an elementwise op, which takes either on either side. At least one of an op's must be a tensor.
 struct TensorOrNumber {
-  TensorOrNumber(DTensor tensor) : tensor(std::move(tensor)) {}
+  TensorOrNumber(DTensor tensor, std::source_location source = std::source_location::current())
+      : tensor(std::move(tensor)), site(this->tensor, source) {}
   TensorOrNumber(Number number) : number(number) {}
   template <class T>
     requires std::is_arithmetic_v<T>
@@ -31,6 +32,7 @@ struct TensorOrNumber {
 
   DTensor tensor;
   std::optional<Number> number;
+  detail::CallSite site;
 };
 
 }  // namespace weft

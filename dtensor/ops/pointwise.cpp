@@ -67,7 +67,7 @@ DTensor apply_pointwise(const Pointwise& op, const std::vector<TensorOrNumber>& 
 
   std::vector<Broadcast> operands;
   size_t next_input = 0;
-  for (const auto& [tensor, number] : arguments) {
+  for (const auto& [tensor, number, site] : arguments) {
     operands.push_back({number ? Tensor::empty(mesh.device(), {}, number_type) : call.input(next_input++),
                         repeated_dims(number ? Shape{} : tensor.shape(), shape)});
     if (!number) continue;

@@ -35,7 +35,7 @@ void emit_extract(const DeviceMesh& mesh, const Tensor& whole, size_t dim, Range
 
 }  // namespace
 
-DTensor permute(const DTensor& x, const std::vector<int>& order) {
+DTensor permute(const OpArgument& x, const std::vector<int>& order) {
   std::vector<size_t> dims, inverse(x.ndim(), x.ndim());
   const std::string letters = dim_letters("permute", x.ndim());
   std::string result;
@@ -46,7 +46,7 @@ DTensor permute(const DTensor& x, const std::vector<int>& order) {
   }
   check(dims.size() == x.ndim() && std::ranges::count(inverse, x.ndim()) == 0,
         "permute: the order {} must name each dimension of {} once.", to_string(Shape(order.begin(), order.end())),
-        to_string(x.shape()));
+        describe_shape(x));
   if (result == letters) return x;
 
   OpCall op("permute", {.factors = letters + " -> " + result, .linear = true}, {x});
@@ -54,35 +54,35 @@ DTensor permute(const DTensor& x, const std::vector<int>& order) {
   return op.finish([inverse](OpBackward& back) { back.pass(0, permuted(back.mesh(), back.grad(), inverse)); })[0];
 }
 
-DTensor transpose(const DTensor& x, int first, int second) {
+DTensor transpose(const OpArgument& x, int first, int second) {
   std::vector<int> order(x.ndim());
   std::iota(order.begin(), order.end(), 0);
   std::swap(order[dim_index("transpose", first, x.ndim())], order[dim_index("transpose", second, x.ndim())]);
   return permute(x, order);
 }
 
-DTensor broadcast_to(const DTensor& x, const Shape& shape) {
+DTensor broadcast_to(const OpArgument& x, const Shape& shape) {
   if (x.shape() == shape) return x;
   check(broadcast_shapes("broadcast_to", x.shape(), shape) == shape, "broadcast_to: {} can't shrink to {}.",
-        to_string(x.shape()), to_string(shape));
+        describe_shape(x), to_string(shape));
   const DimMask dims = repeated_dims(x.shape(), shape);
   const std::string letters = dim_letters("broadcast_to", shape.size(), dims);
   Sharding sharding = propagate(
       "broadcast_to",
       {.factors = letters.substr(shape.size() - x.ndim()) + " -> " + letters, .linear = true, .output_shapes = {shape}},
-      {&x, 1});
+      std::vector<DTensor>{x});
   sharding.repeats = true;
   OpCall op("broadcast_to", std::move(sharding), {x});
   op.set_output(0, repeated(op.mesh(), op.input(0), op.output_shape(0), dims));
   return op.finish([dims](OpBackward& back) { emit_sum_over(back.mesh(), back.grad(), dims, back.into(0)); })[0];
 }
 
-DTensor slice(const DTensor& x, int dim, int64_t begin, int64_t end) {
+DTensor slice(const OpArgument& x, int dim, int64_t begin, int64_t end) {
   const size_t cut = dim_index("slice", dim, x.ndim());
   const int64_t extent = x.shape()[cut];
   const Range range{begin < 0 ? begin + extent : begin, end < 0 ? end + extent : end};
   check(0 <= range.begin && range.begin <= range.end && range.end <= extent,
-        "slice: {} to {} is not a range within dimension {} of {}.", begin, end, dim, to_string(x.shape()));
+        "slice: {} to {} is not a range within dimension {} of {}.", begin, end, dim, describe_shape(x));
   if (range.size() == extent) return x;
 
   Shape shape = x.shape();
@@ -109,7 +109,7 @@ DTensor concatenate(const std::vector<DTensor>& parts, int dim) {
   for (const DTensor& part : parts) {
     check(part.ndim() == parts[0].ndim() && part.dtype() == parts[0].dtype(),
           "concatenate: {}{} and {}{} must have one type and one number of dimensions.", name_of(parts[0].dtype()),
-          to_string(parts[0].shape()), name_of(part.dtype()), to_string(part.shape()));
+          to_string(parts[0].shape()), name_of(part.dtype()), describe_shape(part));
     signature.factors += (ranges.empty() ? "" : ", ") + letters;
     ranges.push_back({extent, extent + part.shape()[cut]});
     extent = ranges.back().end;

@@ -17,7 +17,7 @@ DTensor sum(const DTensor& x) {
 
 DTensor mean(const DTensor& x) { return sum(x) / static_cast<float>(product(x.shape())); }
 
-DTensor sum(const DTensor& x, const std::vector<int>& dims, bool keep_dims) {
+DTensor sum(const OpArgument& x, const std::vector<int>& dims, bool keep_dims) {
   DimMask summed(x.ndim());
   for (const int dim : dims) {
     const size_t index = dim_index("sum", dim, x.ndim());
@@ -35,7 +35,7 @@ DTensor sum(const DTensor& x, const std::vector<int>& dims, bool keep_dims) {
   })[0];
 }
 
-DTensor mean(const DTensor& x, const std::vector<int>& dims, bool keep_dims) {
+DTensor mean(const OpArgument& x, const std::vector<int>& dims, bool keep_dims) {
   int64_t count = 1;
   for (const int dim : dims) count *= x.shape()[dim_index("mean", dim, x.ndim())];
   return sum(x, dims, keep_dims) / static_cast<float>(count);

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "weft/dtensor/dtensor.h"
+#include "weft/dtensor/call_site.h"
 
 namespace weft {
 
@@ -13,7 +13,7 @@ DTensor sum(const DTensor& x);
 DTensor mean(const DTensor& x);
 
 /// Over `dims`, which are dropped or kept with an extent of 1, in the type of x. Over a shard, the result is Partial.
-DTensor sum(const DTensor& x, const std::vector<int>& dims, bool keep_dims = false);
-DTensor mean(const DTensor& x, const std::vector<int>& dims, bool keep_dims = false);
+DTensor sum(const OpArgument& x, const std::vector<int>& dims, bool keep_dims = false);
+DTensor mean(const OpArgument& x, const std::vector<int>& dims, bool keep_dims = false);
 
 }  // namespace weft

@@ -29,13 +29,13 @@ Signature reshape_signature(const Shape& from, const Shape& to) {
 
 }  // namespace
 
-DTensor reshape(const DTensor& x, Shape shape) {
+DTensor reshape(const OpArgument& x, Shape shape) {
   const std::string asked = to_string(shape);
   if (const auto unknown = std::ranges::find(shape, -1); unknown != shape.end() && product(shape) != 0) {
     *unknown = product(x.shape()) / -product(shape);
   }
   check(product(shape) == product(x.shape()) && std::ranges::all_of(shape, [](int64_t n) { return n >= 0; }),
-        "reshape: {} can't become {}.", to_string(x.shape()), asked);
+        "reshape: {} can't become {}.", detail::describe_shape(x), asked);
   if (shape == x.shape()) return x;
 
   OpCall op("reshape", reshape_signature(x.shape(), shape), {x});

@@ -23,7 +23,7 @@ DTensor best_indices(const char* name, const DTensor& x, int64_t k, int dim, boo
   const size_t along = dim_index(name, dim, x.ndim());
   const int64_t extent = x.shape()[along];
   check(0 <= k && k <= extent, "{}: it can't take {} of the {} elements along dimension {} of {}.", name, k, extent,
-        along, to_string(x.shape()));
+        along, describe_shape(x));
   check(extent <= INT32_MAX, "{}: an i32 can't hold the indices of {} elements.", name, extent);
   if (along + 1 != x.ndim()) return transpose(best_indices(name, transpose(x, dim, -1), k, -1, largest), dim, -1);
 
@@ -73,12 +73,12 @@ DTensor with_gradient_of(const DTensor& value, const DTensor& proxy) {
 
 }  // namespace
 
-ValuesAndIndices topk(const DTensor& x, int64_t k, int dim, bool largest) {
+ValuesAndIndices topk(const OpArgument& x, int64_t k, int dim, bool largest) {
   const DTensor indices = best_indices("topk", x, k, dim, largest);
   return {gather(x, dim, indices), indices};
 }
 
-ValuesAndIndices max(const DTensor& x, int dim, bool keep_dim) {
+ValuesAndIndices max(const OpArgument& x, int dim, bool keep_dim) {
   const DTensor indices = best_indices("max", x, 1, dim, true), values = gather(x, dim, indices);
   if (keep_dim) return {values, indices};
   return {without_dim(values, dim), without_dim(indices, dim)};
@@ -92,7 +92,7 @@ DTensor max(const DTensor& x) {
   return with_gradient_of(top, total / sum(ties));
 }
 
-DTensor argmax(const DTensor& x, int dim, bool keep_dim) {
+DTensor argmax(const OpArgument& x, int dim, bool keep_dim) {
   const DTensor indices = best_indices("argmax", x, 1, dim, true);
   return keep_dim ? indices : without_dim(indices, dim);
 }

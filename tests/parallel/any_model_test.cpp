@@ -251,6 +251,13 @@ TEST(AnyModelOnCpu, WeightsThatTheLossDoesNotReachAreNotDecayed) {
     expect_unchanged(cut, cut.embed.weight, [&](const Batch& batch) {
       return linear_cross_entropy(cut(batch.tokens).detach(), cut.head, batch.targets);
     });
+    Small tied;
+    tied.head.weight = tied.embed.weight;
+    split_stages(tied, mesh, {.cuts = {"mix"}});
+    expect_unchanged(tied, tied.embed.weight, [&](const Batch& batch) {
+      const DTensor x = tied.mix(tied.embed(flatten(batch.tokens)).detach());
+      return mse_loss(x, slice(tied.head(x), 1, 0, 8).detach());
+    });
   });
 }
 

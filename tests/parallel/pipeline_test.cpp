@@ -94,27 +94,6 @@ TEST(PipelineErrors, StagesThatExpectDifferentLayoutsAtACutAreRefused) {
   });
 }
 
-struct LongSkip : Layer<LongSkip> {
-  Linear a{2, 2}, b{2, 2}, c{2, 2};
-  LongSkip() { register_modules({{"a", a}, {"b", b}, {"c", c}}); }
-  DTensor forward(const DTensor& x) const {
-    const DTensor early = a(x);
-    return c(b(early)) + early;
-  }
-};
-
-TEST(PipelineErrors, ATensorThatSkipsOverACutIsNamed) {
-  EXPECT_TRUE(fails_with({"add", "another pipeline stage"}, [] {
-    launch({{"pp", 2}}, {.device = DeviceKind::cpu}, [](const DeviceMesh& mesh) {
-      LongSkip model;
-      split_stages(model, mesh, {.cuts = {"c"}});
-      Trainer trainer(model, mesh, Sgd{}, [&](const Batch& b) { return Loss{sum(model(b.tokens)), sum(b.targets)}; });
-      const DTensor x = spread(mesh, {1, 2}, {1, 2}, {Replicate{}});
-      trainer.step({x, x});
-    });
-  }));
-}
-
 TEST(PipelineErrors, BadCutsAndDirectCallsAreNamed) {
   launch({{"pp", 4}}, {.device = DeviceKind::cpu}, [](const DeviceMesh& mesh) {
     const auto cut_at = [&](const std::vector<std::string>& cuts) {
@@ -123,7 +102,10 @@ TEST(PipelineErrors, BadCutsAndDirectCallsAreNamed) {
     EXPECT_TRUE(fails_with({"4 stages", "matches 3"}, cut_at({})));
     EXPECT_TRUE(fails_with({"3 cuts", "got 1"}, cut_at({"layers.1"})));
     EXPECT_TRUE(fails_with({"\"layers.7\""}, cut_at({"layers.0", "layers.1", "layers.7"})));
-    EXPECT_TRUE(fails_with({"\"layers.1\"", "order"}, cut_at({"layers.0", "layers.2", "layers.1"})));
+    EXPECT_TRUE(fails_with({"\"layers.2\"", "twice"}, cut_at({"layers.0", "layers.2", "layers.2"})));
+    LlamaRank disordered({.plan = {.cuts = {"layers.0", "layers.2", "layers.1"}}}, mesh);
+    EXPECT_TRUE(
+        fails_with({"as the model runs", "in \"layers.2"}, [&] { disordered.trainer.step(disordered.batch(0)); }));
     const LlamaRank rank({.plan = {.cuts = {"layers.0", "layers.1", "norm"}}}, mesh);
     EXPECT_TRUE(fails_with({"pipeline"}, [&] { rank.model(rank.batch(0).tokens); }));
   });

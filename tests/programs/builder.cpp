@@ -100,7 +100,7 @@ void Builder::begin_block(const std::string& name, const Values& inputs) {
 }
 
 DrawnModule Builder::end_block(const Values& outputs) {
-  DrawnModule block{.kind = DrawnModule::Kind::block, .path = scope.path, .section = section};
+  DrawnModule block{.kind = DrawnModule::Kind::block, .path = scope.path};
   for (const Value& output : outputs) block.outputs.push_back(output.width);
   program.forwards[outer_.back().second] = end_function(outputs);
   scope = std::move(outer_.back().first);

@@ -27,14 +27,12 @@ struct DrawnModule {
   std::string weight;            ///< Its name, which is another module's if they are tied.
   bool bias = false;
   std::optional<ParallelStyle> usual_style;  ///< What Megatron's plan would give it.
-  int section = 0;                           ///< See Builder::section.
   bool begins_section = false;
 };
 
 struct DrawnParameter {
   std::string name;
   Shape shape;
-  int section = 0;
   bool may_freeze = true;
 };
 
@@ -92,7 +90,7 @@ class Builder {
   std::vector<std::string> axes;  ///< All but the pipeline's.
   std::string pipeline_axis;      ///< Empty if there is none.
   int stages = 1;
-  /// A pipeline may be cut between two sections, so they share no tensor and no module.
+  /// How many blocks there are at which a pipeline may be cut.
   int section = 0;
   int64_t vocabulary = 0;
   int64_t usual_width = 0;

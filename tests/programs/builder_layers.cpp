@@ -28,7 +28,7 @@ std::optional<DrawnModule> Builder::reuse(const DrawnModule& like) {
   std::vector<DrawnModule> fitting = modules;
   std::erase_if(fitting, [&](const DrawnModule& module) {
     return module.kind != like.kind || module.inputs != like.inputs || module.outputs != like.outputs ||
-           module.section != section || (module.bias && !like.bias);
+           (module.bias && !like.bias);
   });
   if (fitting.empty() || !random.chance(0.2)) return std::nullopt;
   return random.one_of(fitting);
@@ -38,7 +38,7 @@ std::string Builder::weight_for(const std::string& path, const Shape& shape) {
   std::vector<DrawnParameter> fitting = parameters;
   std::erase_if(fitting, [&](const DrawnParameter& parameter) { return parameter.shape != shape; });
   if (!fitting.empty() && random.chance(shape[0] == vocabulary ? 0.4 : 0.12)) return random.one_of(fitting).name;
-  parameters.push_back({path + ".weight", shape, section});
+  parameters.push_back({path + ".weight", shape});
   return parameters.back().name;
 }
 
@@ -47,8 +47,7 @@ DrawnModule Builder::add_module(DrawnModule module, const std::string& text, std
   program.construction.push_back({fmt::format("{} = {}{}{}", module.path, text, module.bias ? " with a bias" : "",
                                               tied ? ", tied to " + module.weight : ""),
                                   std::move(make)});
-  if (module.bias) parameters.push_back({module.path + ".bias", module.outputs, section});
-  module.section = section;
+  if (module.bias) parameters.push_back({module.path + ".bias", module.outputs});
   modules.push_back(module);
   return module;
 }
@@ -124,20 +123,19 @@ Value Builder::call_layer(const DrawnModule& layer, Value x) {
 
 Value Builder::parameter(const Shape& shape) {
   std::vector<DrawnParameter> fitting = parameters;
-  std::erase_if(fitting, [&](const DrawnParameter& other) { return other.shape != shape || other.section != section; });
+  std::erase_if(fitting, [&](const DrawnParameter& other) { return other.shape != shape; });
   std::string name;
   if (!fitting.empty() && random.chance(0.3)) {
     name = random.one_of(fitting).name;
   } else {
     name = path_of(new_name("parameter"));
-    // The root's own parameters belong to the first stage, so later ones need a module to hold theirs.
-    if ((scope.path.empty() && section > 0) || random.chance(0.2)) {
+    if (random.chance(0.2)) {
       add_module({.kind = Kind::holder, .path = name}, "Block",
                  [name](Model& model) { model.add<Block>(name, model, 0); });
       name += ".weight";
     }
     const Init init = shape.size() < 2 ? Init{0.5F, 0.3F} : Init{0, deviation_for(std::max(shape[0], shape[1]))};
-    parameters.push_back({name, shape, section});
+    parameters.push_back({name, shape});
     program.construction.push_back({fmt::format("{} = Parameter({})", name, shape),
                                     [=](Model& model) { model.add_parameter(name, Parameter(shape, init)); }});
   }

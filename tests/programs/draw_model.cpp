@@ -63,7 +63,7 @@ Value draw_block_call(Builder& b) {
 Value draw_second_call(Builder& b) {
   std::vector<DrawnModule> blocks = b.modules;
   std::erase_if(blocks, [&](const DrawnModule& module) {
-    return module.kind != DrawnModule::Kind::block || module.section != b.section || module.begins_section;
+    return module.kind != DrawnModule::Kind::block || module.begins_section;
   });
   if (blocks.empty()) return draw_block_call(b);
   const DrawnModule block = b.random.one_of(blocks);
@@ -113,10 +113,10 @@ void draw_statements(Builder& b, int count) {
   }
 }
 
-/// A block at which a pipeline stage may begin. Nothing but its input crosses into it.
+/// A block at which a pipeline stage may begin. Earlier values may stay in use after it.
 void draw_section(Builder& b) {
   const Value x = b.scope.pool.back();
-  b.scope.pool.clear();
+  if (b.random.chance(0.3)) b.scope.pool.clear();
   ++b.section;
   const DrawnModule block = draw_block(b, fmt::format("section{}", b.section), {x});
   b.modules.back().begins_section = true;

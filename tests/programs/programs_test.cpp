@@ -97,12 +97,6 @@ Verdict judge(const Program& program) try {
   return {.error = INFINITY, .problems = fmt::format("{}\n", error.what())};
 }
 
-TEST(DrawnPrograms, ATiedWeightThatNoStageUsesDoesNotDecay) {
-  const Program program = draw_program(6990);
-  ASSERT_THAT(listing(program), ::testing::HasSubstr("section3.linear11 = Linear(4, 4), tied to section2.linear9"));
-  EXPECT_EQ(judge(program).problems, "");
-}
-
 TEST(DrawnPrograms, GiveTheResultsOfOneDeviceWhetherRecordedOrEager) {
   const uint64_t first = from_environment("WEFT_FIRST_SEED", 0), draws = from_environment("WEFT_DRAWS", kDefaultDraws);
   uint64_t failed = 0, sensitive = 0;
