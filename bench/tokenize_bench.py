@@ -17,6 +17,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
 from tokenize_text import write_tokens
 from weft_tokenize.corpus import Corpus
+from weft_tokenize.labels import Labeller
+from weft_tokenize.records import Records
 from weft_tokenize.shards import ShardWriter
 from weft_tokenize.tokenizer import Tokenizer
 
@@ -51,7 +53,8 @@ def main() -> None:
 
     def weft_tokenize(path: Path) -> None:
         with ShardWriter(path.with_suffix(".bin"), tokenizer.largest_id, "", overwrite=True) as writer:
-            write_tokens(Corpus([path], "text", plain=False), tokenizer, writer, add_eos=True)
+            corpus = Corpus([path], Records("text", Labeller(None, as_bytes=False, train_on_all=False)), plain=False)
+            write_tokens(corpus, corpus, tokenizer, writer, add_eos=True)
 
     with tempfile.TemporaryDirectory() as scratch:
         plain, lines = Path(scratch, "a.txt"), Path(scratch, "a.jsonl")

@@ -2,7 +2,7 @@ file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${WEFT_INCLUDE_DIR}/weft/cli SYMBOL
 add_executable(weft_cli commands.cpp console.cpp loss_plot.cpp main.cpp memory_check.cpp model_source.cpp outlet.cpp
                         plan_command.cpp profile.cpp setup.cpp stop_signals.cpp train.cpp train_options.cpp
                         verify_command.cpp)
-target_sources(weft_cli PRIVATE data_files.cpp token_cache.cpp tokenizer.cpp)
+target_sources(weft_cli PRIVATE data_files.cpp documents.cpp token_cache.cpp tokenizer.cpp)
 target_sources(weft_cli PRIVATE options/data_names.cpp options/layers.cpp options/suggest.cpp options/toml_options.cpp)
 target_sources(weft_cli PRIVATE run/assessment.cpp run/banner.cpp run/events.cpp run/exports.cpp run/health.cpp
                                 run/interruptions.cpp run/logs.cpp run/metrics_file.cpp run/outputs.cpp run/progress.cpp

@@ -74,8 +74,7 @@ void Console::show(const StepReport& report) {
   const bool gibibytes = report.peak_bytes >= size_t{1} << 30;
   fmt::memory_buffer buffer;
   fmt::format_to(fmt::appender(buffer), "step {}/{}  loss {:.4f}  {:.0f} tokens/s  {:.1f} {}/rank  {}:{:02}:{:02} left",
-                 report.step, report.last_step, report.result.loss,
-                 static_cast<double>(report.result.count) / mean_seconds_,
+                 report.step, report.last_step, report.result.loss, static_cast<double>(report.tokens) / mean_seconds_,
                  static_cast<double>(report.peak_bytes) / (gibibytes ? 0x1p30 : 0x1p20), gibibytes ? "GiB" : "MiB",
                  left / 3600, left / 60 % 60, left % 60);
   const std::string_view line(buffer.data(), buffer.size());

@@ -14,6 +14,7 @@ struct StepReport {
   StepResult result;
   double seconds = 0;
   size_t peak_bytes = 0;
+  int64_t tokens = 0;  ///< Those that are not padding, with a label or without.
 };
 
 /// Whether a person is watching standard output. mpirun and `srun --unbuffered` give a program a pseudo-terminal even

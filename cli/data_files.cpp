@@ -38,6 +38,25 @@ DataFiles::DataFiles(const TrainOptions& options, ModelSource& source)
                           !is_folder(options.tokenizer);
   if (!options.tokenizer.empty() && !is_carried) adopt_tokenizer(source, model_, options.tokenizer);
   first_record_ = trained_record(source, model_);
+  if (!options.adapter.empty() && options.model_checkpoint.empty()) {
+    StringMap brought;
+    add_files_for_loading(options.adapter, /*with_tokenizer=*/true, brought);
+    for (const auto& [name, contents] : brought) {
+      if (is_chat_file(name)) source.files[name] = contents;
+    }
+  }
+  if (!options.chat_template.empty()) adopt_chat_template();
+}
+
+void DataFiles::adopt_chat_template() {
+  constexpr int64_t kMostTemplateBytes = 1 << 20;
+  const std::string& path = options_.chat_template;
+  check(source_.has_tokenizer(), "--chat-template needs a tokenizer, and {} has none; give --tokenizer too.", model_);
+  // A checkpoint carries the run's template, so the original may have gone.
+  if (!options_.model_checkpoint.empty() && options_.inherited.contains("chat-template") && !is_file(path)) return;
+  std::string text = read_file(path, kMostTemplateBytes);
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  source_.files[kChatTemplateFile] = std::move(text);
 }
 
 TokenStream DataFiles::open(const std::vector<std::string>& paths) {
@@ -68,14 +87,11 @@ TokenStream DataFiles::open(const std::vector<std::string>& paths) {
       files.push_back(paths[next++]);
       continue;
     }
-    check(bytes || source_.has_tokenizer(),
-          "{} is text, but {} has no tokenizer and was not trained on bytes. Name the tokenizer that it was trained "
-          "with: --tokenizer FOLDER.",
-          paths[next], model_);
+    if (kinds[next] == DataKind::text && !source_.has_tokenizer()) refuse_text(paths[next], model_);
     // Python takes seconds to start, so neighbours are tokenised together.
     std::vector<std::string> inputs;
     while (next < paths.size() && !is_ready(next)) inputs.push_back(paths[next++]);
-    std::ranges::copy(tokenize(source_, model_, inputs, options_.field), std::back_inserter(files));
+    std::ranges::copy(tokenize(source_, model_, inputs, options_), std::back_inserter(files));
   }
   if (files != paths)
     options.name = paths.size() == 1 ? paths[0] : fmt::format("{} and {} more", paths[0], paths.size() - 1);

@@ -20,7 +20,7 @@ std::vector<std::string> files_of_the_run(const TrainOptions& options);
 /// checkpoints and exports carry the right tokenizer and special ids.
 class DataFiles {
  public:
-  /// Gives `source` the --tokenizer, which may enlarge its vocabulary.
+  /// Gives `source` the --chat-template, and the --tokenizer, which may enlarge its vocabulary.
   DataFiles(const TrainOptions& options, ModelSource& source);
 
   /// Whatever needs it is tokenised first, or found in the cache. Files made with another tokenizer are refused.
@@ -31,6 +31,7 @@ class DataFiles {
   std::vector<std::string> finish(const TokenStream* data);
 
  private:
+  void adopt_chat_template();
   void check_tokenizers(const std::vector<TokenRecord>& records);
   void note_tokens(bool are_bytes);
 

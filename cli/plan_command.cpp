@@ -143,7 +143,7 @@ std::function<Workload(const Choice&)> dry_workloads(RunSetup setup) {
     chosen.options.recompute = choice.recompute;
     return [chosen](const DeviceMesh& mesh, const StepFunction& step) {
       RankTrainer rank(chosen, mesh);
-      step(rank.trainer, zero_batch(data_mesh(mesh), chosen.options.batch, chosen.options.seq));
+      step(rank.trainer, chosen.blank_batch(data_mesh(mesh)));
     };
   };
 }

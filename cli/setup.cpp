@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "weft/cli/data_files.h"
+#include "weft/cli/documents.h"
 #include "weft/cli/model_source.h"
 #include "weft/models/parallelize.h"
 #include "weft/nn/materialize.h"
@@ -23,16 +24,26 @@ LaunchOptions resolve_launch(const TrainOptions& options) {
   return {.device = device, .kernels = options.kernels, .timeout = std::chrono::duration<double>(options.timeout)};
 }
 
-std::vector<DataSet> open_sets(const RunSetup& setup, DataFiles& files, const std::vector<FileSet>& named) {
+std::vector<DataSet> open_sets(DataFiles& files, const std::vector<FileSet>& named) {
   double total_weight = 0;
   for (const FileSet& set : named) total_weight += set.weight;
   std::vector<DataSet> sets;
   for (const FileSet& set : named) {
     const TokenStream tokens = files.open(set.files);
-    count_samples(tokens, setup.options.seq);
     sets.push_back({set, tokens, tokens.fingerprint(), set.weight / total_weight});
   }
   return sets;
+}
+
+/// Throws if a set has no sample, or a document that doesn't fit.
+int64_t count_all_samples(std::vector<DataSet>& sets, const TrainOptions& options) {
+  int64_t samples = 0;
+  for (DataSet& set : sets) {
+    samples += count_samples(set.tokens, options.seq, options.too_long);
+    // Another fate for the long documents makes other rows, which a resume must not mistake for the same.
+    if (set.tokens.longest_document() > options.seq + 1) set.fingerprint += "-" + options.values.at("too-long").at(0);
+  }
+  return samples;
 }
 
 void open_source(RunSetup& setup) {
@@ -97,15 +108,21 @@ RunSetup::RunSetup(TrainOptions given)
                            : source.weights ? kFineTuningLearningRate
                                             : kFreshLearningRate);
   check(options.min_lr.value_or(0) <= lr, "--min-lr {} is above the peak, --lr {}.", options.min_lr.value_or(0), lr);
+  DataFiles files(options, source);
+  data = open_sets(files, training_sets(options.data));
+  validation = open_sets(files, validation_sets(options.validation));
+  check_tokens_suit_the_checkpoint(*this);
+  if (!options.values.contains("seq")) options.seq = default_seq(*this);
   check(options.batch * options.seq <= kMostTokensInAStep,
         "--batch {} of --seq {} is more than the {} tokens that a step may have.", options.batch, options.seq,
         kMostTokensInAStep);
-  DataFiles files(options, source);
-  data = open_sets(*this, files, training_sets(options.data));
-  validation = open_sets(*this, files, validation_sets(options.validation));
-  check_tokens_suit_the_checkpoint(*this);
+  samples = count_all_samples(data, options);
+  count_all_samples(validation, options);
   notices = files.finish(data.empty() ? nullptr : &data[0].tokens);
   if (tuning.adapter) apply_adapter_defaults(options);
+  adopt_chat_format(*this);
+  if (options.mask_documents) document_ends = cli::document_ends(*this);
+  has_positions = options.mask_documents || std::ranges::any_of(data, &TokenStream::has_documents, &DataSet::tokens);
   if (data.empty()) return;
 
   const bool is_text = data[0].tokens.is_text();
@@ -116,7 +133,16 @@ RunSetup::RunSetup(TrainOptions given)
             set.tokens.name());
     }
   }
-  for (const DataSet& set : data) samples += count_samples(set.tokens, options.seq);
+}
+
+TokenLoaderOptions RunSetup::loader_options() const {
+  return {options.batch, options.seq, !options.no_shuffle, options.seed, options.too_long, document_ends};
+}
+
+Batch RunSetup::blank_batch(const DeviceMesh& data_mesh) const {
+  Batch batch = zero_batch(data_mesh, options.batch, options.seq);
+  if (has_positions) batch.set("positions", zero_batch(data_mesh, options.batch, options.seq).tokens);
+  return batch;
 }
 
 std::vector<WeightedStream> RunSetup::mix() const {

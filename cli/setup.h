@@ -31,7 +31,9 @@ struct RunSetup {
   explicit RunSetup(TrainOptions given);
 
   std::vector<WeightedStream> mix() const;
-  TokenLoaderOptions loader_options() const { return {options.batch, options.seq, !options.no_shuffle, options.seed}; }
+  TokenLoaderOptions loader_options() const;
+  /// A batch of zeros with the tensors of those that the run trains on.
+  Batch blank_batch(const DeviceMesh& data_mesh) const;
   /// Where the loader is, so many batches after `position`.
   int64_t position_after(int64_t position, int64_t batches) const;
   /// For a run that has taken `step` steps, with its loader at `position`.
@@ -49,8 +51,10 @@ struct RunSetup {
   double lr = 0;
   std::vector<DataSet> data;
   std::vector<DataSet> validation;
-  int64_t samples = 0;               ///< In one pass over the data.
-  std::vector<std::string> notices;  ///< For the banner.
+  std::vector<int32_t> document_ends;  ///< The ids that --mask-documents restarts after.
+  bool has_positions = false;          ///< Whether the training batches keep documents apart.
+  int64_t samples = 0;                 ///< In one pass over the data.
+  std::vector<std::string> notices;    ///< For the banner.
 };
 
 /// One rank's part of the model, and its trainer.

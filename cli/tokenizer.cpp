@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <set>
+#include <sstream>
 
 #include "weft/cli/token_cache.h"
 #include "weft/models/byte_tokenizer.h"
@@ -18,13 +19,13 @@ using namespace detail;
 
 namespace {
 
-constexpr int kOtherTokenizerStatus = 3;
+constexpr int kOtherTokenizerStatus = 3, kNoTokenizerStatus = 4;
 
 /// The files that decide a text's ids. They are the same in a model's folder, its checkpoints and its exports.
 StringMap tokenizer_files(const StringMap& files) {
   StringMap kept;
   for (const auto& [name, contents] : files) {
-    const bool never_read = name == "generation_config.json" || name.ends_with(".py");
+    const bool never_read = name == kGenerationFile || name.ends_with(".py");
     if (affects_loading(name) && is_plain_name(name) && !never_read) kept[name] = contents;
   }
   if (kept.contains(kConfigFile))
@@ -186,25 +187,40 @@ void adopt_tokenizer(ModelSource& source, const std::string& model, const std::s
   if (trained) check_records(source, path, {*trained}, fmt::format("Give --tokenizer that one, and not {}.", path));
 }
 
+void refuse_text(const std::string& path, const std::string& model) {
+  fail(
+      "{} is text, but {} has no tokenizer and was not trained on bytes. Name the tokenizer that it was trained with: "
+      "--tokenizer FOLDER.",
+      path, model);
+}
+
 std::vector<std::string> tokenize(const ModelSource& source, const std::string& model,
-                                  const std::vector<std::string>& inputs, const std::string& field) {
-  const bool bytes = source.reads_bytes();
+                                  const std::vector<std::string>& inputs, const TrainOptions& options) {
+  const bool bytes = source.reads_bytes(), uses_tokenizer = !bytes && source.has_tokenizer();
+  const bool trains_on_all = options.train_on == "all";
   const std::string tokenizer = bytes ? "bytes" : state_of_tokenizer(source.files);
-  std::string name = fmt::format("{}{}\n", tokenizer, field);
+  std::string name = fmt::format("{}{}\n{}", tokenizer, options.field, trains_on_all ? "train on all\n" : "");
   for (const std::string& path : inputs)
     name += resolved_path(path) + "\n" + std::filesystem::path(path).extension().string();
 
   const std::string others = inputs.size() > 1 ? fmt::format(" and {} more", inputs.size() - 1) : "";
   const auto make = [&](const std::string& folder) {
-    fmt::print(stderr, "{} {}{} into {}\n", bytes ? "Reading the text of" : "Tokenising", inputs[0], others, folder);
+    fmt::print(stderr, "{} {}{} into {}\n", uses_tokenizer ? "Tokenising" : "Reading", inputs[0], others, folder);
     // Messages about the tokens show this name.
     const std::string stem = std::filesystem::path(resolved_path(inputs[0])).filename().string().substr(0, 200);
-    std::vector<std::string> arguments{"--field=" + field, "--out", fmt::format("{}/{}.bin", folder, stem)};
+    std::vector<std::string> arguments{"--field=" + options.field, "--no-sample", "--out",
+                                       fmt::format("{}/{}.bin", folder, stem)};
     std::ranges::transform(inputs, std::back_inserter(arguments), as_argument);
     if (bytes) arguments.emplace_back("--bytes");
+    if (trains_on_all) arguments.emplace_back("--train-on=all");
     const ScriptOutcome outcome =
-        bytes ? run_weft_tokenize(arguments) : run_with_tokenizer(source, model, folder, arguments);
+        uses_tokenizer ? run_with_tokenizer(source, model, folder, arguments) : run_weft_tokenize(arguments);
+    if (outcome.status == kNoTokenizerStatus) refuse_text(inputs[0], model);
     check(outcome.status == 0, "{}", outcome.error);
+    std::istringstream said(outcome.error);
+    for (std::string line; std::getline(said, line);) {
+      if (line.starts_with("note: ")) fmt::print(stderr, "{}\n", line);
+    }
   };
   const std::string folder = cached_folder(name, [&] { return state_of_files(inputs); }, make);
 

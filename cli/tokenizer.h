@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "weft/cli/train_options.h"
 #include "weft/models/hugging_face.h"
 #include "weft/train/io/json.h"
 
@@ -12,6 +13,12 @@
 namespace weft::cli {
 
 using namespace detail;
+
+/// transformers prefers it to a template in tokenizer_config.json.
+inline constexpr const char* kChatTemplateFile = "chat_template.jinja";
+inline constexpr const char* kGenerationFile = "generation_config.json";
+/// Training on conversations may change these files, so they go with an adapter, which has no others of its base.
+inline bool is_chat_file(std::string_view name) { return name == kChatTemplateFile || name == kGenerationFile; }
 
 /// What a file from weft-tokenize says of its tokenizer.
 struct TokenRecord {
@@ -28,9 +35,13 @@ std::optional<TokenRecord> trained_record(const ModelSource& source, const std::
 /// Throws if the weights are known to have learnt other tokens.
 void adopt_tokenizer(ModelSource& source, const std::string& model, const std::string& path);
 
-/// Token files of the text in `inputs`: by the model's tokenizer, or as bytes if it reads those.
+/// The error for text that the model has no way to read.
+[[noreturn]] void refuse_text(const std::string& path, const std::string& model);
+
+/// Token files of the text or examples in `inputs`: by the model's tokenizer, or as bytes if it reads those. Examples
+/// that are ids already need neither.
 std::vector<std::string> tokenize(const ModelSource& source, const std::string& model,
-                                  const std::vector<std::string>& inputs, const std::string& field);
+                                  const std::vector<std::string>& inputs, const TrainOptions& options);
 
 /// Throws unless the model's tokenizer made the files with these records.
 void check_made_by_tokenizer(const ModelSource& source, const std::string& model,

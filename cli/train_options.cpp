@@ -44,13 +44,22 @@ void add_model_and_data(CLI::App& command, TrainOptions& options) {
            "A Hugging Face folder or a checkpoint; or for fresh weights a config.json or one of:\n" + preset_names());
   add_files(command, "--data", options.data,
             "Text, JSON Lines, Parquet, folders of them, or token files (llm.c, Megatron, .npy).\n"
+            "Records may hold text, messages, a prompt and a completion, or input_ids and labels.\n"
             "For a mix, give weights: a.bin:0.7 b.bin:0.3");
   add_path(command, "--tokenizer", options.tokenizer, "DIR", "For a model that has none (else text is read as bytes)");
   command.add_option("--field", options.field, "The key or column of each record's text (text)")->type_name("KEY");
   add_choice<int>(command, "--token-bits", options.token_bits, {{"16", 16}, {"32", 32}},
                   "The width of the tokens in files that have no header");
+  add_path(command, "--chat-template", options.chat_template, "FILE", "A Jinja file, in place of the model's own");
+  add_choice<std::string>(command, "--train-on", options.train_on, {{"replies", "replies"}, {"all", "all"}},
+                          "The tokens of a conversation or other example that the loss is on (replies)");
+  add_choice<TooLong>(
+      command, "--too-long", options.too_long,
+      {{"refuse", TooLong::refuse}, {"split", TooLong::split}, {"cut", TooLong::cut}, {"drop", TooLong::drop}},
+      "What becomes of an example that is longer than --seq (refuse)");
+  command.add_flag("--mask-documents", options.mask_documents, "In text, restart attention and positions at each EOS");
   add_integer(command, "--batch", options.batch, 1, kMostSequences, "Sequences in a step, over all ranks (8)");
-  add_integer(command, "--seq", options.seq, 1, kMostSequences, "Tokens in a sequence (256)");
+  add_integer(command, "--seq", options.seq, 1, kMostSequences, "Tokens in a sequence (256, or the longest example)");
   add_integer(command, "--steps", options.steps, 0, kMostSteps, "The step to end at (one pass over the data)");
   add_integer(command, "--epochs", options.epochs, 1, kMostEpochs, "End after exactly so many passes over the data");
   add_integer(command, "--seed", options.seed, 0, UINT64_MAX, "For fresh weights and the order of the data (0)");

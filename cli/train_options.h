@@ -9,6 +9,7 @@
 #include "weft/launch/launch.h"
 #include "weft/nn/recompute.h"
 #include "weft/pipeline/split.h"
+#include "weft/train/data/packing.h"
 #include "weft/train/schedule.h"
 #include "weft/train/trainer.h"
 
@@ -44,6 +45,10 @@ struct TrainOptions {
   std::string tokenizer;
   std::string field = "text";
   std::optional<int> token_bits;
+  std::string chat_template;
+  std::string train_on;  ///< "replies" or "all", if given.
+  TooLong too_long = TooLong::refuse;
+  bool mask_documents = false;
   int64_t batch = 8;
   int64_t seq = 256;
   std::optional<int64_t> steps;

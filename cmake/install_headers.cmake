@@ -21,7 +21,8 @@ set(headers
   tp/linear.h tp/parallelize.h
   pipeline/split.h
   train/allowances.h train/batch.h train/checkpoint/checkpoint.h train/checkpoint/checkpointer.h
-  train/checkpoint/state.h train/data/mix_order.h train/data/token_file.h train/data/token_loader.h
+  train/checkpoint/state.h train/data/document_file.h train/data/packing.h
+  train/data/mix_order.h train/data/token_file.h train/data/token_loader.h
   train/data/token_stream.h train/io/file.h train/io/region.h train/io/safetensors.h train/io/tensor_store.h
   train/fused_rules.h train/update_rule.h
   train/optimizer.h train/metrics.h train/schedule.h train/shared_error.h train/trainer.h

@@ -49,6 +49,26 @@ std::string with_config_number(std::string_view text, const char* key, std::opti
   return root.dump(2) + "\n";
 }
 
+std::vector<int64_t> config_numbers(std::string_view text, const char* key) {
+  const nlohmann::json values = parse_for_editing(text)[key];
+  std::vector<int64_t> numbers;
+  for (const nlohmann::json& value : values) {
+    if (value.is_number_integer()) numbers.push_back(value.get<int64_t>());
+  }
+  return numbers;
+}
+
+std::string with_config_numbers(std::string_view text, const char* key, const std::vector<int64_t>& values) {
+  nlohmann::json config = parse_for_editing(text);
+  config[key] = values;
+  return config.dump(2) + "\n";
+}
+
+std::string config_text(std::string_view text, const char* key) {
+  const nlohmann::json value = parse_for_editing(text)[key];
+  return value.is_string() ? value.get<std::string>() : "";
+}
+
 std::string with_config_map(std::string_view text, const char* key, const std::map<std::string, std::string>& members) {
   nlohmann::json root = parse_for_editing(text);
   root.erase(key);

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "weft/train/io/json.h"
 
@@ -35,6 +36,11 @@ std::string with_config_flag(std::string_view text, const char* key, bool value)
 std::string with_only_keys(std::string_view text, std::initializer_list<const char*> keys);
 /// Sets the key to a number, or to null.
 std::string with_config_number(std::string_view text, const char* key, std::optional<int64_t> value);
+/// The numbers under a key that may have one or a list, as "eos_token_id" does.
+std::vector<int64_t> config_numbers(std::string_view text, const char* key);
+std::string with_config_numbers(std::string_view text, const char* key, const std::vector<int64_t>& values);
+/// Empty unless the key's value is a string.
+std::string config_text(std::string_view text, const char* key);
 /// Sets the key to an object, or removes it if there are no `members`.
 std::string with_config_map(std::string_view text, const char* key, const std::map<std::string, std::string>& members);
 

@@ -50,6 +50,7 @@ void write_adapter(const ModelConfig& config, const AdapterConfig& adapter, cons
   if (is_file(config_path) && read_file(config_path, kMaxConfigBytes) != config_json) remove_path(config_path);
   writer.commit();
   write_file(config_path, config_json);
+  for (const auto& [name, contents] : options.files) write_file(fmt::format("{}/{}", folder, name), contents);
   sync_folder(folder);
 }
 

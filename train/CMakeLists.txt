@@ -5,7 +5,7 @@ weft_library(train
           checkpoint/checkpoint.cpp checkpoint/checkpointer.cpp checkpoint/manifest.cpp checkpoint/piece_index.cpp checkpoint/run_folder.cpp
           checkpoint/snapshot.cpp checkpoint/state.cpp
           data/file_kind.cpp data/mix_order.cpp data/permutation.cpp data/token_file.cpp data/token_formats.cpp
-          data/token_loader.cpp data/token_stream.cpp
+          data/token_loader.cpp data/token_stream.cpp data/document_file.cpp data/packing.cpp
           io/checksum.cpp io/claim.cpp io/convert.cpp io/file.cpp io/json.cpp io/region.cpp io/safetensors.cpp
           io/tensor_store.cpp
   PUBLIC weft_nn

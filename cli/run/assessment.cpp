@@ -27,8 +27,10 @@ double loss_of(const StepResult& result) { return result.count > 0 ? result.loss
 
 /// On a batch drawn from all over the data; NaN if that can't be read.
 double loss_on_other_data(const RunSetup& setup, const DeviceMesh& mesh, Trainer& trainer) try {
-  const TrainOptions& options = setup.options;
-  TokenLoader loader(setup.mix(), data_mesh(mesh), {options.batch, options.seq, /*shuffle=*/true, options.seed + 1});
+  TokenLoaderOptions options = setup.loader_options();
+  options.shuffle = true;
+  ++options.seed;
+  TokenLoader loader(setup.mix(), data_mesh(mesh), options);
   const Batch* batch = nullptr;
   share_errors(mesh, "reading a batch to check the weights on", [&] { batch = &loader.next(); });
   return loss_of(trainer.evaluate(*batch));

@@ -1,5 +1,11 @@
 #include "weft/cli/run/banner.h"
 
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "weft/cli/documents.h"
+
 #include "weft/launch/environment.h"
 
 namespace weft::cli {
@@ -19,8 +25,18 @@ std::string describe_saves(const TrainOptions& options) {
 void show_data(Console& console, const RunSetup& setup) {
   for (const DataSet& set : setup.data) {
     const std::string share = setup.data.size() > 1 ? fmt::format(", {:.4g}% of the samples", 100 * set.share) : "";
-    console.say(fmt::format("{}: {} tokens{}", set.tokens.name(), set.tokens.size(), share));
+    std::vector<std::string> lines{fmt::format("{}: {} tokens", set.tokens.name(), set.tokens.size())};
+    if (set.tokens.has_documents()) lines = describe_documents(set, setup.options);
+    lines[0] += share;
+    for (const std::string& line : lines) console.say(line);
   }
+  if (const auto set = std::ranges::find_if(setup.data, &TokenStream::has_documents, &DataSet::tokens);
+      set != setup.data.end()) {
+    console.say("The first document:\n" + sample_of(*set));
+    if (setup.options.no_shuffle) console.say("With --no-shuffle, the rows with the longest documents come first.");
+  }
+  if (!setup.document_ends.empty())
+    console.say(fmt::format("Attention and positions restart after token {}.", fmt::join(setup.document_ends, " or ")));
   if (setup.data[0].tokens.is_text())
     console.say("The text is read as bytes, with no --tokenizer: each byte is a token.");
 }
@@ -41,6 +57,10 @@ void show_banner(Console& console, const RunSetup& setup, const Course& course,
   }
   for (const std::string& notice : setup.tuning.notices) console.say(notice);
   for (const std::string& notice : setup.notices) console.say(notice);
+  for (const DataSet& set : setup.validation) {
+    if (!set.tokens.has_documents()) continue;
+    for (const std::string& line : describe_documents(set, options)) console.say(line);
+  }
   if (!options.trains()) return;
   if (start) {
     for (const std::string& change : changes_since(*start, setup, course)) console.say(change);

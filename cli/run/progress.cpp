@@ -93,6 +93,7 @@ StringMap run_attributes(const RunSetup& setup, const Course& course) {
                      {"dtype", name_of(setup.dtype)},
                      {"mesh", to_string(setup.mesh)}});
   setup.tuning.add_attributes(attributes);
+  if (options.mask_documents) attributes["mask-documents"] = "true";
   return attributes;
 }
 
@@ -140,7 +141,12 @@ Progress branched_progress(const Checkpoint& checkpoint, const RunSetup& setup) 
 
   Progress progress = saved_progress(checkpoint, setup);
   progress.position = same("data") ? carried(progress.position) : 0;
-  for (int64_t& count : progress.taken) count = carried(count);
+  for (size_t set = 0; set < setup.data.size(); ++set) {
+    // Documents are packed into other rows, so they start again.
+    const bool starts_again = setup.data[set].tokens.has_documents() && !same("seq");
+    progress.taken[set] = starts_again ? 0 : carried(progress.taken[set]);
+    if (starts_again) progress.position = 0;
+  }
   if (setup.data.size() == 1) {
     // A lone set's epochs are the run's, so its count is the position.
     progress.position = progress.taken[0] = same("data") ? progress.position : progress.taken[0] % setup.samples;

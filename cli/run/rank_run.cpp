@@ -138,7 +138,7 @@ void RankRun::train_to_the_end() {
     const bool had_exploded = health_.has_exploded();
     const std::optional<StepReport> report = train_step();
     if (!report) break;
-    const auto& [step, last_step, result, seconds, peak_bytes] = *report;
+    const auto& [step, last_step, result, seconds, peak_bytes, tokens] = *report;
     profile.after(step);
     if (result.count > 0) plot.add(step, result.loss);
     console_.show(*report);
@@ -180,24 +180,30 @@ std::optional<StepReport> RankRun::train_step() {
   progress_.taken = loader_->taken();
   progress_.tokens += result.count;
   health_.observe(result);
-  return StepReport{progress_.step, course_.steps, result, seconds_since(start), mesh_.device().peak_bytes()};
+  return StepReport{progress_.step,
+                    course_.steps,
+                    result,
+                    seconds_since(start),
+                    mesh_.device().peak_bytes(),
+                    loader_->tokens_in_batch()};
 }
 
 Record RankRun::record_of(const StepReport& report) const {
-  const auto targets = static_cast<double>(report.result.count);
+  const double flops = setup_.source.config.flops_per_token(options_.seq) + setup_.tuning.extra_flops_per_token;
+  const auto targets = static_cast<double>(report.result.count), tokens = static_cast<double>(report.tokens);
   return {report.step,
           {{"loss", report.result.loss},
            {"grad_norm", report.result.grad_norm},
            {"lr", course_.schedule.at(report.step)},
            {"step_seconds", report.seconds},
-           {"tokens_per_second", targets / report.seconds},
+           {"tokens_per_second", tokens / report.seconds},
            {"peak_bytes", static_cast<double>(report.peak_bytes)},
            {"targets", targets},
            {"tokens_seen", static_cast<double>(progress_.tokens)},
            {kWallSecondsKey, (results_ ? results_->logs().earlier_seconds() : 0) + seconds_since(started_)},
-           {"flops_per_second",
-            targets * (setup_.source.config.flops_per_token(options_.seq) + setup_.tuning.extra_flops_per_token) /
-                report.seconds}},
+           // Masks skip a share of the products that no rank knows, so there is no honest count of them.
+           setup_.has_positions ? std::pair("tokens", tokens)
+                                : std::pair("flops_per_second", tokens * flops / report.seconds)},
           has_bad_gradient(report.result)};
 }
 

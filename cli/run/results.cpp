@@ -38,6 +38,7 @@ std::vector<NamedPath> inputs_of(const RunSetup& setup) {
   if (!names_preset(options.model)) inputs.push_back({"--model", options.model});
   if (!options.adapter.empty()) inputs.push_back({"--adapter", options.adapter});
   if (!options.tokenizer.empty()) inputs.push_back({"--tokenizer", options.tokenizer});
+  if (!options.chat_template.empty()) inputs.push_back({"--chat-template", options.chat_template});
   for (const std::string& path : options.config) inputs.push_back({"--config", path});
   return inputs;
 }

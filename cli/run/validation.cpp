@@ -35,9 +35,11 @@ void check_validation_tokens(const RunSetup& setup) {
 void validate(const RunSetup& setup, const DeviceMesh& mesh, Trainer& trainer, Interruptions& interruptions,
               Console& console, Record& record) {
   if (setup.validation.empty()) return;
+  TokenLoaderOptions in_order = setup.loader_options();
+  in_order.shuffle = false;
   std::vector<Score> scores(1);  // The first is that of all the sets.
   for (const DataSet& set : setup.validation) {
-    TokenLoader loader(set.tokens, data_mesh(mesh), {setup.options.batch, setup.options.seq, /*shuffle=*/false});
+    TokenLoader loader(set.tokens, data_mesh(mesh), in_order);
     Score score{set.name};
     while (loader.position() < loader.samples()) {
       const Batch* batch = nullptr;

@@ -6,16 +6,17 @@ import io
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from . import InputError, require
-from .records import JsonReader, parquet_texts, table_texts
+from .labels import Prepared
+from .records import Content, JsonReader, Records, parquet_contents, table_contents
 
-# A document is its text, in parts of any size.
-Document = Iterable[str]
+# A document is its text, in parts of any size, or an example.
+Document = Iterable[str] | Prepared
 
 HEAD_BYTES = 1 << 16
 UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
@@ -33,7 +34,7 @@ UNREADABLE = {
     rb".{257}ustar(\x00|  \x00)": "is a tar archive; unpack it and give the folder",
     rb"ARROW1\x00|\xff\xff\xff\xff..\x00\x00": "is an Arrow file; save the data set with to_parquet or to_json",
     rb"version https://git-lfs": "is a Git LFS pointer; fetch the file itself with git lfs pull",
-    rb"\x88\xd8\x34\x01|\xa1\xd9\x34\x01|\x93NUMPY|MMIDIDX\x00": "holds tokens already; name such files in --data",
+    rb"\x88\xd8\x34\x01|\xa1\xd9\x34\x01|\x93NUMPY|MMIDIDX\x00|WEFTDOCS": "holds tokens already; name such files in --data",
 }
 CONTROL_BYTES = re.compile(rb"[\x00-\x07\x0e-\x1a\x1c-\x1f]")
 # A first line that opens an object and names a key, or an array of objects.
@@ -78,17 +79,21 @@ def check_is_text(head: bytes) -> None:
         raise InputError("it holds binary data, and not text, JSON or Parquet")
 
 
-class Corpus:
-    """The documents of many files, in order."""
+def as_document(content: Content) -> Document:
+    return [content] if isinstance(content, str) else content
 
-    def __init__(self, files: list[Path], field: str, plain: bool) -> None:
-        self.files, self.field, self.plain = files, field, plain
+
+class Corpus:
+    """The documents of many files, in order. Either all are text, or all are examples."""
+
+    def __init__(self, files: list[Path], records: Records, plain: bool) -> None:
+        self.files, self.records, self.plain = files, records, plain
         self.total_bytes = sum(path.stat().st_size for path in files)
         self.bytes_in_earlier_files = 0
         self.path = files[0]  # The file that is being read.
         self.file: IO[bytes] | None = None
 
-    def __iter__(self) -> Iterator[Document]:
+    def __iter__(self) -> Generator[Document, None, None]:
         for path in self.files:
             self.path = path
             with path.open("rb") as self.file, self.naming_the_file():
@@ -126,7 +131,7 @@ class Corpus:
     def documents_in(self, file: IO[bytes]) -> Iterable[Document]:
         stream, name = Rewound(file), self.path.name.lower()
         if stream.head.startswith(b"PAR1\x15") or name.endswith(".parquet"):
-            return ([text] for text in parquet_texts(file, self.field))
+            return map(as_document, parquet_contents(file, self.records))
         for magic, unpack in UNPACKERS.items():
             if re.match(magic, stream.head):
                 stream, name = Rewound(unpack(io.BufferedReader(stream))), re.sub(r"\.(gz|bz2|xz|zstd?)$", "", name)
@@ -135,7 +140,8 @@ class Corpus:
         text = io.TextIOWrapper(io.BufferedReader(stream, HEAD_BYTES), encoding="utf-8-sig", newline="")
         is_json = name.endswith((".json", ".jsonl", ".ndjson")) or JSON_START.match(stream.head)
         if is_json and not self.plain:
-            return ([record] for record in JsonReader(text).texts(self.field))
+            return map(as_document, JsonReader(text).contents(self.records))
         if name.endswith((".csv", ".tsv")) and not self.plain:
-            return ([row] for row in table_texts(text, self.field))
+            return map(as_document, table_contents(text, self.records))
+        self.records.check_kind(is_text=True)
         return [self.plain_text(text)]

@@ -13,10 +13,13 @@ from array import array
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from . import InputError
 from .claim import claim
+
+if TYPE_CHECKING:
+    from typing import Self  # Python 3.10 lacks it.
 
 HEADER_BYTES = 1024
 RECORD_OFFSET = 256
@@ -69,7 +72,7 @@ class ShardWriter:
         self.counts: list[int] = []
         self.largest_used = 0
 
-    def __enter__(self) -> "ShardWriter":  # noqa: PYI034 (Python 3.10 has no Self.)
+    def __enter__(self) -> "Self":
         self.out.parent.mkdir(parents=True, exist_ok=True)
         with ExitStack() as self.cleanup:
             self.cleanup.enter_context(claim(self.out))
@@ -126,13 +129,18 @@ class ShardWriter:
                 f"{self.out} needs about {needed / 1e6:,.0f} MB more, but its disk has {free / 1e6:,.0f} MB free"
             )
 
-    def commit(self, record: dict[str, Any]) -> list[Path]:
-        encoded = RECORD_START + json.dumps(record, ensure_ascii=False, separators=(",", ":")).encode()
+    def header(self, count: int) -> bytes:
+        return struct.pack("<3i", self.magic, self.version, count)
+
+    def commit(self, record: dict[str, Any] | None) -> list[Path]:
+        encoded = (
+            RECORD_START + json.dumps(record, ensure_ascii=False, separators=(",", ":")).encode() if record else b""
+        )
         if len(encoded) > HEADER_BYTES - RECORD_OFFSET:
             raise InputError("the names of the tokenizer's files are too long for a shard's header")
         for file, count in zip(self.files.values(), self.counts, strict=True):
             file.seek(0)
-            self.put(file, struct.pack("<3i", self.magic, self.version, count).ljust(RECORD_OFFSET, b"\0") + encoded)
+            self.put(file, self.header(count).ljust(RECORD_OFFSET, b"\0") + encoded)
             os.fsync(file.fileno())
         # A wildcard would mix the further shards of an earlier, longer result with the new ones.
         for path in list(existing_shards(self.out))[len(self.files) :]:

@@ -92,7 +92,7 @@ TEST_F(DataFilesWithPython, RecordsAreReadAsTheirTextOnceAndAgainWhenTheyChange)
   EXPECT_EQ(list_folder(scratch / "set").size(), 1U);
 
   scratch.write("set/more", R"({"messages": [], "body": "a"})");
-  EXPECT_TRUE(is_refusal(run("--model tiny --data set"), {"set/more: line 1", "conversation"}));
+  EXPECT_TRUE(is_refusal(run("--model tiny --data set"), {"set/more: line 1", "example"}));
   EXPECT_TRUE(is_refusal(run("--model tiny --data set/more --field body"), {"has 2 tokens"}));
 }
 

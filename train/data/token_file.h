@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "weft/train/io/file.h"
+#include "weft/train/data/document_file.h"
 
 namespace weft {
 
@@ -29,6 +29,8 @@ struct TokenFile {
   std::shared_ptr<const std::vector<int64_t>> block_starts;
   /// JSON that says which tokenizer made the file, if weft-tokenize did. docs/data.md lists its keys.
   std::string record;
+  /// Only for a document file: its labels, and where its documents lie.
+  std::shared_ptr<const DocumentFile> documents;
 
   static constexpr int64_t kBlockBytes = 16 << 10;
 
@@ -45,8 +47,9 @@ enum class DataKind {
 /// Throws, saying what the file seems to be, if it is none of these or can't hold the `headerless` tokens.
 DataKind data_kind(const std::string& path, std::optional<TokenType> headerless = {});
 
-/// Recognises an llm.c shard, a NumPy array, a Megatron data set (by its .bin, its .idx or their common prefix) and
-/// text. A file with no header holds `headerless` tokens where that is given; otherwise it must be text.
+/// Recognises an llm.c shard, a document file, a NumPy array, a Megatron data set (by its .bin, its .idx or their
+/// common prefix) and text. A file with no header holds `headerless` tokens where that is given; otherwise it must be
+/// text.
 TokenFile open_token_file(const std::string& path, std::optional<TokenType> headerless = {});
 
 }  // namespace detail

@@ -38,16 +38,27 @@ std::string tokenizer_record(const MappedFile& shard) {
   return stored.substr(8, stored.find('\0', 8) - 8);
 }
 
+TokenFile with_record(TokenFile tokens) {
+  tokens.record = tokenizer_record(tokens.file);
+  tokens.is_text =
+      !tokens.record.empty() && JsonField::parse(tokens.record, "the header of " + tokens.file.path())["bytes"];
+  return tokens;
+}
+
 /// 256 int32s, of which the first are the magic, the version and the count.
 TokenFile open_llm_c_shard(const MappedFile& file) {
   const auto [magic, version, count] = file.number_at<std::array<int32_t, 3>>(0);
   const bool wide = magic == kShardMagic32;
   check(version == (wide ? 7 : 1), "{} is an llm.c shard of version {}, and weft reads version {}.", file.path(),
         version, wide ? 7 : 1);
-  TokenFile shard = tokens_filling(file, 1024, count, {wide ? 4 : 2});
-  shard.record = tokenizer_record(file);
-  shard.is_text = !shard.record.empty() && JsonField::parse(shard.record, "the header of " + file.path())["bytes"];
-  return shard;
+  return with_record(tokens_filling(file, 1024, count, {wide ? 4 : 2}));
+}
+
+TokenFile open_documents(const MappedFile& file) {
+  const auto documents = std::make_shared<const DocumentFile>(file);
+  TokenFile tokens{file, DocumentFile::kHeaderBytes, documents->tokens(), {4, /*is_signed=*/true}};
+  tokens.documents = documents;
+  return with_record(std::move(tokens));
 }
 
 /// What follows `key` in a NumPy header, which is a Python dict, between the next `open` and `close`.
@@ -173,7 +184,8 @@ DataKind data_kind(const std::string& path, std::optional<TokenType> headerless)
   const MappedFile file(path);
   check(file.size() > 0, "{} is empty.", path);
   const std::string head = file.head(kHeadBytes);
-  if (is_llm_c_shard(file) || head.starts_with(kNumpyMagic)) return DataKind::tokens;
+  if (is_llm_c_shard(file) || head.starts_with(kNumpyMagic) || head.starts_with(DocumentFile::kMagic))
+    return DataKind::tokens;
 
   const FileKind seen = identify_file(path, head);
   // A text may be held out beside bare tokens, if its name leaves no doubt.
@@ -202,6 +214,7 @@ TokenFile open_token_file(const std::string& path, std::optional<TokenType> head
         identify_file(path, file.head(kHeadBytes)).name);
   if (kind == DataKind::text) return open_text(file);
   if (is_llm_c_shard(file)) return open_llm_c_shard(file);
+  if (file.head(DocumentFile::kMagic.size()) == DocumentFile::kMagic) return open_documents(file);
   if (file.head(kNumpyMagic.size()) == kNumpyMagic) return open_numpy(file);
   const TokenType type = headerless.value_or(TokenType{});
   return {file, 0, file.size() / type.bytes, type};

@@ -1,7 +1,9 @@
 #include "weft/train/data/token_loader.h"
 
 #include <algorithm>
+#include <numeric>
 
+#include "weft/dtensor/ops/loss.h"
 #include "weft/runtime/error.h"
 #include "weft/train/data/permutation.h"
 
@@ -17,9 +19,20 @@ MixOrder order_of(const std::vector<WeightedStream>& mix) {
   return MixOrder(weights);
 }
 
+Packing pack(const TokenStream& tokens, int64_t seq, TooLong too_long) {
+  Packing packing(tokens.document_groups(), seq, too_long);
+  check(packing.rows() > 0 && (packing.too_long() == 0 || too_long != TooLong::refuse),
+        "{} of the {} documents in {} don't fit in a row of {} tokens, and the longest has {}. Give --seq {} or more, "
+        "or say what to do with them: --too-long {}.",
+        packing.too_long(), tokens.documents(), tokens.name(), seq, tokens.longest_document(),
+        tokens.longest_document() - 1, packing.rows() > 0 ? "split, cut or drop" : "split or cut");
+  return packing;
+}
+
 }  // namespace
 
-int64_t count_samples(const TokenStream& tokens, int64_t seq) {
+int64_t count_samples(const TokenStream& tokens, int64_t seq, TooLong too_long) {
+  if (tokens.has_documents()) return pack(tokens, seq, too_long).rows();
   check(seq > 0, "a sequence needs at least one token, not {}.", seq);
   check(tokens.size() > seq, "{} has {} tokens, and one sequence of {} needs {}; give more data or shorter sequences.",
         tokens.name(), tokens.size(), seq, seq + 1);
@@ -40,7 +53,17 @@ TokenLoader::TokenLoader(std::vector<WeightedStream> mix, const DeviceMesh& data
       sample_(options.seq + 1),
       tokens_(batch_.tokens.to_local().size()),
       targets_(tokens_.size()) {
-  for (const WeightedStream& set : mix_) samples_ += count_samples(set.tokens, options.seq);
+  bool has_positions = !options.document_ends.empty();
+  for (const WeightedStream& set : mix_) {
+    std::optional<Packing>& packing = packings_.emplace_back();
+    if (set.tokens.has_documents()) packing = pack(set.tokens, options.seq, options.too_long);
+    samples_ += packing ? packing->rows() : count_samples(set.tokens, options.seq);
+    has_positions |= packing.has_value();
+  }
+  positions_.resize(tokens_.size());
+  if (!has_positions) return;
+  batch_.set("positions", zero_batch(data_mesh, options.batch, options.seq).tokens);
+  pieces_.reserve(options.seq);
 }
 
 std::vector<int64_t> TokenLoader::taken() const {
@@ -61,24 +84,60 @@ const Batch& TokenLoader::fill(int64_t count) {
   const int64_t seq = options_.seq;
   const bool is_short = count < options_.batch;
   if (is_short && (!short_batch_.tokens || short_batch_.samples() != count))
-    short_batch_ = zero_batch(data_mesh_, count, seq);
+    short_batch_ = batch_.transform([&](const DTensor&) { return zero_batch(data_mesh_, count, seq).tokens; });
   const Batch& batch = is_short ? short_batch_ : batch_;
   const Range rows = batch.tokens.local_range(0);
-  tokens_.resize(rows.size() * seq);
-  targets_.resize(tokens_.size());
-  for (int64_t row = 0; row < count; ++row) {
+  tokens_.assign(rows.size() * seq, 0);
+  targets_.assign(tokens_.size(), kIgnoredTarget);
+  positions_.assign(tokens_.size(), 0);
+  tokens_in_batch_ = 0;
+  for (int64_t index = 0; index < count; ++index) {
     const size_t set = order_.next();
-    if (row < rows.begin || row >= rows.end) continue;
     const TokenStream& stream = mix_[set].tokens;
-    const int64_t samples = (stream.size() - 1) / seq, number = head_starts_[set] + order_.taken()[set] - 1;
-    const int64_t epoch = number / samples, index = number % samples;
-    stream.read(seq * (options_.shuffle ? shuffled_index(index, samples, options_.seed, epoch) : index), sample_);
-    std::copy_n(sample_.begin(), seq, tokens_.begin() + (row - rows.begin) * seq);
-    std::copy_n(sample_.begin() + 1, seq, targets_.begin() + (row - rows.begin) * seq);
+    const std::optional<Packing>& packing = packings_[set];
+    const int64_t samples = packing ? packing->rows() : (stream.size() - 1) / seq;
+    const int64_t number = head_starts_[set] + order_.taken()[set] - 1, epoch = number / samples;
+    const int64_t sample =
+        options_.shuffle ? shuffled_index(number % samples, samples, options_.seed, epoch) : number % samples;
+    if (packing) {
+      packing->find(sample, options_.shuffle ? std::optional(options_.seed) : std::nullopt, epoch, pieces_);
+      for (const Packing::Piece& piece : pieces_) tokens_in_batch_ += piece.size;
+    } else {
+      tokens_in_batch_ += seq;
+    }
+
+    if (index < rows.begin || index >= rows.end) continue;
+    const auto part_of = [&](std::span<int32_t> buffer) { return buffer.subspan((index - rows.begin) * seq, seq); };
+    const Row row{part_of(tokens_), part_of(targets_), part_of(positions_)};
+    packing ? fill_from_documents(stream, row) : fill_from_stream(stream, sample, row);
   }
   batch.tokens.to_local().set_values(tokens_);
   batch.targets.to_local().set_values(targets_);
+  if (const DTensor& positions = batch.find("positions")) positions.to_local().set_values(positions_);
   return batch;
+}
+
+void TokenLoader::fill_from_stream(const TokenStream& stream, int64_t sample, const Row& row) {
+  const std::vector<int32_t>& ends = options_.document_ends;
+  stream.read(options_.seq * sample, sample_);
+  int32_t position = 0;
+  for (size_t at = 0; at < row.tokens.size(); ++at) {
+    // Nothing in one document predicts the start of the next.
+    const bool is_last = std::ranges::find(ends, sample_[at]) != ends.end();
+    row.tokens[at] = sample_[at];
+    row.targets[at] = is_last ? kIgnoredTarget : sample_[at + 1];
+    row.positions[at] = position;
+    position = is_last ? 0 : position + 1;
+  }
+}
+
+void TokenLoader::fill_from_documents(const TokenStream& stream, const Row& row) {
+  int64_t at = 0;
+  for (const auto& [document, offset, size] : pieces_) {
+    stream.read_document(document, offset, row.tokens.subspan(at, size), row.targets.subspan(at, size));
+    std::iota(row.positions.begin() + at, row.positions.begin() + at + size, 0);
+    at += size;
+  }
 }
 
 TokenLoader::Iterator TokenLoader::begin() {

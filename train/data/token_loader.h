@@ -4,6 +4,7 @@
 
 #include "weft/train/batch.h"
 #include "weft/train/data/mix_order.h"
+#include "weft/train/data/packing.h"
 #include "weft/train/data/token_stream.h"
 
 namespace weft {
@@ -13,10 +14,14 @@ struct TokenLoaderOptions {
   int64_t seq = 256;
   bool shuffle = true;
   uint64_t seed = 0;
+  TooLong too_long = TooLong::refuse;  ///< For document files.
+  /// For other streams: the ids that end a document, such as EOS. With none, attention crosses documents.
+  std::vector<int32_t> document_ends;
 };
 
 /// How many samples of `seq` tokens, each followed by one more as its last target, `tokens` has. None is an error.
-int64_t count_samples(const TokenStream& tokens, int64_t seq);
+/// Those of documents are the rows that they are packed into.
+int64_t count_samples(const TokenStream& tokens, int64_t seq, TooLong too_long = TooLong::refuse);
 
 /// One data set of a mix. Its share of the samples is its part of the total weight.
 struct WeightedStream {
@@ -25,7 +30,11 @@ struct WeightedStream {
 };
 
 /// Cuts a stream into samples, and deals them out in batches. Sample i is tokens[i * seq] to tokens[(i + 1) * seq].
-/// Their order depends on the options alone, never on the mesh, and each epoch has an order of its own.
+/// Document files are instead packed into rows, as Packing says, and a sample is a row. If a loader knows where any
+/// documents end, its batches have "positions": each token's index in its document. Padding has token 0, position 0 and
+/// an ignored target.
+///
+/// The order of the samples depends on the options alone, never on the mesh, and each epoch has an order of its own.
 class TokenLoader {
  public:
   /// Batches are sharded over all of `data_mesh`, such as mesh["dp"]. Each rank reads only its own samples.
@@ -49,6 +58,9 @@ class TokenLoader {
   /// The same, except that the last batch of an epoch has only the samples that are left.
   const Batch& next_in_epoch();
 
+  /// The tokens of the last batch that are not padding, over all ranks.
+  int64_t tokens_in_batch() const { return tokens_in_batch_; }
+
   class Iterator {
    public:
     const Batch& operator*() const { return *batch_; }
@@ -67,17 +79,27 @@ class TokenLoader {
   std::default_sentinel_t end() const { return {}; }
 
  private:
+  /// One row of the buffers.
+  struct Row {
+    std::span<int32_t> tokens, targets, positions;
+  };
+
   const Batch& fill(int64_t count);
+  void fill_from_stream(const TokenStream& stream, int64_t sample, const Row& row);
+  /// With `pieces_`.
+  void fill_from_documents(const TokenStream& stream, const Row& row);
 
   std::vector<WeightedStream> mix_;
   detail::MixOrder order_;
   std::vector<int64_t> head_starts_;  ///< What `set_taken` has added to the count of each set.
   TokenLoaderOptions options_;
-  int64_t samples_ = 0;
+  std::vector<std::optional<detail::Packing>> packings_;  ///< Of each set that has documents.
+  int64_t samples_ = 0, tokens_in_batch_ = 0;
   DeviceMesh data_mesh_;
   Batch batch_;
   Batch short_batch_;  ///< For the end of an epoch.
-  std::vector<int32_t> sample_, tokens_, targets_;
+  std::vector<int32_t> sample_, tokens_, targets_, positions_;
+  std::vector<detail::Packing::Piece> pieces_;
 };
 
 }  // namespace weft

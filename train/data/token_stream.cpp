@@ -25,7 +25,38 @@ TokenStream::TokenStream(const std::vector<std::string>& paths, const TokenStrea
       fail("{} is text and {} holds tokens; give files of one kind.", is_text() ? paths[0] : path,
            is_text() ? path : paths[0]);
     }
+    add_documents(files_.back());
   }
+}
+
+void TokenStream::add_documents(const TokenFile& file) {
+  const int64_t earlier = document_ends_.empty() ? 0 : documents();
+  document_ends_.push_back(earlier);
+  check((file.documents != nullptr) == has_documents(),
+        "one of {} and {} holds documents with labels, and the other a stream of tokens. To train on both, mix them "
+        "with weights: --data chats.bin:0.7 text.bin:0.3.",
+        files_.front().file.path(), file.file.path());
+  if (!file.documents) return;
+  file.documents->check_fits(vocab_size_, name_.empty() ? file.file.path() : name_);
+  for (const DocumentGroup& group : file.documents->groups()) {
+    groups_.push_back({group.length, group.count, earlier + group.first});
+    document_ends_.back() += group.count;
+  }
+}
+
+int64_t TokenStream::longest_document() const {
+  return groups_.empty() ? 0 : std::ranges::max(groups_, {}, &DocumentGroup::length).length;
+}
+
+void TokenStream::read_document(int64_t document, int64_t offset, std::span<int32_t> tokens,
+                                std::span<int32_t> targets) const {
+  const auto index = std::ranges::upper_bound(document_ends_, document) - document_ends_.begin();
+  const TokenFile& file = files_.at(index);
+  const int64_t place = document - (index > 0 ? document_ends_[index - 1] : 0);
+  const int64_t first = file.documents->start_of(place, offset + std::ssize(tokens) + 1) + offset;
+  file.read(first, tokens, vocab_size_);
+  file.documents->read_labels(first + 1, targets, vocab_size_);
+  file.file.check_unchanged();
 }
 
 std::string TokenStream::name() const {
@@ -56,6 +87,9 @@ std::string TokenStream::fingerprint() const {
   for (int64_t block = 0; block < blocks; ++block) {
     read(block * (size() - std::ssize(tokens)) / std::max<int64_t>(blocks - 1, 1), tokens);
     checksum.add(std::as_bytes(std::span(tokens)));
+  }
+  for (const TokenFile& file : files_) {
+    if (file.documents) checksum.add(file.documents->digest());
   }
   return checksum.hex();
 }
