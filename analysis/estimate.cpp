@@ -85,13 +85,14 @@ class Player {
  public:
   Player(int rank, const Program& program) : rank_(rank), program_(program) {}
 
-  /// Goes on until it needs a message that has not been sent, and returns whether it moved.
-  bool play(Costs& costs, Arrivals& arrivals) {
+  /// Goes on until it needs a message that has not been sent, and returns whether it moved. Without `arrivals`, it
+  /// never waits for one.
+  bool play(Costs& costs, Arrivals* arrivals) {
     const size_t from = next_;
     for (; next_ < program_.size(); ++next_) {
       const Instruction& instruction = program_[next_];
       if (instruction.is_point_to_point()) {
-        if (!pass_message(instruction, costs, arrivals)) break;
+        if (arrivals != nullptr && !pass_message(instruction, costs, *arrivals)) break;
       } else if (instruction.asynchronous()) {
         run_collective(instruction, costs);
       } else {
@@ -144,37 +145,57 @@ class Player {
   size_t next_ = 0;
 };
 
-}  // namespace
-
-Estimate estimate_step(const Plan& plan, const Hardware& hardware) {
-  check(plan.problem.empty(), "a step that can't run has no estimate: {}", plan.problem);
+Estimate play_stages(const Plan& plan, std::vector<PlannedProgram> RankPlan::* programs, const Hardware& hardware) {
   const std::vector<const RankPlan*> stages = plan.stages();
   Costs costs(plan.mesh, hardware);
   Estimate step;
-  for (size_t program = 0; program < stages[0]->programs.size(); ++program) {
+  for (size_t program = 0; program < (stages[0]->*programs).size(); ++program) {
     std::vector<Player> players;
     players.reserve(stages.size());
-    for (const int rank : plan.stage_ranks()) players.emplace_back(rank, *plan[rank].programs.at(program).instructions);
+    for (const int rank : plan.stage_ranks())
+      players.emplace_back(rank, *(plan[rank].*programs).at(program).instructions);
     Arrivals arrivals;
     for (bool moved = true; std::exchange(moved, false);) {
-      for (Player& player : players) moved |= player.play(costs, arrivals);
+      for (Player& player : players) moved |= player.play(costs, &arrivals);
     }
 
-    double end = 0, busiest = 0;
+    double end = 0;
     for (const Player& player : players) {
       end = std::max(end, player.spent.seconds());
-      busiest = std::max(busiest, player.spent.compute + player.spent.communication);
     }
-    const auto repeats = static_cast<double>(stages[0]->programs[program].repeats);
+    const auto repeats = static_cast<double>((stages[0]->*programs)[program].repeats);
     const double weight = repeats / static_cast<double>(stages.size());
     for (const Player& player : players) {
       step.compute += weight * player.spent.compute;
       step.communication += weight * player.spent.communication;
       step.bubble += weight * (player.spent.bubble + end - player.spent.seconds());
     }
-    step.busiest_stage += repeats * busiest;
   }
   return step;
+}
+
+}  // namespace
+
+Estimate estimate_step(const Plan& plan, const Hardware& hardware) {
+  check(plan.problem.empty(), "a step that can't run has no estimate: {}", plan.problem);
+  Estimate step = play_stages(plan, &RankPlan::programs, hardware);
+  const Estimate shorter = play_stages(plan, &RankPlan::shorter_programs, hardware);
+  for (const auto part : {&Estimate::compute, &Estimate::communication, &Estimate::bubble}) {
+    const double each = std::max(0.0, step.*part - shorter.*part);
+    step.*part += static_cast<double>(plan[0].micro_batches_left_out) * each;
+  }
+  return step;
+}
+
+double detail::busy_seconds(const MeshShape& mesh, const RankPlan& rank, const Hardware& hardware) {
+  Costs costs(mesh, hardware);
+  double seconds = 0;
+  for (const auto& [name, repeats, instructions] : rank.programs) {
+    Player player(rank.rank, *instructions);
+    player.play(costs, nullptr);
+    seconds += static_cast<double>(repeats) * player.spent.seconds();
+  }
+  return seconds;
 }
 
 double bubble_share(const Plan& plan) {

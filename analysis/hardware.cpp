@@ -1,6 +1,8 @@
 #include "weft/analysis/hardware.h"
 
 #include <algorithm>
+#include <cctype>
+#include <cstring>
 #include <map>
 
 #include "weft/runtime/error.h"
@@ -73,33 +75,55 @@ class Measurements {
   std::map<double, Size> collectives_;
 };
 
+struct Card {
+  std::string_view option, name;
+  size_t usable_gibibytes;  ///< What nvidia-smi shows, less about one for the driver.
+  FlopRates f32, bf16;
+  double memory_bytes_per_second, within_host, between_hosts;
+};
+
+// The first four are SXM cards, with NVLink and a network adapter each. The last two share PCIe 4.0, and their host's
+// adapters. bf16 peaks are for sums in f32, which on an RTX 4090 run at half the rate of its headline figure.
+constexpr Card kCards[] = {
+    {"h100", "H100", 79, {45e12, 20e12, 67e12}, {650e12, 400e12, 989e12}, 2.5e12, 350e9, 45e9},
+    {"h200", "H200", 139, {45e12, 20e12, 67e12}, {650e12, 400e12, 989e12}, 3.6e12, 350e9, 45e9},
+    {"a100", "A100", 79, {17e12, 8e12, 19.5e12}, {250e12, 160e12, 312e12}, 1.6e12, 220e9, 22e9},
+    {"a100-40gb", "A100 40 GB", 39, {17e12, 8e12, 19.5e12}, {250e12, 160e12, 312e12}, 1.25e12, 220e9, 22e9},
+    {"l40s", "L40S", 44, {45e12, 20e12, 91.6e12}, {230e12, 150e12, 362e12}, 0.68e12, 15e9, 6e9},
+    {"rtx4090", "RTX 4090", 23, {50e12, 20e12, 82.6e12}, {145e12, 110e12, 165e12}, 0.8e12, 10e9, 1.5e9},
+};
+
+/// "RTX 4090" and "rtx-4090" are both "rtx4090".
+std::string letters_and_digits(std::string_view name) {
+  std::string kept;
+  for (const unsigned char c : name) {
+    if (std::strchr(" -_", c) == nullptr) kept += static_cast<char>(std::tolower(c));
+  }
+  return kept;
+}
+
 }  // namespace
 
 std::optional<Hardware> hardware_preset(std::string_view name) {
-  constexpr size_t kUsableMemory = size_t{79} << 30;
-  if (name == "h100") {
-    return Hardware{.name = "H100",
+  for (const Card& card : kCards) {
+    if (letters_and_digits(card.option) != letters_and_digits(name)) continue;
+    return Hardware{.name = std::string(card.name),
                     .device = DeviceKind::cuda,
-                    .memory_bytes = kUsableMemory,
-                    .f32 = {45e12, 20e12},
-                    .bf16 = {650e12, 400e12},
-                    .memory_bytes_per_second = 2.5e12,
+                    .memory_bytes = card.usable_gibibytes << 30,
+                    .f32 = card.f32,
+                    .bf16 = card.bf16,
+                    .memory_bytes_per_second = card.memory_bytes_per_second,
                     .instruction_seconds = 2e-6,
-                    .within_host = {350e9, 8e-6},
-                    .between_hosts = {45e9, 15e-6}};
-  }
-  if (name == "a100") {
-    return Hardware{.name = "A100",
-                    .device = DeviceKind::cuda,
-                    .memory_bytes = kUsableMemory,
-                    .f32 = {17e12, 8e12},
-                    .bf16 = {250e12, 160e12},
-                    .memory_bytes_per_second = 1.6e12,
-                    .instruction_seconds = 2e-6,
-                    .within_host = {220e9, 8e-6},
-                    .between_hosts = {22e9, 15e-6}};
+                    .within_host = {card.within_host, 8e-6},
+                    .between_hosts = {card.between_hosts, 15e-6}};
   }
   return std::nullopt;
+}
+
+std::string hardware_preset_names() {
+  std::string names;
+  for (const Card& card : kCards) names.append(names.empty() ? "" : ", ").append(card.option);
+  return names;
 }
 
 Hardware measured_hardware(const std::vector<std::string>& files, DeviceKind device) {

@@ -13,6 +13,7 @@ namespace weft {
 struct FlopRates {
   double gemm = 0;
   double attention = 0;
+  double peak = 0;  ///< The maker's figure for dense products, which MFU is a share of. 0 if unknown.
 };
 
 struct Link {
@@ -35,8 +36,10 @@ struct Hardware {
   Link between_hosts;
 };
 
-/// "h100" or "a100": SXM with 80 GB, NVLink, and a network adapter for each GPU. Their rates are assumed, not measured.
+/// One of `hardware_preset_names`, in either case. Memory and peaks are the makers'; the other rates are assumed.
 std::optional<Hardware> hardware_preset(std::string_view name);
+/// "h100, h200, ..."
+std::string hardware_preset_names();
 
 /// The rates in the JSON files that kernels_bench and collectives_bench write (--benchmark_out), which should be run
 /// with as many ranks on each host as the job will have. Both links get the one that was measured; memory is left at 0.

@@ -42,11 +42,19 @@ Json rank_json(const Plan& plan, size_t index) {
   return json;
 }
 
+void add_rates(Json& json, double seconds, const StepWork& work) {
+  if (work.tokens > 0) json["tokens_per_second"] = work.tokens_per_second(seconds);
+  if (work.seconds_at_peak > 0) json["mfu"] = work.mfu(seconds);
+  if (work.tokens_in_run == 0) return;
+  json["run_tokens"] = work.tokens_in_run;
+  json["run_seconds"] = work.seconds_of_run(seconds);
+}
+
 }  // namespace
 
 std::string detail::json_string(std::string_view text) { return dump(text, -1); }
 
-std::string to_json(const Plan& plan, const std::optional<Estimate>& estimate) {
+std::string to_json(const Plan& plan, const std::optional<Estimate>& estimate, const StepWork& work) {
   Json json{{"mesh", to_string(plan.mesh)},
             {"device", plan.device == DeviceKind::cuda ? "cuda" : "cpu"},
             {"peak_bytes", plan.largest().memory.total()},
@@ -64,11 +72,12 @@ std::string to_json(const Plan& plan, const std::optional<Estimate>& estimate) {
                         {"compute_seconds", estimate->compute},
                         {"communication_seconds", estimate->communication},
                         {"bubble_seconds", estimate->bubble}};
+    add_rates(json["estimate"], estimate->seconds(), work);
   }
   return dump(json, 2) + '\n';
 }
 
-std::string to_json(const std::vector<Candidate>& candidates, const std::string& command) {
+std::string to_json(const std::vector<Candidate>& candidates, const std::string& command, const StepWork& work) {
   Json json{{"candidates", Json::array()}, {"command", command}};
   for (const auto& [choice, bytes, seconds] : candidates) {
     json["candidates"].push_back({{"mesh", to_string(choice.mesh)},
@@ -76,6 +85,7 @@ std::string to_json(const std::vector<Candidate>& candidates, const std::string&
                                   {"recompute", name_of(choice.recompute)},
                                   {"bytes_with_allowances", bytes},
                                   {"estimated_step_seconds", seconds}});
+    add_rates(json["candidates"].back(), seconds, work);
   }
   return dump(json, 2) + '\n';
 }

@@ -15,8 +15,8 @@ std::string json_string(std::string_view text);
 
 }  // namespace detail
 
-std::string to_json(const Plan& plan, const std::optional<Estimate>& estimate = {});
+std::string to_json(const Plan& plan, const std::optional<Estimate>& estimate = {}, const StepWork& work = {});
 /// `command` is how to run the first.
-std::string to_json(const std::vector<Candidate>& candidates, const std::string& command);
+std::string to_json(const std::vector<Candidate>& candidates, const std::string& command, const StepWork& work = {});
 
 }  // namespace weft

@@ -64,13 +64,17 @@ std::vector<const RankPlan*> Plan::stages(int rank) const {
 Plan plan_step(const MeshShape& mesh, const Workload& workload, const PlanOptions& options) {
   Plan plan{mesh, options.platform.device};
   Cuts cuts;
-  plan.recorded.push_back(plan_rank(mesh, 0, workload, options.platform, &cuts));
+  const auto record = options.every_micro_batch ? plan_rank_in_full : plan_rank;
+  plan.recorded.push_back(record(mesh, 0, workload, options.platform, &cuts));
   std::vector<int> firsts = cuts.first_alike(mesh);
   if (options.every_rank) std::iota(firsts.begin(), firsts.end(), 0);
 
   plan.recording_of.resize(firsts.size());
   for (int rank = 1; rank < std::ssize(firsts); ++rank) {
-    if (firsts[rank] == rank) plan.recorded.push_back(plan_rank(mesh, rank, workload, options.platform));
+    if (firsts[rank] == rank) plan.recorded.push_back(record(mesh, rank, workload, options.platform, nullptr));
+    // Ranks' programs can be held against each other only if they are of the same micro-batches.
+    if (plan.recorded.back().micro_batches_left_out != plan.recorded[0].micro_batches_left_out)
+      return plan_step(mesh, workload, {options.platform, options.every_rank, /*every_micro_batch=*/true});
     plan.recording_of[rank] = firsts[rank] == rank ? plan.recorded.size() - 1 : plan.recording_of[firsts[rank]];
   }
   plan.problem = find_problem(plan);

@@ -11,6 +11,8 @@ struct PlanOptions {
   Platform platform;
   /// Otherwise one rank stands for all with the same shard shapes, which misses code that branches on the rank.
   bool every_rank = false;
+  /// Otherwise a long pipeline is recorded for its first and last few micro-batches, and the rest are worked out.
+  bool every_micro_batch = false;
 };
 
 /// A training step on every rank of a mesh.

@@ -36,6 +36,10 @@ struct RankPlan {
   MemoryUse memory;
   Allowances allowances;
   std::vector<PlannedProgram> programs;
+  /// A long pipeline's `programs` leave out so many micro-batches. Each of those adds to the step what `programs` have
+  /// beyond `shorter_programs`, which are of one micro-batch fewer. All the other figures are of the whole step.
+  int64_t micro_batches_left_out = 0;
+  std::vector<PlannedProgram> shorter_programs;
 
   size_t allowance_bytes() const { return allowances.total(); }
   size_t bytes_with_allowances() const { return memory.total() + allowance_bytes(); }
@@ -49,5 +53,8 @@ struct RankPlan {
 /// given, it learns how the step's tensors are sharded.
 RankPlan plan_rank(const MeshShape& mesh, int rank, const Workload& workload, Platform platform,
                    detail::Cuts* cuts = nullptr);
+/// The same, but it records every micro-batch of a pipeline, however many there are.
+RankPlan plan_rank_in_full(const MeshShape& mesh, int rank, const Workload& workload, Platform platform,
+                           detail::Cuts* cuts = nullptr);
 
 }  // namespace weft

@@ -1,6 +1,7 @@
 #include "weft/analysis/report.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 
 #include "weft/analysis/cuts.h"
@@ -20,6 +21,21 @@ std::string format_flops(double flops) {
   size_t prefix = 0;
   for (flops /= 1e3; flops >= 999.5 && prefix + 1 < kPrefixes.size(); flops /= 1e3) ++prefix;
   return fmt::format("{:.3g} {}FLOP", flops, kPrefixes[prefix]);
+}
+
+/// "15T", "1.5B" or "2048".
+std::string format_count(double count) {
+  for (const auto& [unit, letter] : {std::pair{1e12, 'T'}, {1e9, 'B'}, {1e6, 'M'}}) {
+    if (count >= unit) return fmt::format("{:.4g}{}", count / unit, letter);
+  }
+  return fmt::format("{:.0f}", count);
+}
+
+std::string format_duration(double seconds) {
+  for (const auto& [unit, name] : {std::pair<double, const char*>{86400, "days"}, {3600, "hours"}, {60, "minutes"}}) {
+    if (seconds >= 2 * unit) return fmt::format("{:.1f} {}", seconds / unit, name);
+  }
+  return fmt::format("{:.1f} s", seconds);
 }
 
 /// Ranks of one pipeline stage differ only by shards that are a little shorter, so the largest few say enough.
@@ -79,7 +95,7 @@ void add_collectives(Table& table, const Plan& plan) {
   std::map<std::pair<AxisSet, std::string>, std::map<int, std::string>> cells;
   for (const RankPlan& rank : plan.recorded) {
     for (const auto& [axes, kind, count, bytes] : rank.collectives()) {
-      cells[{axes, kind}][rank.rank] = fmt::format("{}, {}", count, format_bytes(static_cast<size_t>(bytes)));
+      cells[{axes, kind}][rank.rank] = fmt::format("{}, {}", count, format_bytes(std::llround(bytes)));
     }
   }
   if (!cells.empty()) table.text += "\nCollectives in a step, and the bytes that a rank sends in them\n";
@@ -118,6 +134,10 @@ std::string to_string(const Plan& plan) {
 
 std::string list_programs(const RankPlan& plan) {
   std::string text;
+  if (plan.micro_batches_left_out > 0) {
+    text = fmt::format("The pipeline's middle repeats for {} more micro-batches, which are left out here.\n",
+                       plan.micro_batches_left_out);
+  }
   for (const auto& [name, repeats, instructions] : plan.programs) {
     text += fmt::format("Rank {}, {}{}:\n", plan.rank, name, repeats > 1 ? fmt::format(" ({} times)", repeats) : "");
     for (const Instruction& instruction : *instructions) {
@@ -132,16 +152,37 @@ std::string list_programs(const RankPlan& plan) {
   return text;
 }
 
-std::string list_candidates(const std::vector<Candidate>& candidates, size_t rows, int64_t tokens) {
-  constexpr const char* kRow = "{:<28}{:>12}  {:<10}{:>11}{:>16}{:>20}\n";
-  std::string text =
-      fmt::format(kRow, "mesh", "micro-batch", "recompute", "memory", "estimated step", "estimated tokens/s");
+std::string list_candidates(const std::vector<Candidate>& candidates, size_t rows, const StepWork& work) {
+  std::string text;
+  const auto add_row = [&](const std::array<std::string, 8>& cells) {
+    text += fmt::format("{:<28}{:>12}  {:<10}{:>10}{:>11}{:>11}", cells[0], cells[1], cells[2], cells[3], cells[4],
+                        cells[5]);
+    if (work.seconds_at_peak > 0) text += fmt::format("{:>7}", cells[6]);
+    if (work.tokens_in_run > 0) text += fmt::format("{:>14}", cells[7]);
+    text += '\n';
+  };
+  add_row({"mesh", "micro-batch", "recompute", "memory", "step", "tokens/s", "MFU",
+           format_count(work.tokens_in_run) + " tokens"});
   for (const auto& [choice, bytes, seconds] : std::span(candidates).first(std::min(rows, candidates.size()))) {
-    text +=
-        fmt::format(kRow, to_string(choice.mesh), choice.micro_batch, name_of(choice.recompute), format_bytes(bytes),
-                    fmt::format("{:.3f} s", seconds), std::llround(static_cast<double>(tokens) / seconds));
+    add_row({to_string(choice.mesh), std::to_string(choice.micro_batch), name_of(choice.recompute), format_bytes(bytes),
+             fmt::format("{:.3f} s", seconds), fmt::format("{:.0f}", work.tokens_per_second(seconds)),
+             fmt::format("{:.1f}%", 100 * work.mfu(seconds)), format_duration(work.seconds_of_run(seconds))});
   }
   return text;
+}
+
+std::string describe_estimate(const Estimate& estimate, const Hardware& hardware, const StepWork& work) {
+  const double seconds = estimate.seconds();
+  std::string text =
+      fmt::format("Estimate for {}: {:.3f} s a step, or {:.0f} tokens/s{}.\n", hardware.name, seconds,
+                  work.tokens_per_second(seconds),
+                  work.seconds_at_peak > 0 ? fmt::format(", at {:.1f}% MFU", 100 * work.mfu(seconds)) : "");
+  text += fmt::format("That is {:.3f} s of compute and {:.3f} s of communication that it doesn't hide{}.\n",
+                      estimate.compute, estimate.communication,
+                      estimate.bubble > 0 ? fmt::format(", with {:.3f} s of bubble", estimate.bubble) : "");
+  if (work.tokens_in_run == 0) return text;
+  return text + fmt::format("{} tokens take {}.\n", format_count(work.tokens_in_run),
+                            format_duration(work.seconds_of_run(seconds)));
 }
 
 std::string to_string(const std::source_location& source) {

@@ -14,8 +14,10 @@ namespace weft {
 std::string to_string(const Plan& plan);
 /// A line for each instruction. A collective's has its size and the line of the model that led to it.
 std::string list_programs(const RankPlan& plan);
-/// A table of the first `rows`, for steps of `tokens`.
-std::string list_candidates(const std::vector<Candidate>& candidates, size_t rows, int64_t tokens);
+/// A table of the first `rows`.
+std::string list_candidates(const std::vector<Candidate>& candidates, size_t rows, const StepWork& work);
+/// A few lines on the step's time, where it goes, and the rates that follow from it.
+std::string describe_estimate(const Estimate& estimate, const Hardware& hardware, const StepWork& work);
 
 /// "models/llama.cpp:25"; empty for no place.
 std::string to_string(const std::source_location& source);

@@ -5,6 +5,7 @@
 
 #include "weft/analysis/estimate.h"
 #include "weft/nn/recompute.h"
+#include "weft/pipeline/split.h"
 
 namespace weft {
 
@@ -28,8 +29,9 @@ std::vector<MeshShape> list_meshes(int devices, int devices_per_host);
 
 /// For each mesh and each recompute choice, the largest micro-batch that fits in the hardware's memory, fastest first.
 /// Recompute is left out where it has nothing to gain, and so is a mesh that the workload refuses, unless it refuses
-/// all.
+/// all. `schedule` is the one that the workload gives its pipelines.
 std::vector<Candidate> search(const std::function<Workload(const Choice&)>& workload_for,
-                              const std::vector<MeshShape>& meshes, int64_t batch, const Hardware& hardware);
+                              const std::vector<MeshShape>& meshes, int64_t batch, const Hardware& hardware,
+                              PipelineSchedule schedule = PipelineSchedule::one_forward_one_backward);
 
 }  // namespace weft

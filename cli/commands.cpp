@@ -1,5 +1,9 @@
 #include "weft/cli/commands.h"
 
+#include <cctype>
+#include <cmath>
+#include <cstdlib>
+
 #include "weft/cli/launcher/supervisor.h"
 #include "weft/cli/options/declare.h"
 #include "weft/cli/options/layers.h"
@@ -16,17 +20,33 @@ using namespace detail;
 
 namespace {
 
+/// "2e9", "500M", "300B" or "15T".
+std::optional<double> parse_token_count(const std::string& text) {
+  char* unit = nullptr;
+  double count = std::strtod(text.c_str(), &unit);
+  if (const size_t power = std::string_view("KMBT").find(static_cast<char>(std::toupper(*unit))); power < 4) {
+    count *= std::pow(1000, power + 1);
+    ++unit;
+  }
+  check(*unit == '\0' && count >= 1 && count <= 1e18,
+        "\"{}\" is not a number of tokens, such as 2e9, 500M, 300B or 15T.", text);
+  return count;
+}
+
 void add_planning(CLI::App& command, PlanCommandOptions& options) {
   CLI::Option* json = command.add_flag("--json", options.json, "Print JSON");
   CLI::Option* program = add_integer(command, "--program", options.program, 0, kMaxMeshRanks,
                                      "Print the instructions of this rank instead");
   add_files(command, "--hardware", options.hardware,
-            "For an estimate: h100, a100, or the JSON of kernels_bench and collectives_bench")
+            "For an estimate: " + hardware_preset_names() + ", or the benchmarks' JSON")
       ->type_name("NAME");
   add_integer(command, "--devices-per-host", options.devices_per_host, 1, 1024, "GPUs on each host (8)");
   add_real(command, "--memory", options.memory, 1e-6, 1e6, "GiB for each device (that of the hardware)");
   add_real(command, "--network", options.network, 1e-6, 1e6,
            "GB/s between hosts for each device (that of the hardware)");
+  add_parsed(command, "--tokens", options.tokens, parse_token_count,
+             "Estimate the time for so many, such as 300B (those of --steps, or 1B)")
+      ->type_name("N");
   CLI::Option* devices = add_integer(command, "--devices", options.devices, 1, kMaxMeshRanks,
                                      "Search the meshes of so many devices (of h100)");
   add_integer(command, "--top", options.top, 1, 1000, "How many choices to list (10)")->needs(devices);

@@ -2,11 +2,14 @@
 
 #include "weft/analysis/json.h"
 #include "weft/analysis/report.h"
+#include "weft/cli/advice.h"
 #include "weft/cli/commands.h"
+#include "weft/mesh/axis_roles.h"
 #include "weft/models/parallelize.h"
 #include "weft/runtime/bytes.h"
 #include "weft/runtime/error.h"
 #include "weft/runtime/host.h"
+#include "weft/train/checkpoint/checkpoint.h"
 #include "weft/train/io/file.h"
 
 namespace weft::cli {
@@ -25,8 +28,8 @@ Hardware open_hardware(const PlanCommandOptions& options, DeviceKind device, int
     check(hardware->device == device, "--hardware {} is a GPU, but --device is cpu.", options.hardware[0]);
   } else {
     for (const std::string& file : options.hardware) {
-      check(is_file(file),
-            "--hardware takes h100 or a100 alone, or the benchmarks' JSON files, and there is no file {}.", file);
+      check(is_file(file), "--hardware takes one of {}, or the benchmarks' JSON files, and there is no file {}.",
+            hardware_preset_names(), file);
     }
     hardware = measured_hardware(options.hardware, device);
     if (device == DeviceKind::cpu) {
@@ -46,16 +49,41 @@ std::string describe_work(const RunSetup& setup) {
                      setup.launch.device == DeviceKind::cuda ? "cuda" : "cpu", setup.options.batch, setup.options.seq);
 }
 
-std::string describe_outlook(const Plan& plan, const Hardware& hardware, const Estimate& estimate, int64_t tokens) {
-  std::string text = fmt::format("\nEstimate for {}: {:.3f} s a step, or {:.0f} tokens/s.\n", hardware.name,
-                                 estimate.seconds(), static_cast<double>(tokens) / estimate.seconds());
-  text += fmt::format("That is {:.3f} s of compute and {:.3f} s of communication that it doesn't hide{}.\n",
-                      estimate.compute, estimate.communication,
-                      estimate.bubble > 0 ? fmt::format(", with {:.3f} s of bubble", estimate.bubble) : "");
-  if (hardware.memory_bytes == 0) return text;
-  const bool fits = plan.largest().bytes_with_allowances() <= hardware.memory_bytes;
-  return text + fmt::format("It {} in {} for each rank.\n", fits ? "fits" : "does not fit",
-                            format_bytes(hardware.memory_bytes));
+StepWork work_of(const RunSetup& setup, const PlanCommandOptions& options, const Hardware& hardware, int devices) {
+  constexpr double kUsualTokens = 1e9;
+  const int64_t tokens = setup.options.batch * setup.options.seq;
+  const double peak = devices * (setup.dtype == DType::bf16 ? hardware.bf16 : hardware.f32).peak;
+  const double flops = static_cast<double>(tokens) *
+                       (setup.source.config.flops_per_token(setup.options.seq) + setup.tuning.extra_flops_per_token);
+  const double in_steps = static_cast<double>(tokens) * static_cast<double>(setup.options.steps.value_or(0));
+  return {tokens, peak > 0 ? flops / peak : 0, options.tokens.value_or(in_steps > 0 ? in_steps : kUsualTokens)};
+}
+
+std::string describe_fit(const RunSetup& setup, const Plan& plan, const Hardware& hardware) {
+  if (hardware.memory_bytes == 0) return {};
+  const std::string room = format_bytes(hardware.memory_bytes);
+  const RankPlan& largest = *std::ranges::max_element(plan.recorded, {}, &RankPlan::bytes_with_allowances);
+  if (largest.bytes_with_allowances() <= hardware.memory_bytes)
+    return fmt::format("It fits in {} for each rank.\n", room);
+  return fmt::format("It does not fit in {} for each rank.\n{}\n", room, advise(setup, hardware, largest.memory));
+}
+
+/// A plan needs only the model's shape, so it opens no weights, tokenizer or data, and none of them need exist.
+RunSetup setup_of_shape(const TrainOptions& given) {
+  TrainOptions options = given;
+  options.data = options.validation = {};
+  options.tokenizer.clear();
+  options.chat_template.clear();
+  const std::string config = options.model + "/" + kConfigFile;
+  if (options.model_checkpoint.empty() && is_checkpoint(options.model)) {
+    options.model_checkpoint = options.model;  // That way its manifest is read, but its shards are not verified.
+  } else if (is_file(config) && options.adapter.empty()) {
+    options.model = config;
+  }
+  RunSetup setup(std::move(options));
+  setup.options.model = given.model;
+  setup.options.data = given.data;
+  return setup;
 }
 
 void show_plan(const RunSetup& setup, const PlanCommandOptions& options) {
@@ -69,13 +97,14 @@ void show_plan(const RunSetup& setup, const PlanCommandOptions& options) {
   const Plan plan = plan_step(setup.mesh, workload, {{device}});
   std::optional<Estimate> estimate;
   if (hardware && plan.problem.empty()) estimate = estimate_step(plan, *hardware);
+  const StepWork work = hardware ? work_of(setup, options, *hardware, rank_count(setup.mesh)) : StepWork{};
 
   if (options.json) {
-    fmt::print("{}", to_json(plan, estimate));
+    fmt::print("{}", to_json(plan, estimate, work));
   } else {
     fmt::print("{}, mesh {}\n\n{}", describe_work(setup), to_string(setup.mesh), to_string(plan));
     if (estimate)
-      fmt::print("{}", describe_outlook(plan, *hardware, *estimate, setup.options.batch * setup.options.seq));
+      fmt::print("\n{}{}", describe_estimate(*estimate, *hardware, work), describe_fit(setup, plan, *hardware));
   }
   if (!plan.problem.empty()) throw Exit(1, plan.problem);
 }
@@ -86,7 +115,8 @@ std::string train_command(const RunSetup& setup, const PlanCommandOptions& optio
     command += " " + words[0];
     for (size_t i = 1; i < words.size(); ++i) command += " " + shell_word(words[i]);
   }
-  if (setup.data.empty()) command += " --data FILE";
+  if (!setup.options.values.contains("seq")) command += fmt::format(" --seq {}", setup.options.seq);
+  if (setup.options.data.empty()) command += " --data FILE";
   return fmt::format("{} --device {} {}", command, setup.launch.device == DeviceKind::cuda ? "cuda" : "cpu",
                      options_for(choice));
 }
@@ -95,18 +125,23 @@ void show_search(const RunSetup& setup, const PlanCommandOptions& options) {
   const Hardware hardware = open_hardware(options, *setup.launch.device, options.devices);
   check(hardware.memory_bytes > 0, "the benchmarks don't tell how much memory a GPU has; give --memory in GiB.");
   const int per_host = std::min(options.devices, hardware.devices_per_host);
-  const std::vector<Candidate> candidates =
-      search(dry_workloads(setup), list_meshes(options.devices, per_host), setup.options.batch, hardware);
-  check(!candidates.empty(),
-        "{} fits on no mesh of {} devices with {} each, even one sequence at a time with --recompute block. Use more "
-        "devices, or a shorter --seq.",
-        setup.options.model, options.devices, format_bytes(hardware.memory_bytes));
+  const std::vector<Candidate> candidates = search(dry_workloads(setup), list_meshes(options.devices, per_host),
+                                                   setup.options.batch, hardware, setup.options.pipeline);
+  if (candidates.empty()) {
+    RunSetup leanest = setup;
+    leanest.mesh = {{kShardAxis, options.devices}};
+    const Workload workload = dry_workloads(setup)({leanest.mesh, setup.options.batch, 1, Recompute::block});
+    fail("{} fits on no mesh of {} device{} with {} each.\n{}", setup.options.model, options.devices,
+         options.devices > 1 ? "s" : "", format_bytes(hardware.memory_bytes),
+         advise(leanest, hardware, plan_rank(leanest.mesh, 0, workload, {hardware.device}).memory));
+  }
 
+  const StepWork work = work_of(setup, options, hardware, options.devices);
   const std::string command = train_command(setup, options, candidates[0].choice);
-  if (options.json) return fmt::print("{}", to_json(candidates, command));
+  if (options.json) return fmt::print("{}", to_json(candidates, command, work));
   fmt::print("{}\n{} choices fit on {} devices of {}, {} on each host. Times are estimates for {}.\n\n{}\n",
              describe_work(setup), candidates.size(), options.devices, format_bytes(hardware.memory_bytes), per_host,
-             hardware.name, list_candidates(candidates, options.top, setup.options.batch * setup.options.seq));
+             hardware.name, list_candidates(candidates, options.top, work));
   if (per_host == options.devices) return fmt::print("To run the first:\n\n  {}\n", command);
   fmt::print("To run the first, start this once for each device, with srun, torchrun or `weft launch`:\n\n  {}\n",
              command);
@@ -121,10 +156,16 @@ void plan(TrainOptions train, const PlanCommandOptions& given) {
           "a search on CPUs needs their rates; give --hardware the JSON files of kernels_bench and collectives_bench.");
     options.hardware = {"h100"};
   }
-  check(!options.hardware.empty() || !(options.memory || options.network || options.devices_per_host),
-        "--memory, --network and --devices-per-host describe --hardware; name it too.");
+  check(!options.hardware.empty() || !(options.memory || options.network || options.devices_per_host || options.tokens),
+        "--memory, --network, --devices-per-host and --tokens are for an estimate; name its --hardware too.");
   if (const auto preset = preset_of(options); preset && !train.device) train.device = preset->device;
-  const RunSetup setup(std::move(train));
+  const RunSetup setup = setup_of_shape(train);
+  if (!train.data.empty() && !train.values.contains("seq")) {
+    fmt::print(stderr,
+               "warning: a plan doesn't read --data, so it is for --seq {}. A run on conversations or other examples "
+               "chooses its own, unless you give one.\n",
+               setup.options.seq);
+  }
   options.devices > 0 ? show_search(setup, options) : show_plan(setup, options);
 }
 

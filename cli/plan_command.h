@@ -14,6 +14,7 @@ struct PlanCommandOptions {
   std::optional<int> devices_per_host;
   std::optional<double> memory;   ///< In GiB, for each device.
   std::optional<double> network;  ///< In GB/s, for each device.
+  std::optional<double> tokens;   ///< How many to give the time for.
 
   int devices = 0;  ///< If positive, the size of the meshes to search.
   int top = 10;

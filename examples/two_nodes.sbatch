@@ -11,8 +11,8 @@
 #SBATCH --gpus-per-node=4
 #SBATCH --cpus-per-task=4
 #SBATCH --time=04:00:00
-# Two minutes before the limit, ranks save a checkpoint and stop.
-#SBATCH --signal=TERM@120
+# Five minutes before the limit, ranks save a checkpoint and stop.
+#SBATCH --signal=USR1@300
 
 mesh=dp=$SLURM_JOB_NUM_NODES,tp=$SLURM_NTASKS_PER_NODE
 exec srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" build/bin/weft train --mesh "$mesh" "$@"

@@ -54,6 +54,37 @@ TEST(PlanCommand, PlansForGpusThatAreNotThereAndLabelsWhatIsNotExact) {
   EXPECT_THAT(output_of("plan --model tiny --mesh tp=2 --program 1"), HasSubstr("Rank 1, update:\n"));
 }
 
+TEST(PlanCommand, GivesMfuAndTheTimeForSomeTokensFromAConfigAlone) {
+  const Scratch scratch;
+  scratch.write("config.json",
+                R"({"model_type": "llama", "vocab_size": 300, "hidden_size": 64, "intermediate_size": 128,
+                                   "num_hidden_layers": 1, "num_attention_heads": 1})");
+  const std::string plan =
+      "plan --data absent.jsonl --tokenizer absent --batch 4 --seq 32 --mesh dp=2 --model " + scratch.path();
+  const double flops = 4 * 32 * 6 * (4 * 64 * 64 + 3 * 64 * 128 + 32 * 64 + 300 * 64);
+  for (const auto& [card, peak] :
+       {std::pair{"H200", 989e12}, {"a100-40gb", 312e12}, {"l40s", 362e12}, {"rtx-4090", 165e12}}) {
+    const JsonField estimate =
+        JsonField::parse(output_of(plan + " --json --tokens 2B --hardware " + card), card)["estimate"];
+    const double step = estimate["step_seconds"].number(0, 1);
+    EXPECT_NEAR(estimate["mfu"].number(0, 1) * 2 * peak * step / flops, 1, 1e-9);
+    EXPECT_NEAR(estimate["run_seconds"].number(0, 1e9) / step, 2e9 / (4 * 32), 1e-3);
+  }
+  EXPECT_THAT(output_of(plan + " --hardware l40s --steps 1000000"),
+              ContainsRegex("% MFU.*128M tokens take.*in 44.0 GiB"));
+}
+
+TEST(PlanCommand, NamesWhatTakesTheMemoryAndWhatWouldFit) {
+  const Scratch scratch;
+  const std::string large = "plan --hardware h100 --model " + wide_model(scratch, 2048);
+  const Outcome search = Command(large + " --devices 1").wait();
+  EXPECT_TRUE(
+      is_refusal(search, {"state alone take 108.0 GiB", " GPUs with 79.0 GiB free each, these would fit:\n  --mesh"}));
+  EXPECT_THAT(search.err, Not(ContainsRegex("shorter|With --seq")));
+  EXPECT_THAT(output_of(large), ContainsRegex("does not fit.*state alone take 108.0 GiB.*these would fit"));
+  EXPECT_TRUE(refuses("plan --devices 1 --seq 16384 --model " + wide_model(scratch, 2), {"a step ", "With --seq "}));
+}
+
 TEST(PlanCommand, ASearchEndsWithACommandThatRuns) {
   const Scratch scratch;
   const std::string rates = scratch.write("rates.json", R"({"benchmarks": [
@@ -68,7 +99,8 @@ TEST(PlanCommand, ASearchEndsWithACommandThatRuns) {
 }
 
 TEST(PlanCommand, RefusesWhatItCannotAnswer) {
-  EXPECT_TRUE(refuses("plan --model tiny --hardware h200", {"h100 or a100", "h200"}));
+  EXPECT_TRUE(refuses("plan --model tiny --hardware v100", {"h100, h200", "v100"}));
+  EXPECT_TRUE(refuses("plan --model tiny --hardware h100 --tokens 3X", {"--tokens", "3X", "300B"}));
   EXPECT_TRUE(refuses("plan --model tiny --devices 2 --mesh dp=2", {"--devices", "--mesh"}));
   EXPECT_TRUE(refuses("plan --model tiny --devices 2 --device cpu", {"kernels_bench"}));
   EXPECT_TRUE(refuses("plan --model tiny --devices 1 --memory 0.01", {"fits on no mesh", "10.2 MiB"}));

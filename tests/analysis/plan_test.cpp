@@ -186,6 +186,48 @@ TEST(Plan, APipelineHasTheBubbleOfItsSchedule) {
   EXPECT_EQ(bubble_share(plan_step({{"dp", 2}}, blank_workload_of(run))), 0);
 }
 
+TEST(Plan, ALongPipelineIsWorkedOutFromAFewMicroBatchesToTheByte) {
+  struct Case {
+    MeshShape mesh;
+    int64_t batch, micro_batch;
+    Recompute recompute;
+    bool reduces_every_micro_batch;
+  };
+  for (const auto& [mesh, batch, micro_batch, recompute, reduces_every_micro_batch] :
+       {Case{{{"pp", 3}}, 35, 2, Recompute::none, true},
+        Case{{{"pp", 2}, {"dp", 2}}, 31, 1, Recompute::block, false}}) {
+    LlamaRun run{.plan = {.recompute = recompute}, .batch = batch, .seq = 48};
+    run.config.layers = 3;
+    run.config.tie_embeddings = reduces_every_micro_batch;
+    run.options.micro_batch = micro_batch;
+    run.options.reduce_every_micro_batch = reduces_every_micro_batch;
+    const Plan brief = plan_step(mesh, blank_workload_of(run), {{DeviceKind::cuda}});
+    const Plan full = plan_step(mesh, blank_workload_of(run), {{DeviceKind::cuda}, false, /*every_micro_batch=*/true});
+    EXPECT_GT(brief[0].micro_batches_left_out, 0);
+    EXPECT_EQ(to_string(brief), to_string(full));
+    for (int rank = 0; rank < rank_count(mesh); ++rank) {
+      EXPECT_EQ(brief[rank].memory.arena(), full[rank].memory.arena());
+      EXPECT_EQ(brief[rank].memory.total(), full[rank].memory.total());
+    }
+    // The rates are as small as the model, so that compute outweighs the links' latency as it does in a real run.
+    Hardware hardware = *hardware_preset("a100");
+    hardware.f32 = {1e9, 1e9};
+    EXPECT_NEAR(estimate_step(brief, hardware).seconds() / estimate_step(full, hardware).seconds(), 1, 0.02);
+  }
+}
+
+TEST(Plan, OnlyGPipeRecordsMoreForMoreMicroBatches) {
+  const auto plan_of = [](int64_t batch, PipelineSchedule schedule) {
+    LlamaRun run{.plan = {.schedule = schedule}, .batch = batch};
+    run.options.micro_batch = 1;
+    return plan_rank({{"pp", 2}}, 0, blank_workload_of(run), {});
+  };
+  const PipelineSchedule usual = PipelineSchedule::one_forward_one_backward;
+  EXPECT_EQ(plan_of(100'000, usual).programs[0].instructions->size(),
+            plan_of(20, usual).programs[0].instructions->size());
+  EXPECT_EQ(plan_of(20, PipelineSchedule::gpipe).micro_batches_left_out, 0);
+}
+
 TEST(Plan, RefusesAWorkloadThatTakesNoStepAndARankOutsideTheMesh) {
   const Workload idle = [](const DeviceMesh& /*mesh*/, const StepFunction& /*step*/) {};
   EXPECT_TRUE(fails_with({"without calling"}, [&] { plan_step({{"dp", 2}}, idle); }));

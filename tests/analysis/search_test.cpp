@@ -54,14 +54,17 @@ TEST(Estimate, UsesTheNetworkOnlyForAxesThatCrossHosts) {
 }
 
 TEST(Search, TakesTheLargestMicroBatchThatFitsAndRecomputesOnlyToGoFurther) {
-  const MeshShape mesh{{"dp", 1}};
-  const size_t memory = bytes_of_choice({mesh, 8, 2}) + 4096;
-  const std::vector<Candidate> found = search(wide_workload, {mesh}, 8, plain_hardware(memory));
+  const MeshShape mesh{{"dp", 2}};
+  const size_t memory = bytes_of_choice({mesh, 16, 2}) + 4096;
+  Hardware hardware = plain_hardware(memory);
+  EXPECT_EQ(search(wide_workload, {mesh}, 16, hardware).size(), 1U) << "there is no communication to hide";
+  hardware.within_host.bytes_per_second = 1e7;
+  std::vector<Candidate> found = search(wide_workload, {mesh}, 16, hardware);
   ASSERT_EQ(found.size(), 3U);
+  std::ranges::sort(found, {}, [](const Candidate& candidate) { return candidate.choice.recompute; });
   EXPECT_EQ(found[0].choice.recompute, Recompute::none);
   EXPECT_EQ(found[0].choice.micro_batch, 2);
   EXPECT_EQ(found[2].choice.recompute, Recompute::block);
-  EXPECT_GT(found[2].seconds, found[0].seconds);
   for (const Candidate& candidate : found) {
     EXPECT_EQ(candidate.bytes, bytes_of_choice(candidate.choice));
     EXPECT_LE(candidate.bytes, memory);
@@ -78,6 +81,23 @@ TEST(Search, JudgesALongPipelineByAPartOfItsBatch) {
   const Plan whole = plan_step(found.choice.mesh, wide_workload(found.choice));
   EXPECT_NEAR(found.seconds / estimate_step(whole, hardware).seconds(), 1, 0.02);
   EXPECT_NEAR(static_cast<double>(found.bytes) / static_cast<double>(whole.largest().bytes_with_allowances()), 1, 0.02);
+}
+
+TEST(Search, FindsThePipelineStageThatNeedsMostUnderEitherSchedule) {
+  for (const auto schedule : {PipelineSchedule::one_forward_one_backward, PipelineSchedule::gpipe}) {
+    const auto workload = [&](const Choice& choice) {
+      LlamaRun run = wide_run(choice);
+      run.plan.schedule = schedule;
+      run.plan.cuts = {"layers.1", "layers.4"};
+      run.config.layers = 5;
+      return blank_workload_of(run);
+    };
+    const Candidate found = search(workload, {{{"pp", 3}}}, 6, plain_hardware(), schedule).at(0);
+    const Plan whole = plan_step(found.choice.mesh, workload(found.choice));
+    EXPECT_EQ(whole.largest().rank, 1);
+    EXPECT_NEAR(static_cast<double>(found.bytes) / static_cast<double>(whole.largest().bytes_with_allowances()), 1,
+                0.02);
+  }
 }
 
 TEST(Search, PassesOverAMeshThatTheModelRefusesUnlessItIsTheOnlyOne) {
