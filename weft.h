@@ -18,6 +18,8 @@
 #include "weft/mesh/collectives.h"
 #include "weft/models/adapter.h"
 #include "weft/models/export.h"
+#include "weft/models/gemma3.h"
+#include "weft/models/gpt2.h"
 #include "weft/models/hugging_face.h"
 #include "weft/models/llama.h"
 #include "weft/models/llama_plan.h"

@@ -287,7 +287,8 @@ class CaseList {
                                      .weight = weight,
                                      .inverse_rms = scales,
                                      .grad_x = grad_x,
-                                     .grad_weight = grad_weight});
+                                     .grad_weight = grad_weight},
+                                    {});
       });
     });
   }

@@ -135,6 +135,10 @@ std::vector<std::string> DataFiles::finish(const TokenStream* data) {
     check(!exports, "--export would write a folder that can't be loaded: {}. Or train without --export.", *reason);
     notices.push_back(fmt::format("An export of this model won't load: {}.", *reason));
   }
+  check(!source_.config.learns_positions || options_.seq <= source_.config.max_positions,
+        "--seq {0} is beyond the {1} positions that {2} has embeddings for; give --seq {1} or less.", options_.seq,
+        source_.config.max_positions, model_);
+  if (const auto& notice = source_.config.training_notice; notice && options_.trains()) notices.push_back(*notice);
   if (const std::vector<std::string>& names = source_.left_out; keeps_files && !names.empty()) {
     notices.push_back(fmt::format("Checkpoints and exports leave out {}{} of {}: too large, too many or unreadable.",
                                   names.back(), names.size() > 1 ? fmt::format(" and {} more", names.size() - 1) : "",

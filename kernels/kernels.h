@@ -61,6 +61,7 @@ struct CountOptions {
 
 struct NormOptions {
   float epsilon = 0;
+  float weight_offset = 0;  ///< Is added to each weight, in f32.
 };
 
 struct RopeOptions {
@@ -198,7 +199,7 @@ class Kernels {
   /// and so is `means`, without which a run is not centred. `bias` is optional.
   virtual void layer_norm(const NormOperands<>& args, NormOptions options) = 0;
   /// `x` is what was normalised. `grad_x` (+) and `grad_weight` (+, either float type) are each optional.
-  virtual void layer_norm_backward(const NormBackwardOperands<>& args) = 0;
+  virtual void layer_norm_backward(const NormBackwardOperands<>& args, NormOptions options) = 0;
 
   /// Rotates elements i and i + D/2 of each head of D = table.cols elements. A row of the f32 `table` holds D/2
   /// cosines, then D/2 sines. `out` may be the same view as `x`. The optional `positions` (i32 [rows, 1]) picks each

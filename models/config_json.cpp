@@ -16,6 +16,15 @@ float number_or(const JsonField& field, float absent, double most) {
 
 bool flag_or(const JsonField& field, bool absent) { return field ? field.boolean() : absent; }
 
+Gelu parse_gelu(const JsonField& field) {
+  if (!field) return Gelu::tanh;
+  if (field.string() == "gelu") return Gelu::exact;
+  for (const char* name : {"gelu_new", "gelu_pytorch_tanh", "gelu_fast"}) {
+    if (field.string() == name) return Gelu::tanh;
+  }
+  field.refuse(R"(weft implements only "gelu", "gelu_new", "gelu_pytorch_tanh" and "gelu_fast" in this model)");
+}
+
 double as_written(float value) { return std::stod(fmt::format("{}", value)); }
 
 nlohmann::json parse_for_editing(std::string_view text) {

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "weft/dtensor/ops/activation.h"
 #include "weft/train/io/json.h"
 
 namespace weft::detail {
@@ -24,6 +25,8 @@ inline constexpr int64_t kMaxLayers = 4096, kMaxHeads = 4096, kMaxWidth = 1 << 2
 int64_t size_or(const JsonField& field, int64_t absent, int64_t most);
 float number_or(const JsonField& field, float absent, double most);
 bool flag_or(const JsonField& field, bool absent);
+/// The form of GELU that transformers means by a name. It is the approximation by tanh if the key is absent.
+Gelu parse_gelu(const JsonField& field);
 /// 1e-5F as 1e-5, rather than 9.999999747e-6.
 double as_written(float value);
 /// Throws unless the text is a JSON object.

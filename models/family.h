@@ -32,6 +32,8 @@ struct ModelFamily {
 };
 
 const ModelFamily& llama_family();
+const ModelFamily& gpt2_family();
+const ModelFamily& gemma3_family();
 
 /// A row of the table of families.
 struct ModelType {

@@ -14,11 +14,11 @@ DTensor LanguageModel::forward(const DTensor& tokens, const DTensor& positions) 
           "a language model's positions must be i32 {}, like its tokens, not {} {}.", to_string(tokens.shape()),
           name_of(positions.dtype()), to_string(positions.shape()));
   }
-  return hidden_states(flatten(tokens), {tokens.shape()[1], positions ? flatten(positions) : DTensor{}});
+  return hidden_states(tokens, {tokens.shape()[1], positions});
 }
 
 Loss LanguageModel::loss(const Batch& batch) const {
-  return linear_cross_entropy((*this)(batch.tokens), lm_head, batch.targets);
+  return linear_cross_entropy((*this)(batch["tokens"], batch.find("positions")), lm_head, batch["targets"]);
 }
 
 int64_t LanguageModel::parameter_count() const {

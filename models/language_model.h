@@ -17,7 +17,7 @@ struct ModelPlan {
 /// The rows that a model's layers work on: [tokens, features], which hold whole sequences.
 struct Sequences {
   int64_t seq = 0;    ///< The tokens in each.
-  DTensor positions;  ///< For packed documents, i32 [tokens]: each token's index in its document. Otherwise null.
+  DTensor positions;  ///< For packed documents, i32 [batch, seq]: each token's index in its document. Otherwise null.
 };
 
 /// A model that predicts the next token. The model of every family is one. It has no memory until it is materialized.
@@ -49,8 +49,8 @@ class LanguageModel : public Layer<LanguageModel> {
   LanguageModel(const Sizes& sizes, float init_deviation);
 
  private:
-  /// `forward` for i32 ids [tokens].
-  virtual DTensor hidden_states(const DTensor& ids, const Sequences& sequences) const = 0;
+  /// `forward`, once its arguments have been checked.
+  virtual DTensor hidden_states(const DTensor& tokens, const Sequences& sequences) const = 0;
 
   int64_t query_features_;
 };

@@ -1,20 +1,20 @@
 #include "weft/models/llama.h"
 
-#include "weft/runtime/error.h"
-
 namespace weft {
 
-LlamaAttention::LlamaAttention(const LlamaConfig& config, int64_t layer, Rope rope)
+LlamaAttention::LlamaAttention(const LlamaConfig& config, int64_t layer, Rope rope,
+                               const LlamaAttentionOptions& options)
     : q_proj(config.hidden_size, config.heads * config.head_dim, {config.qkv_bias, config.init_deviation}),
       k_proj(config.hidden_size, config.kv_heads * config.head_dim, {config.qkv_bias, config.init_deviation}),
       v_proj(config.hidden_size, config.kv_heads * config.head_dim, {config.qkv_bias, config.init_deviation}),
       o_proj(config.heads * config.head_dim, config.hidden_size, {config.output_bias, config.init_deviation}),
       rope_(std::move(rope)),
-      window_(config.window(layer)) {
+      window_(config.window(layer)),
+      scale_(options.scale) {
   register_modules({{"q_proj", q_proj}, {"k_proj", k_proj}, {"v_proj", v_proj}, {"o_proj", o_proj}});
   if (config.qk_norm) {
-    register_modules({{"q_norm", q_norm.emplace(config.head_dim, config.norm_epsilon)},
-                      {"k_norm", k_norm.emplace(config.head_dim, config.norm_epsilon)}});
+    register_modules({{"q_norm", q_norm.emplace(config.head_dim, config.norm_epsilon, options.norm_offset)},
+                      {"k_norm", k_norm.emplace(config.head_dim, config.norm_epsilon, options.norm_offset)}});
   }
 }
 
@@ -24,9 +24,14 @@ DTensor LlamaAttention::forward(const DTensor& x, const Sequences& sequences) co
   const DTensor k = k_norm ? (*k_norm)(qkv[1]) : qkv[1];
   // A hook on a module that made q or k may have kept it, or have put a tensor of its own in its place.
   const bool hooked = q_norm ? q_norm->has_hooks() || k_norm->has_hooks() : q_proj.has_hooks() || k_proj.has_hooks();
-  return o_proj(attention(
-      q, k, qkv[2],
-      {.seq = sequences.seq, .head_dim = rope_.head_dim(), .rope = &rope_, .window = window_, .in_place = !hooked}));
+  return o_proj(attention(q, k, qkv[2],
+                          {.seq = sequences.seq,
+                           .head_dim = rope_.head_dim(),
+                           .rope = &rope_,
+                           .window = window_,
+                           .in_place = !hooked,
+                           .scale = scale_,
+                           .positions = sequences.positions}));
 }
 
 LlamaMlp::LlamaMlp(const LlamaConfig& config)
@@ -60,21 +65,18 @@ DTensor LlamaBlock::forward(const DTensor& x, const Sequences& sequences) const 
 }
 
 Llama::Llama(const LlamaConfig& config)
-    : LanguageModel({config.vocab_size, config.hidden_size, config.layers * config.heads * config.head_dim},
-                    config.init_deviation),
+    : LanguageModel({config.vocab_size, config.hidden_size, config.query_features()}, config.init_deviation),
       config(config),
       embed_tokens(config.vocab_size, config.hidden_size, {config.init_deviation, config.padding_token}),
       norm(config.hidden_size, config.norm_epsilon) {
-  check(config.windows.empty() || std::ssize(config.windows) == config.layers,
-        "Llama: {} windows don't suit {} layers.", config.windows.size(), config.layers);
   const Rope rope(config.rope_frequencies());
   for (int64_t layer = 0; layer < config.layers; ++layer) layers.emplace_back(config, layer, rope);
   if (config.tie_embeddings) lm_head.weight = embed_tokens.weight;
   register_modules({{"embed_tokens", embed_tokens}, {"layers", layers}, {"norm", norm}, {"lm_head", lm_head}});
 }
 
-DTensor Llama::hidden_states(const DTensor& ids, const Sequences& sequences) const {
-  DTensor x = embed_tokens(ids);
+DTensor Llama::hidden_states(const DTensor& tokens, const Sequences& sequences) const {
+  DTensor x = embed_tokens(flatten(tokens));
   for (const LlamaBlock& layer : layers) x = layer(x, sequences);
   return norm(x);
 }

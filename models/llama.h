@@ -8,9 +8,15 @@
 
 namespace weft {
 
+/// What a family that borrows Llama's attention may change.
+struct LlamaAttentionOptions {
+  double scale = 0;       ///< As in AttentionSettings.
+  float norm_offset = 0;  ///< That of the norms of Q and K, as in RmsNorm.
+};
+
 class LlamaAttention : public Layer<LlamaAttention> {
  public:
-  LlamaAttention(const LlamaConfig& config, int64_t layer, Rope rope);
+  LlamaAttention(const LlamaConfig& config, int64_t layer, Rope rope, const LlamaAttentionOptions& options = {});
   DTensor forward(const DTensor& x, const Sequences& sequences) const;
 
   Linear q_proj, k_proj, v_proj, o_proj;
@@ -19,6 +25,7 @@ class LlamaAttention : public Layer<LlamaAttention> {
  private:
   Rope rope_;
   int64_t window_;
+  double scale_;
 };
 
 class LlamaMlp : public Layer<LlamaMlp> {
@@ -53,7 +60,7 @@ class Llama : public LanguageModel {
   RmsNorm norm;
 
  private:
-  DTensor hidden_states(const DTensor& ids, const Sequences& sequences) const override;
+  DTensor hidden_states(const DTensor& tokens, const Sequences& sequences) const override;
 };
 
 }  // namespace weft

@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "weft/models/llama.h"
+#include "weft/runtime/error.h"
 
 namespace weft {
 namespace {
@@ -21,10 +22,16 @@ double scale_frequency(double frequency, const RopeScaling& scaling) {
 
 }  // namespace
 
-std::vector<double> LlamaConfig::rope_frequencies() const {
-  std::vector<double> frequencies = Rope(head_dim, rope_theta).frequencies();
-  for (double& frequency : frequencies) frequency = scale_frequency(frequency, rope_scaling);
-  return frequencies;
+std::vector<double> RopeScaling::frequencies(int64_t head_dim, double theta) const {
+  std::vector<double> scaled = Rope(head_dim, theta).frequencies();
+  for (double& frequency : scaled) frequency = scale_frequency(frequency, *this);
+  return scaled;
+}
+
+int64_t LlamaConfig::window(int64_t layer) const {
+  if (windows.empty()) return 0;
+  check(std::ssize(windows) == layers, "LlamaConfig: {} windows don't suit {} layers.", windows.size(), layers);
+  return windows[layer];
 }
 
 double LlamaConfig::flops_per_token(int64_t seq) const { return Llama(*this).flops_per_token(seq); }

@@ -20,6 +20,9 @@ struct RopeScaling {
   double high_frequency_factor = 4;
   int64_t original_positions = 8192;
 
+  /// The angle for each position by which pair i of a head turns: head_dim / 2 values, scaled.
+  std::vector<double> frequencies(int64_t head_dim, double theta) const;
+
   bool operator==(const RopeScaling&) const = default;
 };
 
@@ -46,9 +49,9 @@ struct LlamaConfig {
   std::vector<int64_t> windows;  ///< One for each layer, or empty where no layer has one.
 
   /// How many positions a token attends to in `layer`, itself included; 0 for all that precede it.
-  int64_t window(int64_t layer) const { return windows.empty() ? 0 : windows[layer]; }
-  /// The angle for each position by which pair i of a head turns: head_dim / 2 values, scaled.
-  std::vector<double> rope_frequencies() const;
+  int64_t window(int64_t layer) const;
+  std::vector<double> rope_frequencies() const { return rope_scaling.frequencies(head_dim, rope_theta); }
+  int64_t query_features() const { return layers * heads * head_dim; }
   /// As for a LanguageModel.
   int64_t parameter_count() const;
   double flops_per_token(int64_t seq) const;

@@ -145,8 +145,6 @@ LlamaConfig parse_llama_config(const JsonField& root) {
 }
 
 std::string llama_config_json(const LlamaConfig& config) {
-  check(config.windows.empty() || std::ssize(config.windows) == config.layers,
-        "Llama: {} windows don't suit {} layers.", config.windows.size(), config.layers);
   nlohmann::json root = {{"model_type", config.family}};
   write_llama(config, root);
   std::string text = root.dump();

@@ -9,6 +9,7 @@ struct Preset {
   std::string_view name;
   int vocab_size, hidden_size, intermediate_size, layers, heads, kv_heads;
   const char* settings;
+  bool has_llama_keys = true;  ///< Otherwise the settings are the whole config.
 };
 
 constexpr const char* kPlainLlama = R"("model_type": "llama", "rms_norm_eps": 1e-5, "max_position_embeddings": 8192)";
@@ -18,6 +19,12 @@ constexpr const char* kLlama3 =
 constexpr const char* kQwen2 =
     R"("model_type": "qwen2", "max_position_embeddings": 32768, "rope_theta": 1e6, "tie_word_embeddings": true, )"
     R"("bos_token_id": 151643, "eos_token_id": 151643)";
+constexpr const char* kGemma3 =
+    R"("model_type": "gemma3_text", "max_position_embeddings": 32768, "sliding_window": 512, "pad_token_id": 0, )"
+    R"("bos_token_id": 2, "eos_token_id": 1)";
+constexpr const char* kGpt2 =
+    R"("model_type": "gpt2", "embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0, "bos_token_id": 50256, )"
+    R"("eos_token_id": 50256)";
 
 constexpr Preset kPresets[] = {
     {"tiny", 256, 128, 384, 4, 4, 2, kPlainLlama},
@@ -29,6 +36,9 @@ constexpr Preset kPresets[] = {
     {"llama3-8b", 128256, 4096, 14336, 32, 32, 8, kLlama3},
     {"llama3-70b", 128256, 8192, 28672, 80, 64, 8, kLlama3},
     {"llama3-405b", 128256, 16384, 53248, 126, 128, 8, kLlama3},
+    {"gemma3-270m", 262144, 640, 2048, 18, 4, 1, kGemma3},
+    {"gemma3-1b", 262144, 1152, 6912, 26, 4, 1, kGemma3},
+    {.name = "gpt2", .settings = kGpt2, .has_llama_keys = false},
 };
 
 }  // namespace
@@ -36,6 +46,7 @@ constexpr Preset kPresets[] = {
 std::optional<std::string> preset_config_json(std::string_view name) {
   for (const Preset& preset : kPresets) {
     if (preset.name != name) continue;
+    if (!preset.has_llama_keys) return fmt::format("{{{}}}", preset.settings);
     return fmt::format(R"({{"vocab_size": {}, "hidden_size": {}, "intermediate_size": {}, "num_hidden_layers": {}, )"
                        R"("num_attention_heads": {}, "num_key_value_heads": {}, {}}})",
                        preset.vocab_size, preset.hidden_size, preset.intermediate_size, preset.layers, preset.heads,

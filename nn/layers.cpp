@@ -109,7 +109,8 @@ DTensor Embedding::forward(const DTensor& ids) const {
   return lookup_ ? lookup_(ids, padding_id_) : embedding(ids, weight.value(), padding_id_);
 }
 
-RmsNorm::RmsNorm(int64_t width, float epsilon) : weight({width}, {.mean = 1}), epsilon_(epsilon) {
+RmsNorm::RmsNorm(int64_t width, float epsilon, float offset)
+    : weight({width}, {.mean = 1 - offset}), epsilon_(epsilon), offset_(offset) {
   register_parameters({{"weight", weight}});
 }
 

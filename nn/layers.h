@@ -85,17 +85,18 @@ class Embedding : public Layer<Embedding> {
 
 class RmsNorm : public Layer<RmsNorm> {
  public:
-  explicit RmsNorm(int64_t width, float epsilon = 1e-5F);
-  DTensor forward(const DTensor& x) const { return rms_norm(x, weight.value(), epsilon_); }
+  /// It multiplies by `offset` + weight, which starts at 1.
+  explicit RmsNorm(int64_t width, float epsilon = 1e-5F, float offset = 0);
+  DTensor forward(const DTensor& x) const { return rms_norm(x, weight.value(), epsilon_, offset_); }
   /// {norm(x + branch), x + branch}
   std::array<DTensor, 2> forward(const DTensor& x, const DTensor& branch) const {
-    return add_rms_norm(x, branch, weight.value(), epsilon_);
+    return add_rms_norm(x, branch, weight.value(), epsilon_, offset_);
   }
 
   Parameter weight;
 
  private:
-  float epsilon_;
+  float epsilon_, offset_;
 };
 
 struct LayerNormOptions {

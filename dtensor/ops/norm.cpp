@@ -9,7 +9,7 @@ namespace {
 struct Norm {
   bool centred;
   DTensor weight, bias;
-  float epsilon;
+  NormOptions options;
 
   const char* name() const { return centred ? "layer_norm" : "rms_norm"; }
 };
@@ -47,9 +47,9 @@ std::vector<DTensor> normalise(const Norm& norm, const DTensor& x, const DTensor
                .out = write_to(op.output(kNormed, dtype)),
                .means = write_to(means),
                .inverse_rms = write_to(inverse_rms)},
-              NormOptions{norm.epsilon});
+              norm.options);
 
-  return op.finish([total, weight, means, inverse_rms, heads, adds](OpBackward& back) {
+  return op.finish([total, weight, means, inverse_rms, heads, adds, options = norm.options](OpBackward& back) {
     const bool passes_on = adds && (back.needs(kX) || back.needs(kBranch));
     const auto pass_total = [&] {
       if (!passes_on) return;
@@ -64,7 +64,8 @@ std::vector<DTensor> normalise(const Norm& norm, const DTensor& x, const DTensor
                  .means = means,
                  .inverse_rms = inverse_rms,
                  .grad_x = passes_on ? back.into_output(kTotal) : back.into(kX),
-                 .grad_weight = back.into(kWeight)});
+                 .grad_weight = back.into(kWeight)},
+                options);
     if (back.needs(kBias)) {
       emit_sum(back.mesh(),
                heads == 1 ? grad : contiguous(back.mesh(), grad).reshape({inverse_rms.size(), weight.size()}),
@@ -82,21 +83,22 @@ std::array<DTensor, 2> add_and_normalise(const Norm& norm, const DTensor& x, con
 
 }  // namespace
 
-DTensor rms_norm(const OpArgument& x, const DTensor& weight, float epsilon) {
-  return normalise({false, weight, {}, epsilon}, x)[0];
+DTensor rms_norm(const OpArgument& x, const DTensor& weight, float epsilon, float offset) {
+  return normalise({false, weight, {}, {epsilon, offset}}, x)[0];
 }
 
 DTensor layer_norm(const OpArgument& x, const DTensor& weight, const DTensor& bias, float epsilon) {
-  return normalise({true, weight, bias, epsilon}, x)[0];
+  return normalise({true, weight, bias, {epsilon}}, x)[0];
 }
 
-std::array<DTensor, 2> add_rms_norm(const OpArgument& x, const DTensor& branch, const DTensor& weight, float epsilon) {
-  return add_and_normalise({false, weight, {}, epsilon}, x, branch);
+std::array<DTensor, 2> add_rms_norm(const OpArgument& x, const DTensor& branch, const DTensor& weight, float epsilon,
+                                    float offset) {
+  return add_and_normalise({false, weight, {}, {epsilon, offset}}, x, branch);
 }
 
 std::array<DTensor, 2> add_layer_norm(const OpArgument& x, const DTensor& branch, const DTensor& weight,
                                       const DTensor& bias, float epsilon) {
-  return add_and_normalise({true, weight, bias, epsilon}, x, branch);
+  return add_and_normalise({true, weight, bias, {epsilon}}, x, branch);
 }
 
 }  // namespace weft

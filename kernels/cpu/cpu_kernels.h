@@ -16,7 +16,7 @@ class CpuKernels final : public Kernels {
   void count(const UnaryOperands<>& args, CountOptions options) override;
   void gemm(const GemmOperands<>& args, GemmOptions options) override;
   void layer_norm(const NormOperands<>& args, NormOptions options) override;
-  void layer_norm_backward(const NormBackwardOperands<>& args) override;
+  void layer_norm_backward(const NormBackwardOperands<>& args, NormOptions options) override;
   void rope(const RopeOperands<>& args, RopeOptions options) override;
   void attention(const AttentionOperands<>& args, AttentionOptions options) override;
   void attention_backward(const AttentionBackwardOperands<>& args, AttentionOptions options) override;

@@ -22,13 +22,16 @@ struct NormBuffers {
 
 /// Calls body(task, buffers, weights, row, run, cols) for each normalised run, with the rows cut into `tasks`.
 template <class Body>
-void for_normalised_runs(Workers& workers, int64_t tasks, const View& x, const View& weight, const Body& body) {
+void for_normalised_runs(Workers& workers, int64_t tasks, const View& x, const View& weight, float offset,
+                         const Body& body) {
   const int64_t width = weight.cols;
   if (x.size() == 0) return;
   workers.run(
       tasks, [&](Scratch& scratch) { return NormBuffers(scratch, width); },
       [&](int64_t task, NormBuffers buffers) {
-        const float* const weights = load(weight, 0, {0, width}, buffers.weight);
+        const float* const stored = load(weight, 0, {0, width}, buffers.weight);
+        for (int64_t i = 0; offset != 0 && i < width; ++i) buffers.weight[i] = stored[i] + offset;
+        const float* const weights = offset != 0 ? buffers.weight : stored;
         const Range rows = part_of(x.rows, task, tasks);
         vectorized([&] {
           for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -76,10 +79,11 @@ void CpuKernels::layer_norm(const NormOperands<>& args, NormOptions options) {
     }
     store(args.out, row, cols, result);
   };
-  for_normalised_runs(workers_, workers_.tasks_for(args.x.rows, args.x.size()), args.x, args.weight, forward);
+  for_normalised_runs(workers_, workers_.tasks_for(args.x.rows, args.x.size()), args.x, args.weight,
+                      options.weight_offset, forward);
 }
 
-void CpuKernels::layer_norm_backward(const NormBackwardOperands<>& args) {
+void CpuKernels::layer_norm_backward(const NormBackwardOperands<>& args, NormOptions options) {
   const int64_t tasks = workers_.tasks_for(args.x.rows, args.x.size());
   const View partial_sums = workers_.shared_matrix(tasks, args.weight.cols);
   set_to_zero(partial_sums);
@@ -104,7 +108,7 @@ void CpuKernels::layer_norm_backward(const NormBackwardOperands<>& args) {
     });
     store(args.grad_x, row, cols, result);
   };
-  for_normalised_runs(workers_, tasks, args.x, args.weight, backward);
+  for_normalised_runs(workers_, tasks, args.x, args.weight, options.weight_offset, backward);
   if (!args.grad_weight) return;
   const View first = rows_of(partial_sums, {0, 1});
   for (int64_t task = 1; task < tasks; ++task) store(accumulating(first), rows_of(partial_sums, {task, task + 1}));

@@ -26,7 +26,9 @@ class CudaKernels final : public Kernels {
 
   void layer_norm(const NormOperands<>& args, NormOptions options) override { run(cuda::layer_norm, args, options); }
 
-  void layer_norm_backward(const NormBackwardOperands<>& args) override { run(cuda::layer_norm_backward, args); }
+  void layer_norm_backward(const NormBackwardOperands<>& args, NormOptions options) override {
+    run(cuda::layer_norm_backward, args, options);
+  }
 
   void rope(const RopeOperands<>& args, RopeOptions options) override { run(cuda::rope, args, options); }
 

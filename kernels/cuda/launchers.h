@@ -13,7 +13,7 @@ void sum(Queue queue, const UnaryOperands<>& args, SumOptions options);
 void count(Queue queue, const UnaryOperands<>& args, CountOptions options);
 void gemm(Queue queue, const GemmOperands<>& args, GemmOptions options);
 void layer_norm(Queue queue, const NormOperands<>& args, NormOptions options);
-void layer_norm_backward(Queue queue, const NormBackwardOperands<>& args);
+void layer_norm_backward(Queue queue, const NormBackwardOperands<>& args, NormOptions options);
 void rope(Queue queue, const RopeOperands<>& args, RopeOptions options);
 void embedding(Queue queue, const EmbeddingOperands<>& args, VocabularyShard shard);
 void embedding_backward(Queue queue, const EmbeddingBackwardOperands<>& args, VocabularyShard shard);

@@ -107,7 +107,8 @@ __global__ void __launch_bounds__(kLargestNormTeam)
     const Batch<V> scale = row_of<V>(args.weight, 0, run.count).load_batch(first);
     const Batch<V> shift = row_of<V>(args.bias, 0, run.count).only_if(kShifts && args.bias).load_batch(first);
     run.of(args.out).store_batch(first, make_batch<V>([&](int k, int i) {
-                                   const float scaled = formulas::rms_norm(x[k][i] - mean, scale[k][i], inverse);
+                                   const float scaled =
+                                       formulas::rms_norm(x[k][i] - mean, scale[k][i] + options.weight_offset, inverse);
                                    return kShifts ? scaled + shift[k][i] : scaled;
                                  }));
   });
@@ -117,7 +118,7 @@ __global__ void __launch_bounds__(kLargestNormTeam)
 /// into its own row of `shares`: at the end, or after every piece if a run has several.
 template <class V, bool kCentred>
 __global__ void __launch_bounds__(kLargestNormTeam, 1)
-    norm_backward_kernel(NormBackwardOperands<> args, NormShape shape, View shares) {
+    norm_backward_kernel(NormBackwardOperands<> args, NormShape shape, View shares, float offset) {
   const bool one_piece = kStaysInRegisters<V> || shape.vectors <= piece_size<V>();
   Batch<typename V::Floats> share{};
   const auto store_share = [&](int piece) {
@@ -144,8 +145,8 @@ __global__ void __launch_bounds__(kLargestNormTeam, 1)
         return formulas::rms_norm_grad_weight(grad[k][i], x[k][i] - mean, inverse);
       };
       for_elements<V>([&](int k, int i) {
-        projection += term(k, i) * scale[k][i];
-        if constexpr (kCentred) drift += grad[k][i] * scale[k][i];
+        projection += term(k, i) * (scale[k][i] + offset);
+        if constexpr (kCentred) drift += grad[k][i] * (scale[k][i] + offset);
       });
       share = make_batch<typename V::Floats>([&](int k, int i) { return share[k][i] + term(k, i); });
       if (!one_piece) store_share(first - threadIdx.x);
@@ -163,8 +164,9 @@ __global__ void __launch_bounds__(kLargestNormTeam, 1)
       forget_floats<V>(x);
       forget_floats<V>(scale);
       grad_x.store_batch(first, make_batch<V>([&](int k, int i) {
-                           return old[k][i] + formulas::rms_norm_grad_x(grad[k][i], x[k][i] - mean, scale[k][i],
-                                                                        inverse, projection, drift);
+                           return old[k][i] + formulas::rms_norm_grad_x(grad[k][i], x[k][i] - mean,
+                                                                        scale[k][i] + offset, inverse, projection,
+                                                                        drift);
                          }));
     });
   }
@@ -194,7 +196,7 @@ void layer_norm(Queue queue, const NormOperands<>& args, NormOptions options) {
   });
 }
 
-void layer_norm_backward(Queue queue, const NormBackwardOperands<>& args) {
+void layer_norm_backward(Queue queue, const NormBackwardOperands<>& args, NormOptions options) {
   if (args.weight.cols == 0) return;
   const bool aligned = fills_vectors(args.weight.cols, {args.grad_out, args.x, args.weight, args.grad_x});
   plan_norm(args.x, args.weight, aligned, [&]<class V>(V /*type*/, const NormShape& shape, Grid grid) {
@@ -204,7 +206,7 @@ void layer_norm_backward(Queue queue, const NormBackwardOperands<>& args) {
     // the places are left for a collective that may be running.
     grid.blocks = least(grid.blocks, ceil_div<int64_t>(3 * resident_blocks(kernel, grid), 4));
     const View shares = args.grad_weight ? queue.scratch(grid.blocks, args.weight.cols) : View{};
-    launch(queue, kernel, grid, args, shape, shares);
+    launch(queue, kernel, grid, args, shape, shares, options.weight_offset);
     sum(queue, {.in = shares, .out = args.grad_weight}, {});
   });
 }

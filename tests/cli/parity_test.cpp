@@ -102,6 +102,20 @@ TEST_P(Transformers, AgreesOnQwen2) { expect_family_to_agree("qwen2", "--mesh tp
 TEST_P(Transformers, AgreesOnQwen3) {
   expect_family_to_agree("qwen3", "--mesh dp=2,tp=2 --micro-batch 1 --no-reshard --reduce-once");
 }
+TEST_P(Transformers, AgreesOnGpt2) { expect_family_to_agree("gpt2", "--mesh dp=2,tp=2"); }
+TEST_P(Transformers, AgreesOnGemma3) { expect_family_to_agree("gemma3", "--mesh dp=2,tp=2"); }
+
+TEST_P(Transformers, AgreesOnGpt2AndGemma3InBf16) {
+  expect_agreement("gpt2", kBf16, "--mesh pp=2 --recompute cheap");
+  expect_agreement("gemma3", kBf16, "--mesh dp=3 --recompute block");
+}
+
+TEST(Gpt2Run, SaysThatItHasNoDropoutAndRefusesMorePositionsThanItHas) {
+  const Outcome outcome = Command(train_fixture("gpt2") + "--steps 1").wait();
+  EXPECT_EQ(outcome.status, 0);
+  EXPECT_NE(outcome.out.find("without its dropout"), std::string::npos) << outcome.out;
+  EXPECT_TRUE(refuses(train_fixture("gpt2") + "--seq 65", {"--seq 65", "64 positions"}));
+}
 
 TEST_P(Transformers, AgreesWithPeftInBf16) { expect_agreement("llama-lora", kBf16, "--mesh tp=2"); }
 

@@ -112,7 +112,8 @@ TEST_P(CudaKernel, NormalisesMoreRowsThanItHasTeams) {
                               .weight = weight,
                               .inverse_rms = inverse,
                               .grad_x = grad_x,
-                              .grad_weight = grad_weight});
+                              .grad_weight = grad_weight},
+                             {});
     EXPECT_TRUE(is_near(grad_x, expected.grad_x));
     EXPECT_TRUE(is_near(grad_weight, expected.grad_weight));
   });

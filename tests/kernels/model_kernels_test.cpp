@@ -128,7 +128,8 @@ TEST_P(LayerNormKernel, CentresRowsOrHeadsForwardAndBackward) {
                                   .means = means,
                                   .inverse_rms = inverse,
                                   .grad_x = grad_x,
-                                  .grad_weight = grad_weight});
+                                  .grad_weight = grad_weight},
+                                 {});
       };
       rig.expect_writes_and_adds(centred(expected.grad_x, width), rig.dtype, [&](View to) { backward(to, {}); });
       rig.expect_writes_and_adds(expected.grad_weight, DType::f32, [&](View to) { backward({}, to); });

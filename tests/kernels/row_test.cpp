@@ -68,12 +68,28 @@ TEST_P(NormKernel, TakesHeadsFromSomeColumnsOfAWiderMatrix) {
     x.cols = 192;
     const Array out = rig.output(5, 192), grad_x = rig.output(5, 192), inverse_rms = rig.output(5, 3, DType::f32);
     rig->layer_norm({.x = x, .weight = weight, .out = out, .inverse_rms = inverse_rms}, {kEpsilon});
-    rig->layer_norm_backward(
-        {.grad_out = grad, .x = x, .weight = weight, .inverse_rms = inverse_rms, .grad_x = grad_x});
+    rig->layer_norm_backward({.grad_out = grad, .x = x, .weight = weight, .inverse_rms = inverse_rms, .grad_x = grad_x},
+                             {});
     const reference::Norm expected = reference::rms_norm(reference::block(joint.initial(), 0, 0, 5, 192),
                                                          weight.initial(), grad.initial(), kEpsilon);
     EXPECT_TRUE(is_near(out, expected.out));
     EXPECT_TRUE(is_near(grad_x, expected.grad_x));
+  });
+}
+
+TEST_P(NormKernel, AddsAnOffsetToItsWeightsWithoutRoundingThem) {
+  for_each_rig(launch_options(), [](Rig& rig) {
+    for (const int64_t width : {37, 64}) {
+      const Array x = rig.input(5, width), weight = rig.input(1, width), grad = rig.input(5, width);
+      const Array out = rig.output(5, width), grad_x = rig.output(5, width), inverse_rms = rig.output(5, 1, DType::f32);
+      rig->layer_norm({.x = x, .weight = weight, .out = out, .inverse_rms = inverse_rms}, {kEpsilon, 1});
+      rig->layer_norm_backward(
+          {.grad_out = grad, .x = x, .weight = weight, .inverse_rms = inverse_rms, .grad_x = grad_x}, {kEpsilon, 1});
+      const reference::Norm expected =
+          reference::rms_norm(x.initial(), weight.initial() + Matrix(1, width, 1), grad.initial(), kEpsilon);
+      EXPECT_TRUE(is_near(out, expected.out));
+      EXPECT_TRUE(is_near(grad_x, expected.grad_x));
+    }
   });
 }
 
@@ -89,7 +105,8 @@ TEST_P(NormKernel, GivesEitherGradientOrBoth) {
                                   .weight = weight,
                                   .inverse_rms = inverse_rms,
                                   .grad_x = grad_x,
-                                  .grad_weight = grad_weight});
+                                  .grad_weight = grad_weight},
+                                 {});
       };
       const double tolerance = width == 1 ? 1e-4 : 2e-6;  // All but epsilon's share of grad_x cancels.
       rig.expect_writes_and_adds(expected.grad_x, rig.dtype, [&](View out) { backward(out, {}); }, tolerance);
