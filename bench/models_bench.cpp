@@ -1,10 +1,10 @@
-// What a model of one's own and block recompute cost, against the built-in Llama. The models take their steps in turn,
+// What GPT-2, dropout and block recompute cost, against a Llama. The models take their steps in turn,
 // so that a busy machine slows them alike.
 
 #include <algorithm>
 
 #include "encoder.h"
-#include "gpt2/model.h"
+#include "gpt2/changes.h"
 #include "mesh_benchmark.h"
 
 namespace weft::bench {
@@ -47,18 +47,18 @@ Measurement compare_models(const DeviceMesh& mesh, const ModelSettings& settings
   Llama llama(c), recomputed(c);
   parallelize_llama(llama, mesh);
   parallelize_llama(recomputed, mesh, {.recompute = Recompute::block});
-  gpt2::Config like{c.vocab_size, settings.seq, c.heads, c.head_dim, c.layers};
-  gpt2::Model plain(like);
-  like.dropout = 0.1F;
-  gpt2::Model noisy(like);
-  for (gpt2::Model* model : {&plain, &noisy}) gpt2::parallelize(*model, mesh);
+  const int64_t width = c.heads * c.head_dim;
+  const Gpt2Config like{c.vocab_size, settings.seq, width, 4 * width, c.layers, c.heads};
+  Gpt2 plain(like), noisy(like);
+  gpt2::add_dropout(noisy, 0.1F);
+  for (Gpt2* model : {&plain, &noisy}) parallelize_model(*model, mesh);
   const example::Sizes sizes{c.vocab_size, settings.seq, c.heads, c.head_dim, c.layers};
   example::Encoder encoder(sizes, /*classes=*/2);
   example::parallelize(encoder, "blocks.*", sizes, mesh);
 
   const DType dtype = settings.f32 ? DType::f32 : DType::bf16;
   const auto llama_loss = [](const Llama& model, const Batch& b) { return model.loss(b.tokens, b.targets); };
-  const auto gpt2_loss = std::mem_fn(&gpt2::Model::loss);
+  const auto gpt2_loss = [](const Gpt2& model, const Batch& b) { return model.loss(b); };
   Contestant all[] = {{llama, mesh, dtype, llama_loss},
                       {recomputed, mesh, dtype, llama_loss},
                       {plain, mesh, dtype, gpt2_loss},
@@ -98,8 +98,8 @@ int main(int argc, char** argv) {
   };
   return run_suite(
       argc, argv,
-      {.description = "Compares two examples' FLOP/s, and block recompute's time, with a Llama's.",
-       .options = {{"--model", &settings.model, "The Llama; the examples take its vocabulary, heads and depth"},
+      {.description = "Compares the FLOP/s of GPT-2 and an encoder, and block recompute's time, with a Llama's.",
+       .options = {{"--model", &settings.model, "The Llama; the others take its vocabulary, heads and depth"},
                    {"--batch", &settings.batch, "Sequences in the global batch"},
                    {"--seq", &settings.seq, "Tokens in a sequence"},
                    {"--steps", &settings.steps, "Timed steps of each model"},

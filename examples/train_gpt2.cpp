@@ -1,10 +1,10 @@
-// Checks an op of our own under every sharding, then trains the GPT-2 of gpt2/, which uses it, under FSDP and TP.
+// Checks an op of our own under every sharding, then puts it into GPT-2 and trains that under FSDP and TP.
 //
 //     train_gpt2 [dp=2,tp=2]
 
 #include <cstdio>
 
-#include "gpt2/model.h"
+#include "gpt2/changes.h"
 
 namespace {
 
@@ -25,9 +25,15 @@ weft::Batch alternating_tokens(const weft::DeviceMesh& dp, int step) {
 }
 
 void train(const weft::DeviceMesh& mesh) {
-  gpt2::Model model(
-      {.vocabulary = kVocabulary, .positions = kSeq, .heads = 3, .head_dim = 16, .blocks = 2, .dropout = 0.1F});
-  gpt2::parallelize(model, mesh);
+  weft::Gpt2 model({.vocab_size = kVocabulary,
+                    .positions = kSeq,
+                    .hidden_size = 48,
+                    .intermediate_size = 192,
+                    .layers = 2,
+                    .heads = 3});
+  gpt2::cap_queries(model);
+  gpt2::add_dropout(model, 0.1F);
+  weft::parallelize_model(model, mesh);
   weft::Trainer trainer(model, mesh, weft::AdamW{.lr = 5e-3}, [&](const weft::Batch& b) { return model.loss(b); },
                         {.dtype = weft::DType::bf16});
 

@@ -1,5 +1,5 @@
-# The model, which the example, a test and a benchmark share.
-add_library(weft_gpt2 STATIC model.cpp soft_cap.cpp)
+# The changes to GPT-2, which the example, a test and a benchmark share.
+add_library(weft_gpt2 STATIC changes.cpp soft_cap.cpp)
 target_include_directories(weft_gpt2 PUBLIC ..)
 target_link_libraries(weft_gpt2 PUBLIC weft::weft)
 if(WEFT_HAS_CUDA)

@@ -1,6 +1,6 @@
 #include "soft_cap.h"
 
-#include "model.h"
+#include "changes.h"
 
 namespace gpt2 {
 namespace {

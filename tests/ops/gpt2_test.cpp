@@ -1,6 +1,6 @@
 #include <cstring>
 
-#include "gpt2/model.h"
+#include "gpt2/changes.h"
 #include "tests/ops/op_test.h"
 
 namespace weft::testing {
@@ -18,8 +18,9 @@ Floats stored(const std::string& name) {
 }
 
 void expect_pytorchs_step(const DeviceMesh& mesh, DType dtype, double loss_tolerance, double gradient_tolerance) {
-  gpt2::Model model({.vocabulary = 19, .positions = 9, .heads = 3, .head_dim = 4, .blocks = 2});
-  gpt2::parallelize(model, mesh);
+  Gpt2 model({.vocab_size = 19, .positions = 9, .hidden_size = 12, .intermediate_size = 48, .layers = 2, .heads = 3});
+  gpt2::cap_queries(model);
+  parallelize_model(model, mesh);
   // This rule takes the gradient itself from each weight.
   Trainer trainer(model, mesh, Sgd{.lr = 1}, [&](const Batch& batch) { return model.loss(batch); },
                   {.dtype = dtype, .optimizer = {.clip = INFINITY}, .poison_memory = true});
