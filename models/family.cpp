@@ -1,6 +1,6 @@
 #include "weft/models/family.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace weft::detail {
 namespace {
