@@ -92,6 +92,39 @@ void start_from_adapter(const std::string& folder, Tuning& tuning, ModelSource& 
         fmt::format("The adapter's lora_dropout is {}, and weft trains without it.", opened.dropout));
 }
 
+/// For a `source` that came from a checkpoint, which may lack the frozen weights. Returns the checkpoint's adapter, and
+/// its base if that serves this run too. A run that `resumes` the checkpoint loads the trained weights by itself.
+Tuning complete_from_base(const Checkpoint& checkpoint, bool resumes, ModelSource& source) {
+  Tuning tuning = tuning_in(checkpoint);
+  if (tuning.adapter) source.weights = checkpoint.tensors();
+  if (tuning.base.empty()) return tuning;
+  TensorStore weights = open_base(checkpoint, tuning.base, source.config);
+  if (!resumes) weights.update(*source.weights);
+  source.weights = std::move(weights);
+  // A run without adapters has trained some of the model's own weights away from the base's.
+  if (!resumes && !tuning.adapter) tuning.base.clear();
+  return tuning;
+}
+
+/// Takes the adapter of --adapter, or else of the checkpoint that the run goes on from, or else of --model.
+void find_stored_adapter(const TrainOptions& options, const std::optional<Checkpoint>& start, Tuning& tuning,
+                         ModelSource& source) {
+  const Tuning saved = start ? tuning_in(*start) : Tuning{};
+  // A checkpoint has all that a run needs of the adapter that it began with, so the original may have gone.
+  const bool is_superseded = saved.adapter && (options.inherited.contains("adapter") || !is_folder(options.adapter));
+  if (!options.adapter.empty() && !is_superseded) {
+    check(!options.model_checkpoint.empty() || !tuning.adapter,
+          "--model {} has an adapter of its own; leave --adapter out.", options.model);
+    start_from_adapter(options.adapter, tuning, source);
+  } else if (saved.adapter) {
+    tuning.adapter = saved.adapter;
+    tuning.adapter_fingerprint = saved.adapter_fingerprint;
+  } else if (tuning.adapter) {
+    const PeftModule last = peft_modules(source.config, *tuning.adapter).back();
+    tuning.adapter_fingerprint = source.weights->fingerprint({last.parts.front().b_name()});
+  }
+}
+
 /// The optimizer's state in a checkpoint is for what that run trained, so a run that goes on from it can't change that.
 void check_trains_the_same(const Tuning& tuning, const Checkpoint& start) {
   const Tuning saved = tuning_in(start);
@@ -167,35 +200,11 @@ std::string fingerprint_of(const TensorStore& weights, const ModelConfig& config
 }
 
 Tuning open_tuning(const TrainOptions& options, const std::optional<Checkpoint>& checkpoint, ModelSource& source) {
-  const bool is_own_checkpoint = !options.model_checkpoint.empty();
   const std::optional<Checkpoint> start =
       options.start.empty() ? std::nullopt : std::optional(Checkpoint(options.start));
-  Tuning tuning = checkpoint ? tuning_in(*checkpoint) : Tuning{};
+  Tuning tuning = checkpoint ? complete_from_base(*checkpoint, !options.model_checkpoint.empty(), source) : Tuning{};
   if (!checkpoint && source.weights) tuning.base = resolved_path(options.model);
-  if (checkpoint && tuning.is_partial()) source.weights = checkpoint->tensors();
-  if (checkpoint && !tuning.base.empty()) {
-    TensorStore weights = open_base(*checkpoint, tuning.base, source.config);
-    if (!is_own_checkpoint) weights.update(*source.weights);
-    source.weights = std::move(weights);
-    // Some of that run's weights are no longer the base's.
-    if (!is_own_checkpoint && !tuning.adapter) tuning.base.clear();
-  }
-
-  // A checkpoint has all that a run needs of the adapter that it began with, so the original may have gone.
-  const bool resumes_adapter = start && start->has_attribute(Manifest::kAdapterAttribute);
-  if (!options.adapter.empty() &&
-      !(resumes_adapter && (options.inherited.contains("adapter") || !is_folder(options.adapter)))) {
-    check(is_own_checkpoint || !tuning.adapter, "--model {} has an adapter of its own; leave --adapter out.",
-          options.model);
-    start_from_adapter(options.adapter, tuning, source);
-  } else if (resumes_adapter) {
-    const Tuning saved = tuning_in(*start);
-    tuning.adapter = saved.adapter;
-    tuning.adapter_fingerprint = saved.adapter_fingerprint;
-  } else if (tuning.adapter) {
-    tuning.adapter_fingerprint =
-        source.weights->fingerprint({peft_modules(source.config, *tuning.adapter).back().parts[0].b_name()});
-  }
+  find_stored_adapter(options, start, tuning, source);
 
   const std::optional<AdapterConfig> asked = asked_adapter(options, source.config, tuning.adapter);
   check(

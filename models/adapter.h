@@ -46,8 +46,9 @@ AdapterSource open_adapter(const std::string& folder, const ModelConfig& config)
 struct AdapterExportOptions {
   DType dtype = DType::f32;
   std::string base_model;  ///< Where PEFT's AutoPeftModel is to find the base: a folder, or a name on the Hub.
-  StringMap metadata;      ///< For the header of the weights' file.
-  StringMap files;         ///< To write beside it, by name.
+  /// A model's files, as in ExportOptions. The folder gets the tokenizer, the chat template and the like.
+  StringMap files;
+  StringMap metadata;  ///< For the header of the weights' file.
 };
 
 /// Makes the folder. Throws if it can't be written to, or if it holds a checkpoint, a model, or an adapter that weft

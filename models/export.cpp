@@ -34,31 +34,26 @@ bool holds_weights(const std::string& name) {
          fnmatch("model-????\?-of-?????.safetensors", name.c_str(), 0) == 0;
 }
 
-/// Adds the files that an export has though its source doesn't.
-void complete_files(StringMap& files) {
-  const std::string& config_json = files.try_emplace(kConfigFile, "{}").first->second;
-  if (config_flag(config_json, kReadsBytesKey) && !has_vocabulary(files)) add_byte_tokenizer(files);
-}
-
 std::string checksum_of(const std::string& contents) {
   Checksum checksum;
   checksum.add(contents);
   return checksum.hex();
 }
 
-/// The files that the export in `folder` wrote beside its weights, and that nobody has changed since.
-std::set<std::string> exported_files(const std::string& folder) {
-  const std::string config = folder + "/" + kConfigFile;
-  if (!is_file(config)) return {};
-  const JsonField files = JsonField::parse(read_file(config, kMaxConfigBytes), config)[kExportedFilesKey];
-  if (!files) return {};
-  std::set<std::string> names;
-  for (const auto& [name, checksum] : files.members()) {
-    const std::string path = fmt::format("{}/{}", folder, name);
-    if (is_inner_path(name) && is_file(path) && checksum.string() == Checksum().add(MappedFile(path)).hex())
-      names.insert(name);
+/// By name, those that the model or the adapter in `folder` records of the files beside it.
+StringMap recorded_checksums(const std::string& folder) {
+  StringMap checksums;
+  if (const std::string config = folder + "/" + kConfigFile; is_file(config)) {
+    const JsonField files = JsonField::parse(read_file(config, kMaxConfigBytes), config)[kExportedFilesKey];
+    if (!files) return {};
+    for (const auto& [name, checksum] : files.members()) checksums[name] = checksum.string();
+  } else if (const std::string adapter = folder + "/" + kAdapterWeightsFile; is_file(adapter)) {
+    const SafetensorsFile file(adapter);
+    for (const auto& [key, checksum] : file.metadata) {
+      if (key.starts_with(kExportedFilePrefix)) checksums[key.substr(std::strlen(kExportedFilePrefix))] = checksum;
+    }
   }
-  return names;
+  return checksums;
 }
 
 /// A Hugging Face folder in the making. Nothing in it changes before `commit`.
@@ -100,14 +95,7 @@ class FolderWriter {
     for (const std::string& name : list_folder(folder_)) {
       if (holds_weights(name) && !(single_swap && name == kWeightsFile)) remove_path(folder_ + "/" + name);
     }
-    for (const std::string& name : earlier_files_) {
-      if (!files_.contains(name)) remove_path(folder_ + "/" + name);
-    }
-    for (const auto& [name, contents] : files_) {
-      const std::filesystem::path path = folder_ + "/" + name;
-      make_folder(path.parent_path());
-      write_file(path, contents);
-    }
+    replace_files(folder_, earlier_files_, files_);
     for (SafetensorsWriter& writer : writers_) writer.commit();
     sync_folder(folder_);
   }
@@ -198,6 +186,31 @@ bool detail::names_a_model(const std::string& name) {
 
 bool detail::names_an_adapter(const std::string& name) {
   return name == kAdapterConfigFile || name.starts_with("adapter_model.");
+}
+
+void detail::complete_files(StringMap& files) {
+  const std::string& config_json = files.try_emplace(kConfigFile, "{}").first->second;
+  if (config_flag(config_json, kReadsBytesKey) && !has_vocabulary(files)) add_byte_tokenizer(files);
+}
+
+std::set<std::string> detail::exported_files(const std::string& folder) {
+  std::set<std::string> names;
+  for (const auto& [name, checksum] : recorded_checksums(folder)) {
+    const std::string path = fmt::format("{}/{}", folder, name);
+    if (is_inner_path(name) && is_file(path) && checksum == Checksum().add(MappedFile(path)).hex()) names.insert(name);
+  }
+  return names;
+}
+
+void detail::replace_files(const std::string& folder, const std::set<std::string>& earlier, const StringMap& files) {
+  for (const std::string& name : earlier) {
+    if (!files.contains(name)) remove_path(fmt::format("{}/{}", folder, name));
+  }
+  for (const auto& [name, contents] : files) {
+    const std::filesystem::path path = fmt::format("{}/{}", folder, name);
+    make_folder(path.parent_path());
+    write_file(path, contents);
+  }
 }
 
 bool detail::matters_to_an_export(const std::string& name) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "weft/models/adapter.h"
 #include "weft/models/hugging_face.h"
 #include "weft/nn/module.h"
@@ -43,6 +45,14 @@ bool names_a_model(const std::string& name);
 bool names_an_adapter(const std::string& name);
 /// Whether an export may write an entry of this name in its folder, or would be refused beside one.
 bool matters_to_an_export(const std::string& name);
+/// In an adapter's metadata, this and the name of a file beside it are the key of that file's checksum.
+inline constexpr const char* kExportedFilePrefix = "weft_file:";
+/// Adds the files that an export has though its source doesn't.
+void complete_files(StringMap& files);
+/// The files that the export in `folder` wrote beside its weights, and that nobody has changed since.
+std::set<std::string> exported_files(const std::string& folder);
+/// Writes `files`, and removes those of an `earlier` export that are not among them.
+void replace_files(const std::string& folder, const std::set<std::string>& earlier, const StringMap& files);
 /// The files in `folder` that the user wrote or changed, and that an export with these `files` would replace.
 std::vector<std::string> users_files_replaced(const std::string& folder, StringMap files);
 

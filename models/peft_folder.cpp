@@ -7,8 +7,10 @@
 #include "weft/models/export.h"
 #include "weft/models/host_adapter.h"
 #include "weft/models/peft_config.h"
+#include "weft/models/source_files.h"
 #include "weft/runtime/error.h"
 #include "weft/train/checkpoint/checkpoint.h"
+#include "weft/train/io/checksum.h"
 #include "weft/train/io/convert.h"
 #include "weft/train/shared_error.h"
 
@@ -22,6 +24,15 @@ std::string peft_key(const PeftModule& module, const char* matrix) {
   return fmt::format("base_model.model.{}.{}.weight", module.name, matrix);
 }
 
+/// With a config.json, transformers would take the folder for a whole model.
+StringMap files_beside_an_adapter(StringMap files) {
+  complete_files(files);
+  std::erase_if(files, [](const auto& file) {
+    return file.first == kConfigFile || !affects_loading(file.first) || !is_inner_path(file.first);
+  });
+  return files;
+}
+
 void write_adapter(const ModelConfig& config, const AdapterConfig& adapter, const HostAdapter& host,
                    const std::string& folder, const AdapterExportOptions& options) {
   prepare_adapter_folder(folder);
@@ -33,6 +44,8 @@ void write_adapter(const ModelConfig& config, const AdapterConfig& adapter, cons
   }
   StringMap metadata = options.metadata;
   metadata[kExportedKey] = "true";
+  const StringMap files = files_beside_an_adapter(options.files);
+  for (const auto& [name, contents] : files) metadata[kExportedFilePrefix + name] = Checksum().add(contents).hex();
   SafetensorsWriter writer(folder + "/" + kAdapterWeightsFile, tensors, metadata);
   const auto write = [&](const std::string& key, const Region& region, const std::string& name) {
     writer.write(key, region, converted(host.values(name), options.dtype).data());
@@ -48,9 +61,9 @@ void write_adapter(const ModelConfig& config, const AdapterConfig& adapter, cons
   const std::string config_path = folder + "/" + kAdapterConfigFile;
   const std::string config_json = peft_config_json(config, adapter, options.base_model);
   if (is_file(config_path) && read_file(config_path, kMaxConfigBytes) != config_json) remove_path(config_path);
+  replace_files(folder, exported_files(folder), files);
   writer.commit();
   write_file(config_path, config_json);
-  for (const auto& [name, contents] : options.files) write_file(fmt::format("{}/{}", folder, name), contents);
   sync_folder(folder);
 }
 

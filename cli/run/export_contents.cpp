@@ -1,6 +1,5 @@
 #include "weft/cli/run/export_contents.h"
 
-#include "weft/cli/tokenizer.h"
 #include "weft/models/config_json.h"
 #include "weft/train/io/json.h"
 #include "weft/train/shared_error.h"
@@ -62,10 +61,8 @@ template <class Weights>
 void ExportContents::write_weights(const Weights& weights, const std::string& folder) const {
   const std::string step = std::to_string(mark.step);
   if (is_adapter) {
-    StringMap chat_files = files;
-    std::erase_if(chat_files, [](const auto& file) { return !is_chat_file(file.first); });
     return export_adapter(config, *tuning.adapter, weights, folder,
-                          {dtype, tuning.base, {{kMarkKey, mark.run}, {kMarkStepKey, step}}, chat_files});
+                          {dtype, tuning.base, files, {{kMarkKey, mark.run}, {kMarkStepKey, step}}});
   }
   ExportOptions options{.dtype = dtype, .files = files, .base = base_, .merge = tuning.adapter};
   std::string& config_json = options.files.at(kConfigFile);

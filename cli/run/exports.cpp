@@ -7,7 +7,6 @@
 #include "weft/cli/model_source.h"
 #include "weft/cli/run/health.h"
 #include "weft/cli/run/run_file.h"
-#include "weft/cli/tokenizer.h"
 
 namespace weft::cli {
 
@@ -54,10 +53,7 @@ void claim_export(Outputs& outputs, const NamedPath& folder, const ExportContent
   contents.prepare(folder.path);
   if (!rights.overwrite) {
     check_may_replace(folder.path, contents, rights);
-    std::vector<std::string> names = users_files_replaced(folder.path, contents.files);
-    // An adapter that may be replaced has brought its own files.
-    const bool has_adapter = is_file(folder.path + "/" + kAdapterWeightsFile);
-    if (contents.is_adapter) std::erase_if(names, [&](const auto& name) { return has_adapter || !is_chat_file(name); });
+    const std::vector<std::string> names = users_files_replaced(folder.path, contents.files);
     check(names.empty(),
           "the export would replace files in {} that weft didn't write as they are: {}. Move them away, choose another "
           "folder, or give --overwrite.",

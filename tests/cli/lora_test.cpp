@@ -113,6 +113,20 @@ TEST_F(Adapters, SomeLayersAreExportedByTheirFullNames) {
             "model.layers.1.self_attn.q_proj");
 }
 
+TEST_F(Adapters, AnExportHasTheChatTemplateAndReplacesOnlyItsOwn) {
+  const std::string command = "--lora 2 --steps 0 --export adapter", exported = scratch / "adapter/chat_template.jinja";
+  scratch.write("base/chat_template.jinja", "first");
+  ASSERT_TRUE(ok(tune(command)));
+  EXPECT_EQ(contents_of(exported), "first");
+  EXPECT_FALSE(is_file(scratch / "adapter/config.json"));
+  scratch.write("adapter/chat_template.jinja", "edited");
+  EXPECT_TRUE(is_refusal(tune(command), {"chat_template.jinja", "--overwrite"}));
+  scratch.write("adapter/chat_template.jinja", "first");
+  remove_path(scratch / "base/chat_template.jinja");
+  ASSERT_TRUE(ok(tune(command)));
+  EXPECT_FALSE(is_file(exported));
+}
+
 TEST_F(Adapters, FrozenWeightsStayOutOfCheckpointsAndAreExportedFromTheBase) {
   ASSERT_TRUE(ok(tune("--freeze embed_tokens 'layers.0' --dtype bf16 --steps 1 --out run")));
   ASSERT_TRUE(ok(weft("train --out run --steps 2 --mesh pp=2")));

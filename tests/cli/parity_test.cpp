@@ -125,6 +125,7 @@ INSTANTIATE_TEST_SUITE_P(, Peft, ::testing::Values(kBackends[0]), ::testing::Pri
 TEST_P(Peft, AgreesOnDp2Tp2) { expect_family_to_agree("llama-lora", "--mesh dp=2,tp=2 --async-tp on"); }
 TEST_P(Peft, AgreesOnDp3AndMerges) { expect_family_to_agree("llama-lora", "--mesh dp=3 --merge"); }
 TEST_P(Peft, AgreesOnPp2WithRsLoraOnSomeLayers) { expect_family_to_agree("qwen2-lora", "--mesh pp=2"); }
+TEST_P(Peft, AgreesOnGpt2sFusedProjection) { expect_family_to_agree("gpt2-lora", "--mesh tp=2"); }
 
 }  // namespace
 }  // namespace weft::testing
