@@ -20,7 +20,6 @@ Tally::Tally(const DeviceMesh& mesh, AxisSet stage_axes)
     : mesh_(mesh),
       stage_axes_(stage_axes),
       partial_totals_(Tensor::zeros(mesh.device(), {2 * (1 + kMostTerms)}, DType::f32)),
-      totals_(Tensor::zeros(mesh.device(), partial_totals_.shape(), DType::f32)),
       partial_count_(Tensor::zeros(mesh.device(), {}, DType::i32)),
       count_(Tensor::zeros(mesh.device(), {}, DType::i32)) {}
 
@@ -61,10 +60,11 @@ void Tally::emit_add(size_t slot, const Loss& value, bool on_all_stages) const {
   emit_kernel(mesh_, "count", &Kernels::count, {.in = move(value.count, {}), .out = add_to(partial_count_)}, {});
 }
 
-void Tally::emit_reduce() const {
+void Tally::emit_reduce() {
   const Layout replicated = Layout::replicated(1);
-  const Tensor own = used(partial_totals_);
-  relocate(mesh_, Move{own, own.shape(), {replicated.dims, axes_of(mesh_)}, replicated, write_to(used(totals_))});
+  const Tensor own = partial_totals_.slice({0, 2 * std::ssize(slots_)});
+  if (!totals_) totals_ = Tensor::zeros(mesh_.device(), own.shape(), DType::f32);
+  relocate(mesh_, Move{own, own.shape(), {replicated.dims, axes_of(mesh_)}, replicated, write_to(totals_)});
   relocate(mesh_, Move{partial_count_, {}, {.partial = axes_of(mesh_)}, {}, write_to(count_)});
 }
 
@@ -76,7 +76,7 @@ DTensor Tally::emit_count() const {
 
 void Tally::emit_scales() const {
   const Shape shape{std::ssize(slots_), 1};
-  const DTensor counts(used(totals_).reshape({shape[0], 2}).columns({1, 2}), mesh_, shape, Layout::replicated(2));
+  const DTensor counts(totals_.reshape({shape[0], 2}).columns({1, 2}), mesh_, shape, Layout::replicated(2));
   emit_copy(mesh_, divide_or_zero(emit_count(), counts).to_local(),
             write_to(scales_.slice({0, shape[0]}).reshape(shape)));
 }

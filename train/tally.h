@@ -14,7 +14,7 @@ namespace weft::detail {
 /// call of `add_loss` in a forward pass.
 class Tally {
  public:
-  static constexpr int64_t kMostTerms = 2048;
+  static constexpr int64_t kMostTerms = 512;
 
   /// Along `stage_axes`, only one rank adds any given value.
   Tally(const DeviceMesh& mesh, AxisSet stage_axes);
@@ -30,8 +30,8 @@ class Tally {
   void emit_zero() const;
   /// `value` may lack its sum. If `on_all_stages`, it is the same on each.
   void emit_add(size_t slot, const Loss& value, bool on_all_stages = false) const;
-  /// Adds up over the ranks.
-  void emit_reduce() const;
+  /// Adds up over the ranks. No slot may be added after it.
+  void emit_reduce();
   /// After that: the loss's count as an f32, and the scales.
   DTensor emit_count() const;
   void emit_scales() const;
@@ -46,8 +46,6 @@ class Tally {
     std::string name;
     bool is_loss = false;
   };
-
-  Tensor used(const Tensor& totals) const { return totals.slice({0, 2 * std::ssize(slots_)}); }
 
   DeviceMesh mesh_;
   AxisSet stage_axes_;
