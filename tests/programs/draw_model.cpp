@@ -84,6 +84,14 @@ Value draw_second_embedding(Builder& b) {
   return add(b, x, b.pick(x.width));
 }
 
+Value draw_auxiliary_loss(Builder& b) {
+  const Value x = b.pick();
+  return b.call("add_loss(\"term\", gelu($0) * $0, 0.3), $0", {x}, x, [](In in) {
+    add_loss("term", gelu(in[0]) * in[0], 0.3F);
+    return in[0];
+  });
+}
+
 Value draw_redistribution(Builder& b) { return b.redistribute(b.pick()); }
 
 void draw_statements(Builder& b, int count) {
@@ -104,6 +112,7 @@ void draw_statements(Builder& b, int count) {
                                            {draw_block_call, 7},
                                            {draw_second_call, 2},
                                            {draw_idle_module, 1},
+                                           {draw_auxiliary_loss, 2},
                                            {draw_second_embedding, 1}};
   std::vector<Draw> draws;
   for (const auto& [draw, weight] : weighted) draws.insert(draws.end(), weight, draw);

@@ -43,6 +43,7 @@ Outcome take_steps(const Program& program, Model& model, const std::vector<std::
     if (!step.freeze.empty()) model.parameters.at(step.freeze).freeze();
     const Batch batch = make_batch(program, step, model.mesh(), batch_axes);
     if (step.kind == Step::Kind::backward) {
+      const LossTerms ignored(model.mesh());
       model.loss(batch).sum.backward();
       for (const auto& [name, parameter] : model.parameters) {
         const DTensor gradient = parameter.grad();
@@ -54,6 +55,8 @@ Outcome take_steps(const Program& program, Model& model, const std::vector<std::
     }
     const StepResult result = step.kind == Step::Kind::train ? train(batch) : evaluate(batch);
     outcome.push_back({group, "loss", {static_cast<float>(result.loss)}});
+    outcome.push_back(
+        {group, "term", {static_cast<float>(result.metrics.contains("term") ? result.metrics["term"] : 0)}});
     outcome.push_back({group, "count", {static_cast<float>(result.count)}, /*exact=*/true});
     outcome.push_back({group, "grad_norm", {static_cast<float>(result.grad_norm)}});
     outcome.push_back({group, "updated", {result.updated ? 1.0F : 0.0F}, /*exact=*/true});
@@ -76,9 +79,11 @@ Outcome run_recorded(const Program& program, const DeviceMesh& mesh) {
       [&](const Batch& batch) { return trainer.evaluate(batch); });
 }
 
-StepResult result_of(const Loss& loss) {
+StepResult result_of(const Loss& loss, const LossTerms& terms) {
   const double sum = loss.sum.item(), count = loss.count.item();
-  return {.loss = count > 0 ? sum / count : 0, .count = static_cast<int64_t>(count)};
+  const auto metrics = std::make_shared<Metrics::Values>();
+  for (const LossTerm& term : terms.all()) (*metrics)[term.name] += term.value.mean().item();
+  return {.loss = count > 0 ? sum / count : 0, .count = static_cast<int64_t>(count), .metrics = Metrics(metrics)};
 }
 
 void nudge_weights(const Model& model, float nudge) {
@@ -103,9 +108,12 @@ Outcome run_eager(const Program& program, const DeviceMesh& mesh, Parallelism pa
     std::vector<int64_t> samples(batch.tokens.shape()[0]);
     std::iota(samples.begin(), samples.end(), 0);
     const TrainingMode training(generator, samples);
+    const LossTerms terms(mesh);
     const Loss loss = model.loss(batch);
-    StepResult result = result_of(loss);
-    loss.sum.backward();
+    StepResult result = result_of(loss, terms);
+    DTensor total = loss.sum;
+    for (const LossTerm& term : terms.all()) total = total + term.value.mean() * term.weight.value_or(0) * loss.count;
+    total.backward();
     optimizer.step(loss.count);
     const auto report = optimizer.report();
     result.grad_norm = report.grad_norm;
@@ -114,7 +122,10 @@ Outcome run_eager(const Program& program, const DeviceMesh& mesh, Parallelism pa
     return result;
   };
   return take_steps(program, model, parallelism == Parallelism::none ? std::vector<std::string>() : program.batch_axes,
-                    train, [&](const Batch& batch) { return result_of(model.loss(batch)); });
+                    train, [&](const Batch& batch) {
+                      const LossTerms terms(mesh);
+                      return result_of(model.loss(batch), terms);
+                    });
 }
 
 /// Says in an error which of the runs it came from.
