@@ -209,9 +209,9 @@ TEST_P(SumKernel, CountsExactlyWhereAFloatWouldRound) {
 }
 
 TEST(KernelOperands, KnowTheirNamesAndSurviveAFlatList) {
-  EXPECT_TRUE(std::ranges::equal(GemmOperands<>::names(), std::array{"a", "b", "bias", "out"}));
-  const std::array<int, 4> flat = GemmOperands<int>{.a = 1, .b = 2, .out = 4}.flat();
-  EXPECT_EQ(flat, (std::array{1, 2, 0, 4}));
+  EXPECT_TRUE(std::ranges::equal(GemmOperands<>::names(), std::array{"a", "b", "bias", "out", "live_rows"}));
+  const std::array<int, 5> flat = GemmOperands<int>{.a = 1, .b = 2, .out = 4}.flat();
+  EXPECT_EQ(flat, (std::array{1, 2, 0, 4, 0}));
   EXPECT_EQ(from_flat<GemmOperands>(std::span<const int>(flat)).b, 2);
 }
 
