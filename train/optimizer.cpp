@@ -78,8 +78,7 @@ Optimizer::Optimizer(const Module& model, const UpdateRule& rule, const Optimize
 }
 
 void Optimizer::allocate_state(Group& group) const {
-  std::ranges::stable_sort(group.parameters, {},
-                           [](const auto& member) { return member.parameter.state().is_vector(); });
+  std::ranges::stable_sort(group.parameters, {}, [](const auto& member) { return member.parameter.state().order(); });
   int64_t size = 0;
   for (TrainedParameter& member : group.parameters) {
     member.offset = std::exchange(size, size + member.parameter.state().span.size());
