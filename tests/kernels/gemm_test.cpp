@@ -1,5 +1,9 @@
 #include <fmt/format.h>
 
+#if __has_include(<cuda_runtime_api.h>)
+#include <cuda_runtime_api.h>
+#endif
+
 #include "tests/kernels/rig.h"
 
 namespace weft::testing {
