@@ -20,6 +20,7 @@ from pathlib import Path
 import suites
 import timings
 import training
+import tuning
 from evidence import FAILED, Evidence, Row
 from stage import ROOT, Session, Stage
 
@@ -39,8 +40,10 @@ LIMITS: dict[Callable[[Stage], None], float] = {
     training.learning: 90,
     timings.steps: 140,
     training.nccl: 160,
+    tuning.tuning: 180,
     suites.suite: 160,
     timings.kernels: 80,
+    timings.ops: 80,
     timings.fusion: 200,
     suites.sanitizer: 120,
     timings.speed: 560,

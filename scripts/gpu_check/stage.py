@@ -85,6 +85,7 @@ class Stage:
     name: str
     session: Session
     deadline: float
+    variables: dict[str, str] = field(default_factory=dict)  # For the environment of all its commands.
 
     @property
     def bin(self) -> Path:
@@ -125,6 +126,7 @@ class Stage:
         if time.monotonic() > self.deadline:
             raise Failed("not run, as the stage is out of time")
         words = [str(word) for word in command]
+        variables = self.variables | variables
         if one_gpu:
             variables["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
         log = self.file(label, ".log")

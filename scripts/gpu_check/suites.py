@@ -8,6 +8,9 @@ from stage import Command, Failed, Stage
 
 GPU_TESTS = "*cuda*:*Cuda*:*nccl*:*Nccl*:*gpu*:*Gpu*"
 ON_OUR_KERNELS = "*/cuda_custom"
+# The kernels of these ops have no tests but the ops' own.
+OP_SUITES = ("Functions", "Comparison", "Integers", "Creation", "Topk", "Gather", "LogSoftmax")
+SANITIZED = {"kernels_test": ON_OUR_KERNELS, "ops_test": ":".join(f"{name}.{ON_OUR_KERNELS}" for name in OP_SUITES)}
 # Each of its cases starts several processes, one after another.
 SHARDS = {"cli_test": 4}
 
@@ -52,8 +55,10 @@ def sanitizer(stage: Stage) -> None:
     if program is None:
         raise Failed("compute-sanitizer was not found. It comes with the CUDA toolkit; put it on PATH")
 
-    def check(tool: str) -> str | None:
-        command = [program, "--tool", tool, "--error-exitcode", 1, stage.bin / "kernels_test"]
-        return run_tests(stage, tool, command, ON_OUR_KERNELS, 120)
-
-    stage.check_together({tool: partial(check, tool) for tool in ("memcheck", "racecheck", "synccheck")})
+    checks = {}
+    for tool in ("memcheck", "racecheck", "synccheck"):
+        for tests, pattern in SANITIZED.items():
+            label = f"{tests}, {tool}"
+            command = [program, "--tool", tool, "--error-exitcode", 1, stage.bin / tests]
+            checks[label] = partial(run_tests, stage, label, command, pattern, 120)
+    stage.check_together(checks)

@@ -8,6 +8,7 @@ from typing import Any
 
 from evidence import FAILED
 from stage import ROOT, Command, Stage, positive
+from training import OUR_KERNELS
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ BESIDE_PYTORCH = [LARGE, Work("medium", 32, 1024, LARGE.target), Work("small", 8
 QWENS = [
     Work("qwen2.5-0.5b", 512, 1024, "170,000 tokens/s", micro_batch=32),
     Work("qwen2.5-1.5b", 512, 1024, "64,000 tokens/s", micro_batch=8),
+]
+ATTENTION_FORMS = [
+    "attention.*/seq2048",
+    *(f"{form}_attention" for form in ("documents", "padding", "encoder", "cross", "window")),
 ]
 Result = dict[str, Any]
 
@@ -78,14 +83,16 @@ def fusion(stage: Stage) -> None:
             stage.measure(f"{work}, {name}", partial(describe, work))
 
 
+def time_cases(stage: Stage, label: str, program: str, pattern: str, *options: str) -> dict[str, Result]:
+    """The cases that match `pattern` or, if it starts with "-", those that don't match the rest of it."""
+    options += ("--benchmark_min_time=0.05", f"--benchmark_filter={pattern}")
+    results = run_benchmark(stage, label, program, options, 40)
+    return {result["name"].removesuffix("/manual_time").removesuffix("/bf16"): result for result in results}
+
+
 def kernels(stage: Stage) -> None:
     """Each kernel's bandwidth against a copy, and our GEMMs, fused kernels and attention against the libraries."""
     baseline: dict[str, Result] = {}
-
-    def measure(label: str, pattern: str, *options: str) -> dict[str, Result]:
-        options += ("--benchmark_min_time=0.05", f"--benchmark_filter={pattern}/bf16")
-        results = run_benchmark(stage, label, "kernels_bench", options, 40)
-        return {result["name"].split("/bf16")[0]: result for result in results}
 
     def rate_of(result: Result) -> tuple[float, str]:
         counter = "GFLOP/s" if result["GFLOP/s"] != 0 else "GB/s"
@@ -103,16 +110,33 @@ def kernels(stage: Stage) -> None:
         return f"{rate:.3g} {unit}{share}"
 
     def on_libraries() -> None:
-        baseline.update(measure("libraries", "", "--linear", "cublas"))
+        baseline.update(time_cases(stage, "libraries", "kernels_bench", "-/f32|_attention", "--linear", "cublas"))
         for name in baseline:
             stage.measure(name, partial(describe_baseline, name))
 
     def on_our_kernels() -> None:
-        for name, result in measure("ours", "(gemm|fused|attention).*", "--linear", "custom", "--no-cudnn").items():
+        pattern = "^(gemm|fused|attention).*/bf16"
+        for name, result in time_cases(stage, "ours", "kernels_bench", pattern, *OUR_KERNELS).items():
             stage.measure(f"our {name}", partial(describe_ours, name, result))
 
     stage.check("with the libraries", on_libraries)
     stage.check("our kernels", on_our_kernels)
+
+
+def ops(stage: Stage) -> None:
+    """The time of attention with each kind of mask, and of each op on a large matrix."""
+
+    def describe(result: Result) -> str:
+        return f"{positive(result['real_time'], 'the time'):.3g} ms"
+
+    def report(label: str, program: str, pattern: str) -> None:
+        for name, result in time_cases(stage, label, program, pattern).items():
+            stage.measure(name, partial(describe, result))
+
+    # Each has its own process, so that a fault or a fallback in one costs no other its rows.
+    for form in ATTENTION_FORMS:
+        stage.check(form, partial(report, form, "kernels_bench", f"^{form}.*/bf16"))
+    stage.check("single ops", partial(report, "single ops", "ops_bench", "/(bf16|i32)"))
 
 
 def speed(stage: Stage) -> None:

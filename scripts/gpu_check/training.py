@@ -15,6 +15,7 @@ from stage import ROOT, Command, Failed, Stage, positive
 TOLERANCES = {"f32": (2e-5, 2e-4), "bf16": (5e-3, 3e-2)}
 LOSS_TO_REACH = 2.0
 ON_GPU = ["--device", "cuda"]
+OUR_KERNELS = ["--linear", "custom", "--no-cudnn"]
 FAKE_DEVICES = [*ON_GPU, "--mesh", "dp=2,tp=2"]
 # NCCL refuses two ranks on one GPU unless it takes them for different hosts, which then talk over loopback.
 AS_SEPARATE_HOSTS = [
@@ -55,18 +56,22 @@ def compare_runs(ours: Metrics, theirs: Metrics, tolerances: tuple[float, float]
     return detail
 
 
-def check_against_one_gpu(stage: Stage, dtype: str, runs: Mapping[str, tuple[Command, Command]]) -> None:
-    """`runs` gives each run's options and launcher."""
-    one_gpu = cache(lambda: train(stage, f"{dtype} on one GPU", ["--dtype", dtype, *ON_GPU]))
+def check_against_one_gpu(
+    stage: Stage, dtype: str, runs: Mapping[str, tuple[Command, Command]], work: str = "", shared: Command = ()
+) -> None:
+    """`runs` gives each run's options and launcher. All runs also get the options in `shared`, which `work` names."""
+    title = f"{work}, {dtype}" if work else dtype
+    shared = [*shared, "--dtype", dtype]
+    one_gpu = cache(lambda: train(stage, f"{title} on one GPU", [*shared, *ON_GPU]))
 
     def compare(name: str) -> str:
         expected = one_gpu()
         options, launcher = runs[name]
-        ours = train(stage, f"{dtype}, {name}", ["--dtype", dtype, *options], launcher, 45 if launcher else 30)
+        ours = train(stage, f"{title}, {name}", [*shared, *options], launcher, 45 if launcher else 30)
         return compare_runs(ours, expected, TOLERANCES[dtype])
 
     for name in runs:
-        stage.check(f"{dtype}, {name}, against one GPU", partial(compare, name))
+        stage.check(f"{title}, {name}, against one GPU", partial(compare, name))
 
 
 def first_run(stage: Stage, linear: str) -> str:
@@ -79,10 +84,9 @@ def first_run(stage: Stage, linear: str) -> str:
 
 def training(stage: Stage) -> None:
     """Training on one GPU against the CPU and against fake devices, and then the same on our own kernels."""
-    ours = ["--linear", "custom", "--no-cudnn"]
     for runs in (
         {"the CPU": ["--device", "cpu"], "fake dp=2,tp=2": FAKE_DEVICES},
-        {"our kernels": [*ON_GPU, *ours], "our kernels on fake dp=2,tp=2": [*FAKE_DEVICES, *ours, "--async-tp", "on"]},
+        {"our kernels": [*ON_GPU, *OUR_KERNELS], "our kernels on fake dp=2,tp=2": [*FAKE_DEVICES, *OUR_KERNELS, "--async-tp", "on"]},
     ):
         for dtype in ("bf16", "f32"):
             check_against_one_gpu(stage, dtype, {name: (options, ()) for name, options in runs.items()})

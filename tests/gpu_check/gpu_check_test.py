@@ -14,7 +14,8 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-PROGRAMS = ("weft", "step_bench", "kernels_bench", "kernels_test", "nvidia-smi", "compute-sanitizer", "torch")
+BENCHMARKS = ("step_bench", "kernels_bench", "ops_bench")
+PROGRAMS = ("weft", *BENCHMARKS, "kernels_test", "ops_test", "nvidia-smi", "compute-sanitizer", "torch")
 Rows = dict[str, tuple[str, str]]  # The result and the detail, by "stage: check".
 
 
@@ -112,6 +113,18 @@ class GpuCheck(unittest.TestCase):
             "learning: small, bf16, fake dp=2,tp=2": "must end under 2.0",
         }
         self.check("smoke training learning --text README.md", faults, failures)
+
+    def test_a_fault_with_adapters_or_in_one_form_of_attention_fails_only_its_own_row(self) -> None:
+        faults = {"--lora.*f32.*pp=2": "wrong", "window_attention": "fall back"}
+        failures = {
+            "tuning: documents with LoRA, f32, our kernels on fake pp=2, against one GPU": "gradient norm within",
+            "ops: window_attention": "weft: falling back",
+        }
+        rows = self.check("tuning ops", faults, failures)
+        self.assertEqual(rows["tuning: documents, bf16, the CPU, against one GPU"][0], "passed")
+        self.assertEqual(rows["tuning: large, 8 x 2048, documents with LoRA"], ("measured", "2,000 tokens/s"))
+        self.assertEqual(rows["ops: documents_attention/seq2048"], ("measured", "1 ms"))
+        self.assertEqual(rows["ops: topk_8"], ("measured", "1 ms"))
 
     def test_tests_that_fail_or_all_skip_fail(self) -> None:
         failures = {

@@ -34,7 +34,8 @@ def train() -> None:
         if not leads:
             time.sleep(600)
         losses = [5.0 if fault == "stuck" else 1 + 4 / step for step in range(1, 4 if endless else steps + 1)]
-        lines = [json.dumps({"step": i + 1, "loss": loss, "grad_norm": figure}) for i, loss in enumerate(losses)]
+        figures = {"grad_norm": figure, "tokens_per_second": 2000}
+        lines = [json.dumps({"step": i + 1, "loss": loss} | figures) for i, loss in enumerate(losses)]
         Path(option("--metrics")).write_text("".join(f"{line}\n" for line in lines))
         if pipe:
             pipe.read()
@@ -80,6 +81,10 @@ elif program == "step_bench":
 elif program == "torch":
     rate = 800 if "--compile=default" in words else 500
     print(json.dumps({"tokens/s": rate, "peak_MiB": 200, "GFLOP/s": 7e5, "gpu": "Stand-in GPU", "torch": "2"}))
+elif program == "ops_bench":
+    bench([{"name": "topk_8/bf16/manual_time", "real_time": figure}])
+elif program == "kernels_bench" and (form := re.match(r"\^(\w*attention)", option("--benchmark_filter"))):
+    bench([{"name": f"{form[1]}/seq2048/bf16/manual_time", "real_time": figure}])
 elif program == "kernels_bench":
     rates = {"memcpy": (0, 3000), "rms_norm": (0, figure and 1500 * figure), "gemm_forward": (7e5, 0)}
     bench([{"name": f"{name}/bf16", "GFLOP/s": flops, "GB/s": rate} for name, (flops, rate) in rates.items()])
