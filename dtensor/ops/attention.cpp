@@ -67,10 +67,11 @@ AttentionOptions checked_options(const DTensor& q, const DTensor& k, const DTens
           .key_seq = key_seq};
 }
 
-/// This rank's part of an optional input, as a matrix with `rows`.
+/// This rank's part of an optional input, as a matrix with `rows`. An empty part is still an operand: otherwise the
+/// collectives that led to it would be dead code on this rank alone.
 Tensor indices_of(const OpCall& op, size_t input, int64_t rows) {
   const Tensor local = op.input(input);
-  return local && rows > 0 ? contiguous(op.mesh(), local).reshape({rows, local.size() / rows}) : Tensor{};
+  return local ? contiguous(op.mesh(), local).reshape({rows, rows > 0 ? local.size() / rows : 1}) : Tensor{};
 }
 
 /// Of one of attention's matrix products: two in the forward pass, and four in the backward. Masks that are tensors

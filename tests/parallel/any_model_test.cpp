@@ -72,7 +72,7 @@ Stepped expect_one_devices_step(const MeshShape& shape, const Job& job, const La
   for (MeshAxis& axis : alone) axis.size = 1;
   const StepResult expected = step_on(alone, {job.loss, Job{}.plan, {}, job.data_axes, job.samples, job.seq}).result;
   Stepped stepped = step_on(shape, job, options);
-  EXPECT_NEAR(stepped.result.loss, expected.loss, 2e-5 * expected.loss);
+  EXPECT_NEAR(stepped.result.loss, expected.loss, 2e-5 * std::abs(expected.loss));
   EXPECT_NEAR(stepped.result.grad_norm, expected.grad_norm, 2e-4 * expected.grad_norm);
   EXPECT_EQ(stepped.result.count, expected.count);
   return stepped;
@@ -165,6 +165,41 @@ TEST(AnyModelOnCpu, APipelineCutsTheBatchUnaskedOnlyIfThatLeavesTheLossAsItIs) {
   EXPECT_EQ(
       micro_batches([](const Small&, const DTensor& x, const Batch&) { return Loss{sum(x * x), scalar(x.mesh(), 1)}; }),
       1U);
+
+  const auto with_sum_of = [&](DTensor (*terms)(const DTensor&)) {
+    return with_extra([&](const Small&, const DTensor& x) { return sum(terms(x)); });
+  };
+  using X = const DTensor&;
+  EXPECT_EQ(with_sum_of([](X x) { return where(x > 0, exp(x), 0) * arange(x.mesh(), 8) + clamp(x, 0); }), 8U);
+  EXPECT_EQ(with_sum_of([](X x) { return gather(log_softmax(x), 1, topk(x, 2).indices) * max(x, 1, true).values; }),
+            8U);
+  EXPECT_EQ(
+      with_sum_of([](X x) { return scatter_add(full(x.mesh(), x.shape(), 1.0), 1, full_like(x, 0, DType::i32), x); }),
+      8U);
+  EXPECT_EQ(with_sum_of([](X x) { return x * broadcast_to(arange(x.mesh(), 8), x.shape()); }), 8U);
+  EXPECT_EQ(
+      micro_batches([](const Small&, X x, const Batch& batch) { return Loss{sum(x * x), sum(batch.targets >= 2)}; }),
+      8U);
+
+  EXPECT_EQ(with_sum_of([](X x) { return max(x); }), 1U);
+  EXPECT_EQ(with_sum_of([](X x) { return max(x, 0).values; }), 1U);
+  EXPECT_EQ(with_sum_of([](X x) { return x * argmax(x, 0); }), 1U);
+  EXPECT_EQ(with_sum_of([](X x) { return log_softmax(x, 0); }), 1U);
+  EXPECT_EQ(with_sum_of([](X x) { return gather(x, 0, full(x.mesh(), {1, 8}, 0)); }), 1U);
+  EXPECT_EQ(
+      with_sum_of([](X x) { return scatter_add(full(x.mesh(), {1, 8}, 1.0), 0, full_like(x, 0, DType::i32), x); }), 1U);
+  EXPECT_EQ(with_sum_of([](X x) { return sum(x, {1}) * arange(x.mesh(), x.shape()[0]); }), 1U);
+  EXPECT_EQ(with_sum_of([](X x) { return x * sum(full(x.mesh(), x.shape(), 0.1)); }), 1U);
+  EXPECT_EQ(with_sum_of([](X x) { return broadcast_to(sum(x, {1}, true), {x.shape()[0], x.shape()[0]}); }), 1U);
+}
+
+TEST(AnyModelOnCpu, ARankWithNoSamplesStillJoinsTheCollectivesBehindAnAttentionMask) {
+  const auto loss = [](const Small& model, const Batch& batch) {
+    const DTensor x = model(batch.tokens), lengths = full(x.mesh(), {2}, -4) + sum(batch.tokens >= 0);
+    const DTensor mixed = attention(x, x, x, {.seq = 3, .head_dim = 4, .end_key = lengths});
+    return linear_cross_entropy(mixed, model.head, batch.targets);
+  };
+  expect_one_devices_step({{"dp", 3}}, {.loss = loss, .samples = 2, .seq = 3});
 }
 
 TEST(AnyModelOnCpu, ATensorThatOneRankKeepsChangesNoCollective) {
