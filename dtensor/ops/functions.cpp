@@ -1,6 +1,7 @@
 #include "weft/dtensor/ops/functions.h"
 
 #include <cmath>
+#include <limits>
 
 #include "weft/dtensor/op.h"
 #include "weft/dtensor/ops/elementwise.h"
@@ -23,6 +24,11 @@ DTensor extremum(const char* name, const char* backward_name, formulas::Binary::
                      backward_name,
                      {{formulas::MaximumBackward{}, reads}, {formulas::MaximumBackward{}, {reads[1], reads[0]}}}};
   return apply_pointwise(op, {cast_argument(a, dtype), cast_argument(b, dtype)}, dtype, dtype);
+}
+
+/// The float next to `x` in the given direction. It skips denormal numbers, which the CPU's kernels take for zero.
+float next_normal(float x, float direction) {
+  return x == 0 ? std::copysign(std::numeric_limits<float>::min(), direction) : std::nextafter(x, direction);
 }
 
 }  // namespace
@@ -55,16 +61,20 @@ DTensor clamp(const OpArgument& x, std::optional<Number> min, std::optional<Numb
     const DTensor raised = min ? maximum(x, *min) : DTensor(x);
     return max ? minimum(raised, *max) : raised;
   }
-  const auto low = static_cast<float>(min.value_or(-INFINITY).value);
-  const auto high = static_cast<float>(max.value_or(INFINITY).value);
-  check(!std::isnan(low) && !std::isnan(high), "clamp: the bounds are {} and {}, but neither may be NaN.", low, high);
   OpCall op("clamp", {"... -> ..."}, {x});
-  for (const float bound : {low, high}) op.note_constant(bound);
+  const auto take_bound = [&](std::optional<Number> bound, float none) {
+    const auto value = static_cast<float>(bound.value_or(none).value);
+    check(!std::isnan(value), "clamp: a bound is NaN; pass {{}} to leave one out.");
+    op.note_constant(value);
+    return x.dtype() == DType::bf16 ? to_float(to_bfloat16(value)) : value;
+  };
+  const float low = take_bound(min, -INFINITY), high = take_bound(max, INFINITY);
+  const formulas::ClampBackward inside{min ? next_normal(low, INFINITY) : low,
+                                       max ? next_normal(high, -INFINITY) : high};
   const Tensor in = op.input(0);
   emit_map(op.mesh(), "clamp", formulas::Clamp{low, high}, {in, write_to(op.output(0, float_type_for(x)))});
-  return op.finish([=](OpBackward& back) {
-    emit_map(back.mesh(), "clamp.backward", formulas::ClampBackward{low, high}, {back.grad(), in, back.into(0)});
-  })[0];
+  return op.finish(
+      [=](OpBackward& back) { emit_map(back.mesh(), "clamp.backward", inside, {back.grad(), in, back.into(0)}); })[0];
 }
 
 }  // namespace weft

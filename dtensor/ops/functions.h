@@ -24,7 +24,7 @@ WEFT_FUNCTIONS(WEFT_ROW)
 DTensor maximum(const TensorOrNumber& a, const TensorOrNumber& b);
 DTensor minimum(const TensorOrNumber& a, const TensorOrNumber& b);
 
-/// Either bound may be `{}`. The gradient passes from `min` to `max`, both included.
+/// Either bound may be `{}`. As in PyTorch 2.14, only elements strictly between the bounds get a gradient.
 DTensor clamp(const OpArgument& x, std::optional<Number> min, std::optional<Number> max = {});
 
 }  // namespace weft

@@ -89,11 +89,11 @@ TEST_P(Functions, HoldUnderEverySharding) {
 TEST_P(Functions, ClampAndExtremaFollowPyTorchAtTiesAndNaN) {
   on_mesh({{"x", 2}}, [](const DeviceMesh& mesh) {
     const auto leaf = [&](const Floats& values) { return tensor(mesh, {5}, values, Shard{0}).detach(true); };
-    const DTensor x = leaf({-2, -1, 0, 1, NAN}), clamped = clamp(x, -1, 0);
-    sum(clamped).backward();
-    expect_values(clamped, {5}, {-1, -1, 0, 0, NAN});
-    expect_values(x.grad(), {5}, {0, 1, 1, 0, 0});
-    expect_values(clamp(x, {}, -1), {5}, {-2, -1, -1, -1, NAN});
+    const DTensor x = leaf({-INFINITY, -1, 0, 1, NAN}), clamped = clamp(x, -1, 1);
+    sum(clamped + 10 * clamp(x, {}, 0)).backward();
+    expect_values(clamped, {5}, {-1, -1, 0, 1, NAN});
+    expect_values(x.grad(), {5}, {10, 10, 1, 0, 0});
+    expect_values(clamp(x, {}, -1), {5}, {-INFINITY, -1, -1, -1, NAN});
     expect_values(clamp(x, 1, -1), {5}, {-1, -1, -1, -1, NAN});
     EXPECT_TRUE(fails_with({"clamp", "bound"}, [&] { clamp(x, {}, {}); }));
 
