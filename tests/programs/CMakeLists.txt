@@ -1,5 +1,5 @@
 add_library(drawn_programs STATIC builder.cpp builder_layers.cpp draw.cpp draw_layers.cpp draw_model.cpp draw_ops.cpp
-            draw_plan.cpp model.cpp outcome.cpp program.cpp run.cpp)
+            draw_indexing.cpp draw_plan.cpp model.cpp outcome.cpp program.cpp run.cpp)
 target_include_directories(drawn_programs PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_options(drawn_programs PUBLIC -O0)
 target_link_libraries(drawn_programs PUBLIC weft::weft)

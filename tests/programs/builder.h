@@ -96,6 +96,8 @@ class Builder {
   int64_t usual_width = 0;
   /// Whether a sample's loss may depend on other samples, which rules micro-batches out.
   bool couples_samples = false;
+  /// Whether it keeps to what a Llama is made of, and plain arithmetic. The patterns that weft fuses are then denser.
+  bool plain = false;
   double redistribution_rate = 0;
 
  private:

@@ -94,6 +94,7 @@ Program draw_program(uint64_t seed) {
   Builder b(seed);
   Program& program = b.program;
   program.on_processes = seed % kProcessPeriod == 0;
+  b.plain = seed % 3 == 0;
   const bool tall = b.random.chance(program.on_processes ? 0.75 : 0.02);
   draw_mesh(b, tall || program.on_processes ? 4 : b.random.one_of({4, 8, 12}));
   program.rule = {.lr = 0.1};

@@ -23,6 +23,11 @@ Value add(Builder& b, Value x, Value y);
 Value scale(Builder& b, Value x, float factor);
 Value reshape_to(Builder& b, Value x, const Shape& shape);
 
+// draw_indexing.cpp: elementwise functions, and ops that compare, choose and follow indices.
+Value draw_function(Builder& b);
+Value draw_indexing(Builder& b);
+Value draw_indexing_across_samples(Builder& b);
+
 // draw_layers.cpp: calls of the built-in layers.
 Value draw_embedding(Builder& b, Value tokens);
 Value draw_linear(Builder& b);
@@ -32,6 +37,7 @@ Value draw_norm(Builder& b);
 
 // draw_model.cpp: the tree of blocks, and the loss.
 void draw_model(Builder& b);
+Value batch_tokens(Builder& b);
 
 // draw_plan.cpp: hooks, frozen weights and the parallel plan.
 void draw_plan(Builder& b);

@@ -60,6 +60,64 @@ Value project_back(Builder& b, Value hidden, Value residual, int64_t grain) {
 
 Value maybe_norm(Builder& b, Value x) { return b.random.chance(0.5) ? b.call_layer(b.norm_layer(x.width), x) : x; }
 
+/// Each token's index in its document, as i32 [samples, seq]. An odd token starts a new document.
+Value draw_positions(Builder& b) {
+  const int64_t seq = b.program.seq;
+  const Value tokens = batch_tokens(b);
+  return b.call("the positions in documents of $0", {tokens}, tokens, [=](In in) {
+    const DTensor places = arange(in.model.mesh(), seq), is_odd = cast(in[0] / 2, DType::i32) * 2 != in[0];
+    const DTensor starts = reshape(is_odd * places, {-1, 1, seq}) * (places <= reshape(places, {seq, 1}));
+    return places - max(starts, -1).values;
+  });
+}
+
+/// A bound on the keys, for each query or for each sample. It may lie outside the sample.
+Value draw_key_bound(Builder& b, int shift) {
+  const Value tokens = batch_tokens(b);
+  const int64_t most = b.program.seq / 2;
+  const Value bound = b.call(fmt::format("minimum($0, {}) + {}", most, shift), {tokens}, tokens,
+                             [=](In in) { return minimum(in[0], most) + shift; });
+  if (b.random.chance(0.3)) return reshape_to(b, bound, {-1});
+  if (b.random.chance(0.5)) return bound;
+  return b.call("max($0, 1).values", {bound}, {.ndim = 1, .integer = true}, [](In in) { return max(in[0], 1).values; });
+}
+
+/// The first `kept` tokens of each sample.
+Value shortened(Builder& b, Value x, int64_t kept) {
+  const Value stack = reshape_to(b, x, {-1, b.program.seq, x.width});
+  const Value cut =
+      b.call(fmt::format("slice($0, 1, 0, {})", kept), {stack}, stack, [=](In in) { return slice(in[0], 1, 0, kept); });
+  return reshape_to(b, cut, {-1, x.width});
+}
+
+/// Attention with a scale, and with any of documents, ranges of keys, and fewer keys than queries.
+Value draw_masked_attention(Builder& b, Values inputs, AttentionSettings settings, bool rope) {
+  const bool packed = b.random.chance(0.4), has_first = b.random.chance(0.4), has_end = b.random.chance(0.5);
+  settings.scale = b.random.one_of({0.0, 0.25});
+  if (!packed && !rope && b.random.chance(0.7)) {
+    settings.key_seq = b.random.between(1, settings.seq);
+    for (const size_t i : {1, 2}) inputs[i] = shortened(b, inputs[i], settings.key_seq);
+  }
+  std::string text =
+      fmt::format("attention($0, $1, $2, head_dim {}, rope {}, causal {}, window {}, scale {}, key_seq {}",
+                  settings.head_dim, rope, settings.causal, settings.window, settings.scale, settings.key_seq);
+  std::vector<DTensor AttentionSettings::*> fields;
+  const auto give = [&](const char* name, DTensor AttentionSettings::* field, Value value) {
+    text += fmt::format(", {} ${}", name, inputs.size());
+    fields.push_back(field);
+    inputs.push_back(value);
+  };
+  if (packed) give("positions", &AttentionSettings::positions, draw_positions(b));
+  if (has_first) give("first_key", &AttentionSettings::first_key, draw_key_bound(b, -1));
+  if (has_end) give("end_key", &AttentionSettings::end_key, draw_key_bound(b, b.random.between(0, settings.seq)));
+  return b.call(text + ')', inputs, inputs[0], [=](In in) {
+    AttentionSettings own = settings;
+    if (rope) own.rope = &in.model.rope(own.head_dim);
+    for (size_t i = 0; i < fields.size(); ++i) own.*fields[i] = in[3 + i];
+    return attention(in[0], in[1], in[2], own);
+  });
+}
+
 }  // namespace
 
 Value draw_embedding(Builder& b, Value tokens) {
@@ -132,6 +190,10 @@ Value draw_attention(Builder& b) {
 
   const bool rope = b.random.chance(0.5), causal = b.random.chance(0.7);
   const int64_t window = causal && b.random.chance(0.3) ? 2 : 0;
+  if (!b.plain && b.random.chance(0.7)) {
+    const Value masked = draw_masked_attention(b, qkv, {seq, head_dim, nullptr, causal, window}, rope);
+    return project_back(b, masked, residual, head_dim);
+  }
   const Value mixed = b.call(
       fmt::format("attention($0, $1, $2, head_dim {}, rope {}, causal {}, window {})", head_dim, rope, causal, window),
       qkv, qkv[0], [=](In in) {

@@ -16,10 +16,6 @@ constexpr int kDeepestBlock = 3;
 
 void draw_statements(Builder& b, int count);
 
-Value batch_tokens(Builder& b) {
-  return b.call("batch.tokens", {}, kIds, [](In in) { return in.model.batch.tokens; });
-}
-
 Value batch_targets(Builder& b) {
   return b.call("batch.targets", {}, kIds, [](In in) { return in.model.batch.targets; });
 }
@@ -106,14 +102,17 @@ void draw_statements(Builder& b, int count) {
                                            {draw_across_samples, b.couples_samples ? 4 : 0},
                                            {draw_linear, 3},
                                            {draw_mlp, 4},
-                                           {draw_attention, 2},
+                                           {draw_attention, b.plain ? 2 : 5},
                                            {draw_norm, 3},
                                            {draw_redistribution, 4},
                                            {draw_block_call, 7},
                                            {draw_second_call, 2},
                                            {draw_idle_module, 1},
                                            {draw_auxiliary_loss, 2},
-                                           {draw_second_embedding, 1}};
+                                           {draw_second_embedding, 1},
+                                           {draw_function, b.plain ? 0 : 7},
+                                           {draw_indexing, b.plain ? 0 : 7},
+                                           {draw_indexing_across_samples, b.couples_samples && !b.plain ? 6 : 0}};
   std::vector<Draw> draws;
   for (const auto& [draw, weight] : weighted) draws.insert(draws.end(), weight, draw);
   for (int i = 0; i < count; ++i) {
@@ -151,6 +150,23 @@ void keep_trainable(Builder& b, const DrawnModule& layer) {
   std::ranges::find(b.parameters, layer.weight, &DrawnParameter::name)->may_freeze = false;
 }
 
+/// A sum and a count from the loss of each token: weighted, or through a function of each sample's total, as in DPO.
+Values draw_per_token_loss(Builder& b, Value x, const DrawnModule& head, bool fused) {
+  const Value targets = batch_targets(b), each{b.program.seq};
+  const Value losses =
+      fused ? b.call(fmt::format("linear_cross_entropy_per_token($0, {}, $1)", head.path), {x, targets}, each,
+                     [path = head.path](In in) {
+                       return linear_cross_entropy_per_token(in[0], in.model.at<Linear>(path), in[1]);
+                     })
+            : b.call("cross_entropy_per_token($0, $1)", {b.call_layer(head, x), targets}, each,
+                     [](In in) { return cross_entropy_per_token(in[0], in[1]); });
+  const Value total = b.random.chance(0.5) ? b.call("sum($0 * where($1 > 2, 0.5, 1))", {losses, targets}, kScalar,
+                                                    [](In in) { return sum(in[0] * where(in[1] > 2, 0.5, 1)); })
+                                           : b.call("-sum(logsigmoid(1 - sum($0, {1})))", {losses}, kScalar,
+                                                    [](In in) { return -sum(logsigmoid(1 - sum(in[0], {1}))); });
+  return {total, b.call("sum($0 >= 0)", {targets}, kCount, [](In in) { return sum(in[0] >= 0); })};
+}
+
 /// A sum and a count.
 Values draw_head(Builder& b, Value x) {
   const bool has_norm = b.random.chance(0.4), fused = b.random.chance(0.55);
@@ -168,6 +184,7 @@ Values draw_head(Builder& b, Value x) {
       return Tensors{loss.sum, loss.count};
     });
   };
+  if (!b.plain && b.random.chance(0.4)) return draw_per_token_loss(b, x, head, fused);
   if (fused) {
     return call_loss(
         fmt::format("linear_cross_entropy($0, {}, $1)", head.path), {x, batch_targets(b)},
@@ -207,6 +224,10 @@ Values draw_loss(Builder& b) {
 }
 
 }  // namespace
+
+Value batch_tokens(Builder& b) {
+  return b.call("batch.tokens", {}, kIds, [](In in) { return in.model.batch.tokens; });
+}
 
 void draw_model(Builder& b) {
   b.scope.function.name = "loss";
