@@ -11,6 +11,20 @@
 namespace weft::detail::cpu {
 namespace {
 
+/// Fills the kSide rows of `out`, whose column c lies in one piece at from + c * step. Each square goes through a
+/// buffer, because lines that are a power of two apart would evict each other from the cache before they were used up.
+template <class Word, int64_t kSide>
+void transpose_strip(const Word* from, int64_t step, const View& out) {
+  alignas(kCacheLine) Word square[kSide][kSide];
+  for_pieces({0, out.cols}, kSide, [&](Range cols) {
+    for (int64_t c = 0; c < cols.size(); ++c) std::memcpy(square[c], from + (cols.begin + c) * step, sizeof square[c]);
+    for (int64_t i = 0; i < kSide; ++i) {
+      Word* const to = out.row<Word>(i) + cols.begin;
+      for (int64_t c = 0; c < cols.size(); ++c) to[c] = square[c][i];
+    }
+  });
+}
+
 /// Goes by squares, so that a transpose uses the whole of each cache line that it reads.
 template <class Word>
 void gather_rows(const View& in, const View& out, const Strides& strides, Range part) {
@@ -19,6 +33,10 @@ void gather_rows(const View& in, const View& out, const Strides& strides, Range 
   for_pieces(part, kSide, [&](Range rows) {
     const Word* starts[kSide];
     for (int64_t i = 0; i < rows.size(); ++i) starts[i] = in.row<Word>(0) + strides.row_start(rows.begin + i);
+    if (step > 1 && strides.stride[0] == 1 && rows.begin % strides.extent[0] + kSide <= strides.extent[0] &&
+        rows.size() == kSide) {
+      return transpose_strip<Word, kSide>(starts[0], step, rows_of(out, rows));
+    }
     for_pieces({0, out.cols}, step > 1 ? kSide : out.cols, [&](Range cols) {
       for (int64_t i = 0; i < rows.size(); ++i) {
         Word* const to = out.row<Word>(rows.begin + i);

@@ -1,4 +1,7 @@
+#include <bit>
+#include <cstring>
 #include <functional>
+#include <limits>
 
 #include "weft/kernels/cpu/cpu_kernels.h"
 #include "weft/kernels/cpu/simd.h"
@@ -7,13 +10,34 @@
 namespace weft::detail::cpu {
 namespace {
 
+constexpr int64_t kKeyBlock = 32;
+
+/// One row of the input.
+template <class T>
+struct Elements {
+  Elements(const TopkOperands<>& args, TopkOptions options, int64_t row)
+      : values(args.in.row<T>(row)),
+        labels(args.labels ? args.labels.row<int32_t>(row) : nullptr),
+        first(options.first),
+        flip(options.largest ? 0 : -1) {}
+
+  int32_t key(int64_t col) const { return formulas::key_of(values[col]) ^ flip; }
+  int64_t candidate(int64_t col) const {
+    return formulas::Candidate::of(key(col), labels != nullptr ? labels[col] : first + col);
+  }
+
+  const T* values;
+  const int32_t* labels;
+  int64_t first;
+  int32_t flip;
+};
+
 /// The best candidates so far, as a heap whose first is the worst of them.
 class BestCandidates {
  public:
-  BestCandidates(int64_t* memory, int64_t count) : heap_(memory), count_(count) {
-    std::fill_n(heap_, count_, formulas::Candidate::kNone);
-  }
+  BestCandidates(int64_t* heap, int64_t count) : heap_(heap), count_(count) {}
 
+  int64_t count() const { return count_; }
   int64_t worst() const { return heap_[0]; }
 
   /// Takes `candidate` in place of the worst, if it is better.
@@ -29,48 +53,81 @@ class BestCandidates {
     heap_[place] = candidate;
   }
 
-  /// Ends the search. The best comes first.
-  const int64_t* sorted() {
-    std::sort(heap_, heap_ + count_, std::greater{});
-    return heap_;
-  }
-
  private:
   int64_t* heap_;
   int64_t count_;
 };
 
+/// The largest key among `count` values, of which there is at least one.
+template <class T>
+int32_t largest_key(const T* values, int64_t count) {
+  if constexpr (std::is_same_v<T, int32_t>) {
+    return std::ranges::max(std::span(values, count));
+  } else {
+    // The bits of floats of one sign are in the order of their magnitudes. So the winner is the largest positive one,
+    // the smallest negative one, or a negative NaN, and each of those takes one instruction to find.
+    using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
+    using Signed = std::make_signed_t<Bits>;
+    Signed positive = std::numeric_limits<Signed>::min();
+    Bits lowest = std::numeric_limits<Bits>::max(), highest = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      Bits bits;
+      std::memcpy(&bits, values + i, sizeof bits);
+      positive = std::max(positive, static_cast<Signed>(bits));
+      lowest = std::min(lowest, bits);
+      highest = std::max(highest, bits);
+    }
+    const auto key = [](auto bits) { return formulas::key_of(std::bit_cast<T>(bits)); };
+    return std::max({key(positive), key(lowest), key(highest)});
+  }
+}
+
 /// Offers part of a row. Most blocks of it have nothing better than the worst so far, which a vector pass finds out.
 template <class T>
-void offer_elements(const TopkOperands<>& args, TopkOptions options, int64_t row, Range cols, BestCandidates& best) {
-  using formulas::Candidate;
-  const T* const values = args.in.row<T>(row);
-  const int32_t* const labels = args.labels ? args.labels.row<int32_t>(row) : nullptr;
-  const int32_t flip = options.largest ? 0 : -1;
-  const auto key_at = [=](int64_t col) { return formulas::key_of(values[col]) ^ flip; };
+void offer_elements(const Elements<T>& row, Range cols, BestCandidates& best) {
   const auto top_of = [&](Range block) {
+    if (row.flip == 0 && block.size() > kKeyBlock) return largest_key(row.values + block.begin, block.size());
     int32_t top = INT32_MIN;
-    for (int64_t col = block.begin; col < block.end; ++col) top = std::max(top, key_at(col));
+    for (int64_t col = block.begin; col < block.end; ++col) top = std::max(top, row.key(col));
     return top;
   };
   const auto may_win = [&](Range block, int32_t top) {
-    return Candidate::of(top, labels != nullptr ? 0 : options.first + block.begin) > best.worst();
+    return formulas::Candidate::of(top, row.labels != nullptr ? 0 : row.first + block.begin) > best.worst();
   };
-  constexpr int64_t kBlock = 32;
-  const bool only_one = args.indices.cols == 1;
-  for_pieces(cols, only_one ? kRun : cols.size(), [&](Range run) {
+  const bool only_one = best.count() == 1;
+  for_pieces(cols, only_one ? std::clamp(cols.size() / 64, kRun, 16 * kRun) : cols.size(), [&](Range run) {
     // When one element is wanted, only those that equal the top of their run need a closer look.
     const int32_t floor = only_one ? top_of(run) : INT32_MIN;
     if (only_one && !may_win(run, floor)) return;
-    for_pieces(run, kBlock, [&](Range block) {
+    for_pieces(run, kKeyBlock, [&](Range block) {
       const int32_t top = top_of(block);
       if (top < floor || !may_win(block, top)) return;
       for (int64_t col = block.begin; col < block.end; ++col) {
-        const int32_t key = key_at(col);
-        if (key >= floor) best.offer(Candidate::of(key, labels != nullptr ? labels[col] : options.first + col));
+        if (row.key(col) >= floor) best.offer(row.candidate(col));
       }
     });
   });
+}
+
+/// Writes the best k candidates among `cols` to `best`, in order.
+template <class T>
+void find_best(const Elements<T>& row, Range cols, int64_t k, int64_t* best) {
+  std::fill_n(best, k, formulas::Candidate::kNone);
+  constexpr int64_t kMostSwaps = 512;
+  if (cols.size() > 2 * kKeyBlock || cols.size() * k > kMostSwaps) {
+    BestCandidates heap(best, k);
+    vectorized([&] { offer_elements(row, cols, heap); });
+    return std::sort(best, best + k, std::greater{});
+  }
+  // In a short row, such as a router's, a heap's branches would cost more than passing each element down the list.
+  for (int64_t col = cols.begin; col < cols.end; ++col) {
+    int64_t candidate = row.candidate(col);
+    for (int64_t place = 0; place < k; ++place) {
+      const int64_t change = (best[place] ^ candidate) & -static_cast<int64_t>(candidate > best[place]);
+      best[place] ^= change;
+      candidate ^= change;
+    }
+  }
 }
 
 }  // namespace
@@ -90,14 +147,12 @@ void CpuKernels::topk(const TopkOperands<>& args, TopkOptions options) {
   const int64_t tasks = workers_.tasks_for(rows * pieces, args.in.size());
   const auto lay_out = [k](Scratch& scratch) { return scratch.take<int64_t>(k); };
   formulas::with_element_type(args.in.dtype, [&]<class T>(T /*type*/) {
-    workers_.run(tasks, lay_out, [&](int64_t task, int64_t* memory) {
+    workers_.run(tasks, lay_out, [&](int64_t task, int64_t* best) {
       const Range part = part_of(rows * pieces, task, tasks);
       for (int64_t item = part.begin; item < part.end; ++item) {
-        BestCandidates best(memory, k);
-        const Range cols = part_of(args.in.cols, item % pieces, pieces);
-        vectorized([&] { offer_elements<T>(args, options, item / pieces, cols, best); });
-        const int64_t* const sorted = best.sorted();
-        for (int64_t place = 0; place < k; ++place) formulas::store_candidate(round, item, place, sorted[place]);
+        const Range cols = pieces == 1 ? Range{0, args.in.cols} : part_of(args.in.cols, item, pieces);
+        find_best(Elements<T>(args, options, pieces == 1 ? item : 0), cols, k, best);
+        for (int64_t place = 0; place < k; ++place) formulas::store_candidate(round, item, place, best[place]);
       }
     });
   });
