@@ -38,7 +38,8 @@ DataFiles::DataFiles(const TrainOptions& options, ModelSource& source)
                           !is_folder(options.tokenizer);
   if (!options.tokenizer.empty() && !is_carried) adopt_tokenizer(source, model_, options.tokenizer);
   first_record_ = trained_record(source, model_);
-  if (!options.adapter.empty() && options.model_checkpoint.empty()) {
+  // A run that resumes no longer needs the adapter that it began with, so that may have gone.
+  if (is_folder(options.adapter) && options.model_checkpoint.empty()) {
     StringMap brought;
     add_files_for_loading(options.adapter, /*with_tokenizer=*/true, brought);
     for (const auto& [name, contents] : brought) {
