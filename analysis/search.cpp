@@ -189,7 +189,7 @@ class MeshSearch {
 }  // namespace
 
 std::vector<MeshShape> list_meshes(int devices, int devices_per_host) {
-  constexpr int kMostStages = 16;
+  constexpr int kMostStages = 16, kFewStages = 4;
   check(devices >= 1 && devices <= kMaxMeshRanks && devices_per_host >= 1,
         "list_meshes: it takes 1 to {} devices and at least 1 on a host, not {} and {}.", kMaxMeshRanks, devices,
         devices_per_host);
@@ -204,16 +204,19 @@ std::vector<MeshShape> list_meshes(int devices, int devices_per_host) {
   for (const int tp : divisors(per_host)) {
     if (devices % tp != 0) continue;
     add(1, 1, tp);
-    int last_shards = 0;
+    int last_shards = 0, last_stages = 2 * kMostStages;
     for (const int shards : divisors(devices / tp)) {
       const int outer = devices / tp / shards;
       if (outer == 1) continue;
-      // Groups of much the same size perform much alike, so each is at least twice the last.
+      // Sizes that are close perform much alike, so those of FSDP groups and of deep pipelines go by factors of two.
       if ((shards == 1 || shards * tp % per_host == 0) && shards >= 2 * last_shards) {
         add(1, outer, tp);
         last_shards = shards;
       }
-      if (outer <= std::clamp(hosts, 2, kMostStages)) add(outer, 1, tp);
+      if (outer <= std::clamp(hosts, 2, kMostStages) && (outer <= kFewStages || 2 * outer <= last_stages)) {
+        add(outer, 1, tp);
+        last_stages = outer;
+      }
     }
   }
   return meshes;

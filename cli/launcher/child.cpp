@@ -116,11 +116,13 @@ void Child::forward(Stream& stream, bool to_the_end) {
   if (cannot_wait && !text.empty() && text.back() != '\n') text += '\n';
 
   size_t begin = 0;
+  bool in_weft_error = false;  // One of several lines comes in a single write, and its first line stands for it.
   for (size_t end = 0; (end = text.find('\n', begin)) != text.npos; begin = end + 1) {
     const std::string_view line(&text[begin], end - begin);
     const std::string tagged = fmt::format("[rank {}] {}\n", rank_, line);
     std::fwrite(tagged.data(), 1, tagged.size(), stream.destination);  // Its reader may have gone.
-    if (!line.empty()) stream.last_line = line;
+    if (!line.empty() && !in_weft_error) stream.last_line = line;
+    in_weft_error |= line.starts_with("weft: ") && !line.starts_with("weft: mesh");
   }
   text.erase(0, begin);
   std::fflush(stream.destination);
