@@ -13,6 +13,8 @@ from typing import BinaryIO
 from . import InputError
 
 HEARTBEAT_SECONDS, SILENCE_SECONDS = 1, 10
+# How long another newcomer may take from finding the lock file free to writing its line there.
+SECONDS_TO_WRITE = 0.3
 
 
 def last_touched(path: Path) -> int | None:
@@ -31,16 +33,41 @@ def has_heartbeat(path: Path) -> bool:
     return False
 
 
-def is_in_use(lock: Path, file: BinaryIO, boot: str) -> bool:
+def create_exclusively(path: Path) -> bool:
+    """It succeeds for only one of several hosts, on NFS and Lustre too."""
+    with suppress(FileExistsError):
+        path.touch(exist_ok=False)
+        return True
+    return False
+
+
+def first_line(path: Path) -> str:
+    with suppress(FileNotFoundError), path.open(errors="replace") as file:
+        return file.readline()
+    return ""
+
+
+def take(lock: Path, file: BinaryIO, line: str, is_new: bool) -> bool:
+    """Writes `line` to the lock file unless another job holds it, and returns whether this one now does."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         locked = True
     except OSError as error:
         if error.errno == errno.EWOULDBLOCK:
-            return True
+            return False
         locked = False
-    host, space, _ = file.readline().decode(errors="replace").partition(" ")
-    return bool(space) and not (locked and host == boot) and has_heartbeat(lock)
+    if not is_new and not first_line(lock):
+        time.sleep(SECONDS_TO_WRITE)
+    host, space, _ = first_line(lock).partition(" ")
+    may_have_rival = not is_new and not (locked and host == line.split()[0])
+    if space and may_have_rival and has_heartbeat(lock):
+        return False
+    os.pwrite(file.fileno(), line.encode(), 0)
+    os.fsync(file.fileno())
+    # Where flock doesn't keep two newcomers apart, the last to write wins.
+    if may_have_rival:
+        time.sleep(SECONDS_TO_WRITE)
+    return first_line(lock) == line or not leads_to(lock, file)
 
 
 def leads_to(path: Path, file: BinaryIO) -> bool:
@@ -51,18 +78,20 @@ def leads_to(path: Path, file: BinaryIO) -> bool:
 def claim(path: Path) -> Iterator[None]:
     lock = path.resolve().with_name(f".{path.resolve().name}.weft.lock")
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    line = f"{boot} {os.getpid()} {time.time_ns()}\n"
     while True:
+        is_new = create_exclusively(lock)
         with open(os.open(lock, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
-            if is_in_use(lock, file, boot):
+            if not take(lock, file, line, is_new):
                 raise InputError(f"another job is using {path}; wait for it to end, or choose another name")
             if leads_to(lock, file):
-                with holding(lock, file, f"{boot} {os.getpid()} {time.time_ns()}\n"):
+                with holding(lock, file):
                     yield
                 return
 
 
 @contextmanager
-def holding(lock: Path, file: BinaryIO, line: str) -> Iterator[None]:
+def holding(lock: Path, file: BinaryIO) -> Iterator[None]:
     released = threading.Event()
 
     def beat() -> None:
@@ -72,7 +101,6 @@ def holding(lock: Path, file: BinaryIO, line: str) -> Iterator[None]:
     heart = threading.Thread(target=beat)
     heart.start()
     try:
-        os.pwrite(file.fileno(), line.encode(), 0)
         yield
     finally:
         released.set()
