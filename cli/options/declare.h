@@ -47,7 +47,12 @@ CLI::Option* add_choice(CLI::App& command, const std::string& name, Target& targ
 
 /// A flag that turns `setting` off. CLI11's own "!--flag" would have the value false when given, and be saved as such.
 inline void add_off_flag(CLI::App& command, const std::string& name, bool& setting, const std::string& help) {
-  command.add_flag_function(name, [&setting](int64_t count) { setting = count <= 0; }, help);
+  // A flag function would count, and newer releases of CLI11 would then save the flag as a number.
+  command.add_option_function<bool>(
+             name, [&setting](bool off) { setting = !off; }, help)
+      ->expected(0)
+      ->take_last()
+      ->type_name("");
 }
 
 inline void add_dtype(CLI::App& command, std::optional<DType>& dtype, const std::string& help) {
