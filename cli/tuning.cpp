@@ -175,8 +175,8 @@ Tuning tuning_in(const Checkpoint& checkpoint) {
   if (!checkpoint.has_attribute(Manifest::kAdapterAttribute)) return tuning;
   const JsonField saved =
       JsonField::parse(checkpoint.attribute(Manifest::kAdapterAttribute), "the adapter in " + checkpoint.folder());
-  tuning.adapter = {
-      {saved["r"].integer(1, kMostLoraRank), saved["lora_alpha"].number(0, 1e9), saved["use_rslora"].boolean()}};
+  tuning.adapter.emplace().lora = {
+      saved["r"].integer(1, kMostLoraRank), saved["lora_alpha"].number(0, 1e9), saved["use_rslora"].boolean()};
   for (const JsonField& module : saved["modules"].elements()) tuning.adapter->modules.push_back(module.string());
   tuning.adapter_fingerprint = checkpoint.attribute(kAdapterStartAttribute);
   return tuning;

@@ -15,9 +15,8 @@ class CallSite {
   CallSite() = default;
   CallSite(const DTensor& argument, std::source_location source);
   CallSite(const CallSite& /*other*/) noexcept {}
-  CallSite& operator=(const CallSite& /*other*/) noexcept {
-    return *this;
-  }  // NOLINT(cert-oop54-cpp): it copies nothing.
+  // NOLINTNEXTLINE(bugprone-unhandled-self-assignment): it copies nothing.
+  CallSite& operator=(const CallSite& /*other*/) noexcept { return *this; }
   ~CallSite();
 
  private:

@@ -77,7 +77,7 @@ WEFT_HOST_DEVICE inline float precise_log(float x) {
   return logf(x);
 #else
   const float usual = logarithm(x), special = x < 0 ? NAN : x < 0x1p-126F ? -INFINITY : x;
-  return (x >= 0x1p-126F) & (x < INFINITY) ? usual : special;
+  return ((x >= 0x1p-126F) & (x < INFINITY)) ? usual : special;
 #endif
 }
 

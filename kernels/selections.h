@@ -44,8 +44,8 @@ struct Binary {
       case Kind::less_equal: return from_bits(a <= b);
       case Kind::equal: return from_bits(a == b);
       case Kind::not_equal: return from_bits(a != b);
-      case Kind::maximum: return (a > b) | (a != a) ? a : b;
-      case Kind::minimum: return (a < b) | (a != a) ? a : b;
+      case Kind::maximum: return ((a > b) | (a != a)) ? a : b;
+      case Kind::minimum: return ((a < b) | (a != a)) ? a : b;
       case Kind::keep_if: return j != 0 ? a : 0.0F;
       case Kind::keep_unless: return j != 0 ? 0.0F : a;
       case Kind::integer_less: return from_bits(i < j);
@@ -96,7 +96,7 @@ struct ClampBackward {
   static constexpr int kInputs = 2;
   float low = -INFINITY;
   float high = INFINITY;
-  WEFT_HOST_DEVICE Values<1> operator()(float grad, float x) const { return {(x >= low) & (x <= high) ? grad : 0.0F}; }
+  WEFT_HOST_DEVICE Values<1> operator()(float grad, float x) const { return {((x >= low) & (x <= high)) ? grad : 0.0F}; }
 };
 
 }  // namespace weft::formulas

@@ -57,11 +57,11 @@ class LocalLinear {
   /// The same for a caller that gathers the outputs' gradients itself.
   LinearGradients gradients_from(std::vector<Tensor> outputs) const;
   /// Computes `rows` of x's gradient into `out`, which holds only those rows and may be absent.
-  void emit_input_gradient(const LinearGradients& grads, Rows rows, Operand out) const;
+  void emit_input_gradient(const LinearGradients& all, Rows rows, Operand out) const;
   /// Returns a function that computes rows of x's gradient, and gives them to the op that made x.
   std::function<void(Rows)> input_gradient(OpBackward& back, const LinearGradients& grads) const;
   /// Call it after one of those two has seen every row, even where x needs no gradient.
-  void emit_parameter_gradients(OpBackward& back, const LinearGradients& grads) const;
+  void emit_parameter_gradients(OpBackward& back, const LinearGradients& all) const;
 
   /// The index of an absorbed residual among the op's inputs.
   size_t residual_input() const { return 1 + 2 * (weights_.size() + adapters_.size()); }

@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kBlockThreads)
       const bool same = from_lane(index, other) == index;
       const Sum its_term = from_lane(term, other);
       if (same) total += its_term;
-      leads = leads && !(same && other < lane);
+      leads = leads && (!same || other >= lane);
     }
     if (leads) out[line.of_target(index - dim.first)] = total;
     __syncwarp();  // Another lane may have this target next.
