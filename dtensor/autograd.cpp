@@ -82,6 +82,9 @@ void run_backward(Recorder& recorder, const std::vector<Edge>& roots) {
   while (!pending.empty()) {
     const std::shared_ptr<Node> node = std::move(pending.extract(pending.begin()).mapped());
     if (!node->backward) continue;
+    const auto& [name, read_at, assigned_at] = recorder.overwritten();
+    check(node->inputs.empty() || node->serial < read_at || node->serial > assigned_at,
+          "backward: \"{}\" has changed since the forward pass read it; assign to it after the backward pass.", name);
     for (const Edge& input : node->inputs) {
       if (!input) continue;
       check(!input.node->spent, "backward: the tape behind this {} has been run already; compute its input again.",

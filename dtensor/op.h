@@ -114,7 +114,7 @@ class OpObserver {
   virtual void observe_scalar(const DTensor& /*tensor*/, float /*value*/) {}
   virtual void observe_parameter(const Parameter& /*parameter*/, const DTensor& /*value*/) {}
   /// Called by `dropout`, also where it is off.
-  virtual void observe_dropout(const DTensor& /*input*/) {}
+  virtual void observe_dropout(const DTensor& /*input*/, float /*probability*/) {}
   /// Whether it reads every op's outputs, so that no op may be folded into another.
   virtual bool reads_outputs() const { return false; }
 };

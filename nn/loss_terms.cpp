@@ -23,8 +23,7 @@ LossTerms* collector_for(const std::string& name, const DTensor& value, std::opt
 
 void add_ratio(const std::string& name, const Loss& ratio, std::optional<float> weight) {
   LossTerms* const terms = collector_for(name, ratio.sum, weight);
-  check(ratio.count && ratio.sum.ndim() == 0 && ratio.count.ndim() == 0,
-        "the sum and the count of \"{}\" must both be scalars.", name);
+  check_ratio(ratio, fmt::format("\"{}\"", name), weight.has_value());
   if (terms) terms->add({name, {cast(ratio.sum, DType::f32), cast(ratio.count, DType::f32)}, weight});
 }
 
@@ -65,6 +64,17 @@ DTensor LossTerms::objective(const Loss& loss) const {
     if (weight) total = total + value.sum * divide_or_zero(scalar(total.mesh(), *weight), value.count);
   }
   return total;
+}
+
+void detail::check_ratio(const Loss& ratio, const std::string& what, bool is_differentiated) {
+  const auto shape = [](const DTensor& tensor) { return tensor ? to_string(tensor.shape()) : "null"; };
+  check(ratio.sum && ratio.count && ratio.sum.ndim() == 0 && ratio.count.ndim() == 0,
+        "{} must be a sum and a count that are both scalars, but they are {} and {}.", what, shape(ratio.sum),
+        shape(ratio.count));
+  check(!is_differentiated || !ratio.count.requires_grad(),
+        "the count of {} depends on the weights, but a step doesn't differentiate counts. Detach it, or divide by it "
+        "yourself and give a count of 1.",
+        what);
 }
 
 DTensor detail::divide_or_zero(const DTensor& numerator, const DTensor& count) {

@@ -55,6 +55,8 @@ class LossTerms {
 };
 
 namespace detail {
+/// Throws unless `ratio`, which errors call `what`, is two scalars, and its count needs no gradient.
+void check_ratio(const Loss& ratio, const std::string& what, bool is_differentiated = true);
 /// A mean of nothing is zero, and has no gradient.
 DTensor divide_or_zero(const DTensor& numerator, const DTensor& count);
 }  // namespace detail

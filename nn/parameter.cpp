@@ -79,6 +79,8 @@ DTensor Parameter::value() const {
         s.used_here,
         "pipeline: \"{}\" belongs to stage {}. Another stage can use it only in a step, and then in every micro-batch.",
         s.name, s.stage.value_or(Split{}).owner);
+    if (std::exchange(state().read_in_pass, recorder.forward_pass()) != recorder.forward_pass())
+      state().read_at = recorder.next_serial();
     // A handle of its own for each call, as a stand-in has, so that all stages count the same tensors at a cut.
     return shared_->unit->value(s).alias().set_name(s.name);
   }
@@ -98,6 +100,12 @@ void Parameter::refresh() const {
   const ParameterState& s = state_with_memory(*this);
   if (s.compute.dtype() != s.master.dtype() && s.owned_here(s.mesh)) emit_copy(s.mesh, s.master, write_to(s.compute));
   ++state().version;
+  // The tape knows the versions of the other parameters, but nothing on it stands for a frozen one.
+  Recorder& recorder = s.mesh.device().recorder();
+  if (!s.frozen || s.read_at == 0 || s.read_in_pass != recorder.forward_pass()) return;
+  Recorder::Overwritten& known = recorder.overwritten();
+  known = {s.name, known.name.empty() ? s.read_at : std::min(known.read_at, s.read_at), recorder.next_serial()};
+  state().read_at = state().read_in_pass = 0;
 }
 
 void Parameter::assign(std::span<const float> values) const {
@@ -114,9 +122,10 @@ void Parameter::assign(const DTensor& value) const {
   check(value.shape() == s.shape, "assign: \"{}\" has the shape {}, but the value {}.", s.name, to_string(s.shape),
         to_string(value.shape()));
   check(value.mesh().shares_root_with(s.mesh), "assign: the value is on another mesh than \"{}\".", s.name);
-  const Recorder& recorder = s.mesh.device().recorder();
+  Recorder& recorder = s.mesh.device().recorder();
   check(!recorder.recording() || recorder.muted() || s.owned_here(s.mesh),
         "assign: \"{}\" belongs to another pipeline stage; assign to it in its own module, or between steps.", s.name);
+  if (recorder.assignment_sink()) return recorder.assignment_sink()(*this, value.alias());
   relocate(s.mesh, Move{value.to_local(), s.shape, value.layout(), s.master_layout(), write_to(s.master)});
   refresh();
 }

@@ -43,7 +43,8 @@ class Parameter {
   void refresh() const;
   /// Sets the whole parameter from row-major values on the host, of which this rank reads only its own.
   void assign(std::span<const float> values) const;
-  /// Sets it from a tensor of its shape, in any layout and type. Every rank calls it. In a recording it is replayed.
+  /// Sets it from a tensor of its shape, in any layout and type. Every rank calls it.
+  /// Inside a Trainer's loss function it takes effect after the update, as the mean over the step's calls.
   void assign(const DTensor& value) const;
 
   /// The sum of the gradients since the last update, sharded as the master weight; null if there have been none.

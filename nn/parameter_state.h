@@ -91,7 +91,9 @@ struct ParameterState : ParameterPlacement, ParameterStorage {
   Init init;
   bool frozen = false;
   bool syncs_gradient = true;  ///< See Module::set_gradient_sync.
-  uint64_t version = 0;        ///< Goes up with each update or assignment.
+  /// The forward pass in which `value` was last called, and the recorder's serial number at its first call there.
+  uint64_t read_in_pass = 0, read_at = 0;
+  uint64_t version = 0;  ///< Goes up with each update or assignment.
 };
 
 }  // namespace weft::detail

@@ -79,7 +79,7 @@ class UnitGradients {
  private:
   ParameterState& unchanged_member(size_t index) const {
     ParameterState& state = *members_[index];
-    check(state.version == versions_[index],
+    check(state.frozen || state.version == versions_[index],
           "backward: \"{}\" has changed since the forward pass; run every backward pass before the optimizer's step.",
           state.name);
     return state;

@@ -95,6 +95,7 @@ void Stage::backward(const MicroBatchSteps& steps, size_t index, const InFlight&
   const auto& [objective, inputs, outputs] = micro_batch;
   std::vector<BackwardRoot> roots;
   std::vector<DTensor> received;
+  roots.reserve(outputs.size());
   for (const DTensor& output : outputs) roots.push_back({output, received.emplace_back(empty_gradient(output))});
   // Where the next stage needs our last output before it replies, the two messages can't start together: NCCL may
   // hold a send back until a receive of its group has begun. Deferring the receive finishes the send first.

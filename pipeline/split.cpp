@@ -89,8 +89,6 @@ void assign_parameters(const Modules& modules, const std::vector<int>& stages, c
       ParameterState& state = parameter.state();
       check(!state.materialized(), "split_stages: \"{}\" has its memory already; call split_stages before materialize.",
             modules[i].name);
-      check(!state.shape.empty(), "split_stages: \"{}\" has a scalar parameter; give it the shape [1].",
-            modules[i].name);
       state.used_here = (state.stage && state.used_here) || stages[i] == mesh.rank();
       state.stage = Split{.axis = mesh.root_axes(0)[0],
                           .owner = std::min(stages[i], state.stage ? state.stage->owner : stages[i])};
@@ -123,6 +121,10 @@ void split_stages(Module& model, const DeviceMesh& mesh, const PipelineOptions& 
                                        ? balanced_cuts(modules, options.blocks, mesh.size())
                                        : named_cuts(modules, options.cuts, mesh.size());
   if (cuts.empty()) return;
+
+  for (const auto& [name, parameter] : model.named_parameters()) {
+    check(!parameter.shape().empty(), "split_stages: \"{}\" is a scalar parameter; give it the shape [1].", name);
+  }
 
   const std::map<size_t, int> holders = holders_of_cuts(modules, cuts);
   const std::vector<int> stages = likely_stages(modules, cuts, holders);

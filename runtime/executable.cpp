@@ -43,7 +43,7 @@ void Executable::run() {
   check(!device_->recorder().recording(), "a program can't run while another is being recorded.");
   if (!arena_) bind(device_->allocate(plan_.bytes));
   for (const Allocation* copy : copies_) copy->refresh();
-  // The program may assign to weights, so none that was gathered before it may be used again.
+  // The program may change weights, so none that was gathered before it may be used again.
   device_->recorder().begin_forward_pass();
   try {
     replay_();

@@ -11,7 +11,9 @@
 
 namespace weft {
 
+class DTensor;
 class LossTerms;
+class Parameter;
 
 namespace detail {
 class OpObserver;
@@ -109,6 +111,7 @@ class Recorder {
   void begin_forward_pass() {
     ++forward_pass_;
     uncollected_loss_.clear();
+    overwritten_ = {};
   }
 
   /// A number larger than any it has returned before.
@@ -134,6 +137,16 @@ class Recorder {
   void set_loss_terms(LossTerms* terms) { loss_terms_ = terms; }
   /// The name of an auxiliary loss that went nowhere in this forward pass, whose backward pass would so be wrong.
   std::string& uncollected_loss() { return uncollected_loss_; }
+
+  /// While a Trainer calls its loss function, this takes the place of Parameter::assign.
+  std::function<void(const Parameter&, const DTensor&)>& assignment_sink() { return assignment_sink_; }
+  /// A frozen parameter that this forward pass read and then assigned to. The entries of the tape that were made in
+  /// between may need its old value, so they can't run backward.
+  struct Overwritten {
+    std::string name;
+    uint64_t read_at = 0, assigned_at = 0;
+  };
+  Overwritten& overwritten() { return overwritten_; }
 
  private:
   friend class ContextGuard;
@@ -164,6 +177,8 @@ class Recorder {
   UseObserver* use_observer_ = nullptr;
   LossTerms* loss_terms_ = nullptr;
   std::string uncollected_loss_;
+  std::function<void(const Parameter&, const DTensor&)> assignment_sink_;
+  Overwritten overwritten_;
   uint64_t forward_pass_ = 0;
   uint64_t serial_ = 0;
 };

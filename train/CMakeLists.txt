@@ -1,5 +1,5 @@
 weft_library(train
-  SOURCES allowances.cpp batch.cpp kernel_choice.cpp memory_check.cpp micro_batches.cpp optimizer.cpp schedule.cpp
+  SOURCES allowances.cpp assignments.cpp batch.cpp kernel_choice.cpp memory_check.cpp micro_batches.cpp optimizer.cpp schedule.cpp
           fused_rules.cpp metrics.cpp step_recorder.cpp tally.cpp update_rule.cpp
           separable.cpp shared_error.cpp trainer.cpp
           checkpoint/checkpoint.cpp checkpoint/checkpointer.cpp checkpoint/manifest.cpp checkpoint/piece_index.cpp checkpoint/run_folder.cpp

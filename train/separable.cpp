@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "weft/dtensor/op.h"
+#include "weft/runtime/error.h"
 #include "weft/runtime/scope_exit.h"
 #include "weft/train/micro_batches.h"
 #include "weft/train/step_recorder.h"
@@ -29,6 +30,8 @@ struct Dependence {
 struct HostValues {
   int64_t samples = 0;
   std::vector<float> scalars;
+  std::vector<float> settings;  ///< The probabilities of dropout, and the weights of auxiliary losses.
+  std::vector<std::string> ops;
   std::vector<std::vector<double>> constants;  ///< For each op.
   std::vector<Shape> shapes;                   ///< Of each op's first result.
   std::vector<Tensor> tensors;                 ///< Inputs of ops that have memory, and that no op made.
@@ -53,8 +56,13 @@ class SampleTracker final : public OpObserver {
     recorder.set_muted(true);
     recorder.set_op_observer(this);
     const LossTerms terms(batch.mesh(), samples_);
-    recorder.record([&] { ratios_.push_back(call_loss(loss_of, batch)); });
-    for (const LossTerm& term : terms.all()) ratios_.push_back(term.value);
+    recorder.record([&] {
+      ratios_.push_back(call_loss(loss_of, batch, [&](const Parameter&, const DTensor&) { assigns_ = true; }));
+    });
+    for (const LossTerm& term : terms.all()) {
+      ratios_.push_back(term.value);
+      own_.settings.push_back(term.weight.value_or(0));
+    }
   }
 
   const HostValues& host_values() const { return own_; }
@@ -63,9 +71,8 @@ class SampleTracker final : public OpObserver {
     const auto is_summed = [&](const Loss& ratio) {
       return of(ratio.sum).kind == Kind::summed && of(ratio.count).kind == Kind::summed;
     };
-    return masks_follow_samples_ && std::ranges::all_of(ratios_, is_summed) &&
-           own_.constants.size() == other_.constants.size() &&
-           std::ranges::equal(own_.tensors, other_.tensors, have_same_values);
+    return masks_follow_samples_ && std::ranges::all_of(ratios_, is_summed) && !assigns_ && own_.ops == other_.ops &&
+           own_.settings == other_.settings && std::ranges::equal(own_.tensors, other_.tensors, have_same_values);
   }
 
  private:
@@ -92,7 +99,8 @@ class SampleTracker final : public OpObserver {
                                                                                                 : Kind::mixed};
   }
 
-  void observe_dropout(const DTensor& input) override {
+  void observe_dropout(const DTensor& input, float probability) override {
+    own_.settings.push_back(probability);
     masks_follow_samples_ &= of(input).kind == Kind::along && of(input).dim == 0;
   }
 
@@ -107,6 +115,7 @@ class SampleTracker final : public OpObserver {
     // A mean over the samples shows here, as a scale of 1 / n.
     const size_t index = own_.constants.size();
     const bool same_constants = index < other_.constants.size() && other_.constants[index] == op.constants();
+    own_.ops.push_back(op.name());
     own_.constants.push_back(op.constants());
     own_.shapes.push_back(results[0].shape());
     for (size_t i = 0; i < results.size(); ++i) {
@@ -164,14 +173,18 @@ class SampleTracker final : public OpObserver {
   HostValues own_{samples_};
   std::unordered_map<uint64_t, Dependence> known_;  ///< By DTensor::value_id.
   bool masks_follow_samples_ = true;
+  bool assigns_ = false;
   std::vector<Loss> ratios_;  ///< The loss, the auxiliary losses and the metrics.
 };
 
 }  // namespace
 
-bool is_sum_over_samples(const std::function<Loss(const Batch&)>& loss, const Batch& batch, int64_t samples) {
+bool is_sum_over_samples(const std::function<Loss(const Batch&)>& loss, const Batch& batch, int64_t samples) try {
   const SampleTracker part(loss, placeholders_like(batch, samples), {.samples = 1});
   return SampleTracker(loss, placeholders_like(batch, batch.samples()), part.host_values()).loss_is_summed();
+} catch (const Error&) {
+  // It may need its samples in pairs, say. Any other mistake comes up again when the step is recorded.
+  return false;
 }
 
 }  // namespace weft::detail

@@ -12,8 +12,13 @@
 
 namespace weft::detail {
 
-Loss call_loss(const LossFunction& loss, const Batch& batch) {
+Loss call_loss(const LossFunction& loss, const Batch& batch,
+               const std::function<void(const Parameter&, const DTensor&)>& assign) {
   Recorder& recorder = batch.mesh().device().recorder();
+  const ScopeExit leave([&] { recorder.assignment_sink() = nullptr; });
+  recorder.assignment_sink() = [&](const Parameter& parameter, const DTensor& value) {
+    if (assign) assign(parameter, value);
+  };
   // Dropout's masks follow from the scope, so it must be the same with a pipeline as without.
   const ContextGuard context(recorder, "", {});
   Loss result;
@@ -22,8 +27,7 @@ Loss call_loss(const LossFunction& loss, const Batch& batch) {
   } catch (const Error&) {
     rethrow_at(recorder.context());
   }
-  check(result.sum && result.count && result.sum.ndim() == 0 && result.count.ndim() == 0,
-        "Trainer: the loss function must return a sum and a count that are both scalars.");
+  check_ratio(result, "the loss function's result");
   return result;
 }
 
@@ -35,6 +39,7 @@ StepRecorder::Segments StepRecorder::record() const {
     tally.emit_reduce();
     if (!optimizer) return;
     optimizer->step(tally.emit_count());
+    assignments.emit_apply(optimizer->gradient_scale());
     generator.advance(optimizer->gradient_scale());
   };
   segments.push_back(segment("update", record_program(finish)));
@@ -123,7 +128,9 @@ Objective StepRecorder::forward(Purpose purpose, const std::vector<Batch>& input
     if (!term.weight || !sum.requires_grad()) return;
     objective.terms.push_back({sum.alias(), *term.weight, slot, !mesh.device().recorder().muted()});
   });
-  objective.loss = call_loss(loss, inputs[index]);
+  objective.loss = call_loss(loss, inputs[index], [&](const Parameter& parameter, const DTensor& value) {
+    if (optimizer && purpose == Purpose::step) assignments.emit_add(parameter, value, inputs[index].samples());
+  });
   if (objective.loss.count.exact_count()) objective.loss.count = DTensor(objective.loss.count.exact_count());
   return objective;
 }
@@ -143,7 +150,7 @@ void StepRecorder::backward(const Objective& objective, std::vector<BackwardRoot
 }
 
 bool StepRecorder::keep_only_counts(Program& program) const {
-  // What the model does besides, such as updating a running mean, must happen only once.
+  // What the model does besides, such as logging a tensor, must happen only once.
   std::erase_if(program, [&](const Instruction& instruction) {
     const auto lasts = [&](const Use& use) {
       return use.writes() && !use.allocation->in_arena() && !tally.holds(*use.allocation);

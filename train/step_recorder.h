@@ -4,13 +4,16 @@
 #include <vector>
 
 #include "weft/nn/micro_batch_schedule.h"
+#include "weft/train/assignments.h"
 #include "weft/train/tally.h"
 #include "weft/train/trainer.h"
 
 namespace weft::detail {
 
-/// Calls the loss function on `batch`, and checks what it returns. Its errors get the line of the model.
-Loss call_loss(const LossFunction& loss, const Batch& batch);
+/// Calls the loss function on `batch`, and checks what it returns. Its errors get the line of the model, and what it
+/// assigns to parameters goes to `assign`, or nowhere.
+Loss call_loss(const LossFunction& loss, const Batch& batch,
+               const std::function<void(const Parameter&, const DTensor&)>& assign = {});
 
 /// Records the programs of one step, for batches of one form.
 struct StepRecorder {
@@ -27,6 +30,7 @@ struct StepRecorder {
   const Batch& batch;
   std::vector<int64_t> sizes;  ///< Of the micro-batches.
   Tally& tally;
+  Assignments& assignments;
 
  private:
   /// What a run through the micro-batches is for.

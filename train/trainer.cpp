@@ -107,9 +107,10 @@ Trainer::Recording Trainer::record(const Batch& batch, bool training) {
   const ScopeExit on_failure_too(reset_gradients);
 
   const auto tally = std::make_shared<Tally>(mesh_, model_.schedule() ? model_.schedule()->stage_axes() : 0);
-  const StepRecorder recorder{model_,     loss_,    options_, training ? &optimizer_ : nullptr,
-                              generator_, dropout_, batch,    micro_batches(batch),
-                              *tally};
+  Assignments assignments;
+  const StepRecorder recorder{model_,     loss_,      options_, training ? &optimizer_ : nullptr,
+                              generator_, dropout_,   batch,    micro_batches(batch),
+                              *tally,     assignments};
   return {placeholders_like(batch, batch.samples()), training, tally, recorder.record()};
 }
 

@@ -17,7 +17,8 @@ using namespace detail;
 DTensor dropout(const OpArgument& x, float probability) {
   check(probability >= 0 && probability <= 1, "dropout: the probability must be from 0 to 1, not {}.", probability);
   Recorder& recorder = x.mesh().device().recorder();
-  if (OpObserver* observer = recorder.op_observer(); observer && probability > 0) observer->observe_dropout(x);
+  if (OpObserver* observer = recorder.op_observer(); observer && probability > 0)
+    observer->observe_dropout(x, probability);
   RandomSource* const source = recorder.random_source();
   if (source == nullptr || probability == 0) return x;
 

@@ -213,6 +213,68 @@ TEST(AuxiliaryLosses, ALoopOfOnesOwnCollectsThemOrIsRefused) {
   });
 }
 
+TEST(AuxiliaryLosses, ACountThatNeedsAGradientIsRefused) {
+  const auto dice = [](Regressor& model, const Batch& batch) {
+    const DTensor share = sigmoid(model(batch["x"]));
+    return Loss{sum(share * batch["y"]), sum(share)};
+  };
+  EXPECT_TRUE(fails_with({"count", "Detach"}, [&] { second_step(kAlone, dice); }));
+}
+
+TEST(Assignments, TakeEffectAfterTheStepWhateverTheMicroBatches) {
+  const auto prepare = [](Regressor& model) {
+    model.c.weight.freeze();
+    model.c.add_inner_hook([&model](const DTensor& x, const Module::Forward& forward) {
+      Module::Outputs outputs = forward(x);
+      model.c.weight.assign(0.5F * model.c.weight.value() + mean(x * x, {0}));
+      return outputs;
+    });
+  };
+  const auto evaluate = [](const DeviceMesh&, Regressor& model, Trainer& trainer, const Batch& batch) {
+    const Floats before = whole(model.c.weight.master());
+    trainer.evaluate(batch);
+    EXPECT_EQ(whole(model.c.weight.master()), before);
+  };
+  const StepResult expected = second_step(kAlone, squared_error, prepare, evaluate);
+  for (const Setting& setting : kSettings) expect_same_result(second_step(setting, squared_error, prepare), expected);
+
+  launch({{"dp", 1}}, kCpuRanks, [&](const DeviceMesh& mesh) {
+    Regressor model;
+    model.c.weight.freeze();
+    DTensor next;
+    model.c.add_hook([&](const DTensor& x, const Module::Forward& forward) {
+      next = (0.5F * model.c.weight.value() + mean(x * x, {0})).detach();
+      return forward(x);
+    });
+    materialize(model, mesh);
+    Optimizer optimizer(model, Sgd{.lr = 0.1});
+    const Batch batch = regression_batch(mesh, 0, 7);
+    for (int step = 0; step < 2; ++step) {
+      squared_error(model, batch).mean().backward();
+      optimizer.step();
+      model.c.weight.assign(next);
+    }
+    EXPECT_NEAR(optimizer.report().grad_norm, expected.grad_norm, 2e-5 * expected.grad_norm);
+    const DTensor loss = squared_error(model, batch).mean();
+    model.c.weight.assign(next);
+    EXPECT_TRUE(fails_with({"\"c.weight\" has changed", "after the backward"}, [&] { loss.backward(); }));
+  });
+}
+
+TEST(Crossings, ALossThatFollowsTheSizeOfItsBatchIsNotCutUnasked) {
+  using Change = std::function<DTensor(const DTensor& prediction, int64_t samples)>;
+  for (const Change& change :
+       std::vector<Change>{[](const DTensor& p, int64_t n) { return add_loss("square", p * p, 1.0F / n), p; },
+                           [](const DTensor& p, int64_t n) { return n > 4 ? tanh(p) : sigmoid(p); },
+                           [](const DTensor& p, int64_t n) { return dropout(p, 1.0F / (n + 1)); },
+                           [](const DTensor& p, int64_t /*n*/) { return reshape(reshape(p, {-1, 7}), {-1, 1}); }}) {
+    const auto loss = [&](Regressor& model, const Batch& batch) {
+      return mse_loss(change(model(batch["x"]), batch.samples()), batch["y"]);
+    };
+    expect_same_result(second_step(kSettings[2], loss), second_step(kAlone, loss));
+  }
+}
+
 TEST(Metrics, PoolTheirCallsAndAreNamedInErrors) {
   const auto loss = [](Regressor& model, const Batch& batch) {
     add_metric("kept", batch["kept"]);

@@ -304,7 +304,7 @@ TEST_P(OwnRule, AssignTakesAnyLayoutInOrOutsideARecording) {
     });
     const Batch batch = zero_batch(mesh, 2, 1);
     for (const float times : {2.0F, 4.0F, 8.0F}) {
-      EXPECT_EQ(trainer.step(batch).loss, 10 * times);
+      EXPECT_EQ(trainer.step(batch).loss, 5 * times) << "the step reads the value that it began with";
       EXPECT_EQ(whole(counter.unused.value())[0], times);
     }
   });
