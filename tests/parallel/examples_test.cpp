@@ -38,7 +38,7 @@ std::vector<float> stored_as(const std::string& name) {
 
 void load_example(const Module& model, const std::string& prefix) {
   for (const auto& [name, parameter] : model.named_parameters())
-    parameter.assign(stored_as<BFloat16>(prefix + '/' + name));
+    parameter.assign(stored_as<BFloat16>(fmt::format("{}/{}", prefix, name)));
 }
 
 /// Takes PyTorch's steps, and compares all that they report. The loss of a later one depends on every gradient.
@@ -54,7 +54,7 @@ void expect_pytorchs_steps(Trainer& trainer, const DeviceMesh& mesh, const std::
   }
   for (size_t step = 0; step < 3; ++step) {
     const auto expect_near = [&](const std::string& name, double value, double tolerance) {
-      const double expected = stored_as<float>(prefix + "/steps/" + name)[step];
+      const double expected = stored_as<float>(fmt::format("{}/steps/{}", prefix, name))[step];
       EXPECT_NEAR(value, expected, tolerance * std::abs(expected)) << name << " on " << to_string(mesh.shape());
     };
     const StepResult result = trainer.step(batch);

@@ -25,6 +25,7 @@ TEST_P(Lora, AnAdapterActsAsItsProductAddedToTheWeight) {
     const std::vector<DTensor> weighting{leaf({2, 3, 4}), leaf({2, 3, 3}), leaf({2, 3, 6})};
     const auto outcome = [&](const std::function<std::vector<DTensor>(const std::vector<DTensor>&)>& function) {
       std::vector<DTensor> leaves;
+      leaves.reserve(in.size());
       for (const DTensor& input : in) leaves.push_back(input.detach(true));
       const std::vector<DTensor> y = function(leaves);
       (sum(y[0] * weighting[0]) + sum(y[1] * weighting[1]) + sum(y[2] * weighting[2])).backward();

@@ -53,7 +53,8 @@ DrawnModule Builder::add_module(DrawnModule module, const std::string& text, std
 }
 
 DrawnModule Builder::linear_layer(int64_t in, int64_t out, std::optional<ParallelStyle> usual_style, bool bias) {
-  DrawnModule drawn{.kind = Kind::linear, .inputs = {in}, .outputs = {out}, .bias = bias, .usual_style = usual_style};
+  DrawnModule drawn{
+      .kind = Kind::linear, .inputs = {in}, .outputs = {out}, .bias = bias, .usual_style = std::move(usual_style)};
   if (const auto earlier = reuse(drawn)) return *earlier;
   drawn.path = path_of(new_name("linear"));
   drawn.weight = weight_for(drawn.path, {out, in});
