@@ -63,6 +63,48 @@ void add_stops(RunSetup& setup, const std::set<int64_t>& stops) {
                                       fmt::join(std::span(ids).subspan(known), ", ")));
 }
 
+/// For records that have both a text and an example, of which the text was taken.
+void note_examples_passed_over(const DataSet& set, RunSetup& setup) {
+  for (const TokenFile& file : set.tokens.files()) {
+    const std::string key = file.record.empty() ? "" : config_text(file.record, "passed_over");
+    if (key.empty()) continue;
+    const std::string note = fmt::format(
+        R"(The records of {0} have both a text and "{1}", and all of the text is used. For "{1}", give --field none.)",
+        set.tokens.name(), key);
+    check(setup.options.train_on != "replies" && setup.options.chat_template.empty(), "{}", note);
+    setup.notices.push_back(note);
+    return;
+  }
+}
+
+/// The labels that are left after --too-long. Nothing if that would take reading too much of the data.
+std::optional<int64_t> labels_in_rows(const DataSet& set, const Packing& packing) {
+  constexpr int64_t kMostRead = 1 << 24;
+  if (packing.too_long() == 0) return total_of(set, "targets");
+  if (packing.tokens() > kMostRead) return std::nullopt;
+  int64_t labels = 0;
+  std::vector<Packing::Piece> pieces;
+  std::vector<int32_t> tokens, targets;
+  for (int64_t row = 0; row < packing.rows(); ++row) {
+    packing.find(row, std::nullopt, 0, pieces);
+    for (const auto& [document, offset, size] : pieces) {
+      tokens.resize(size);
+      targets.resize(size);
+      set.tokens.read_document(document, offset, tokens, targets);
+      labels += std::ranges::count_if(targets, [](int32_t target) { return target >= 0; });
+    }
+  }
+  return labels;
+}
+
+void check_has_labels(const DataSet& set, const TrainOptions& options) {
+  if (!set.tokens.has_documents() || options.too_long != TooLong::cut) return;
+  const Packing packing(set.tokens.document_groups(), options.seq, options.too_long);
+  check(labels_in_rows(set, packing) != 0,
+        "no token of {} has a label once its documents are cut to {} tokens. Raise --seq, or give --too-long split.",
+        set.tokens.name(), options.seq);
+}
+
 }  // namespace
 
 int64_t default_seq(const RunSetup& setup) {
@@ -105,6 +147,8 @@ void adopt_chat_format(RunSetup& setup) {
   bool trains_on_chats = false;
   for (const auto* sets : {&setup.data, &setup.validation}) {
     for (const DataSet& set : *sets) {
+      note_examples_passed_over(set, setup);
+      check_has_labels(set, options);
       for (const JsonField& notes : notes_of(set)) {
         check(options.train_on.empty() || options.train_on == notes["train_on"].string(),
               "{} was made with --train-on {}. Make it again with --train-on {}, or leave the option out.",
@@ -142,11 +186,13 @@ std::vector<std::string> describe_documents(const DataSet& set, const TrainOptio
       packing.rows(), 100 * filled)};
   if (packing.too_long() > 0) {
     const TooLong fate = options.too_long;
-    lines.push_back(fmt::format("Documents that are longer than a row, and are {}: {}.",
+    const std::optional<int64_t> labels = fate == TooLong::split ? std::nullopt : labels_in_rows(set, packing);
+    lines.push_back(fmt::format("Documents that are longer than a row, and are {}: {}.{}",
                                 fate == TooLong::split ? "split"
                                 : fate == TooLong::cut ? "cut"
                                                        : "dropped",
-                                packing.too_long()));
+                                packing.too_long(),
+                                labels ? fmt::format(" That leaves {} tokens with a label.", *labels) : ""));
   }
   if (const int64_t left_out = total_of(set, "left_out"); left_out > 0)
     lines.push_back(fmt::format("Documents that have no label, and are left out: {}.", left_out));

@@ -77,7 +77,7 @@ RunSetup setup_of_shape(const TrainOptions& given) {
   const std::string config = options.model + "/" + kConfigFile;
   if (options.model_checkpoint.empty() && is_checkpoint(options.model)) {
     options.model_checkpoint = options.model;  // That way its manifest is read, but its shards are not verified.
-  } else if (is_file(config) && options.adapter.empty()) {
+  } else if (is_file(config)) {
     options.model = config;
   }
   RunSetup setup(std::move(options));

@@ -80,11 +80,12 @@ std::optional<AdapterConfig> asked_adapter(const TrainOptions& options, const Mo
 }
 
 /// Takes the settings and the weights of --adapter.
-void start_from_adapter(const std::string& folder, Tuning& tuning, ModelSource& source) {
-  const AdapterSource opened = open_adapter(folder, source.config);
-  check(source.weights.has_value(),
+void start_from_adapter(const TrainOptions& options, Tuning& tuning, ModelSource& source) {
+  const AdapterSource opened = open_adapter(options.adapter, source.config);
+  const bool only_plans = options.data.empty() && options.validation.empty() && options.export_folder.empty();
+  check(source.weights.has_value() || only_plans,
         "--adapter needs the weights that it was trained on, and --model gives only a shape.");
-  source.weights->update(opened.weights);
+  if (source.weights) source.weights->update(opened.weights);
   tuning.adapter = opened.config;
   tuning.adapter_fingerprint = opened.weights.fingerprint(opened.weights.names());
   if (opened.dropout > 0)
@@ -115,7 +116,7 @@ void find_stored_adapter(const TrainOptions& options, const std::optional<Checkp
   if (!options.adapter.empty() && !is_superseded) {
     check(!options.model_checkpoint.empty() || !tuning.adapter,
           "--model {} has an adapter of its own; leave --adapter out.", options.model);
-    start_from_adapter(options.adapter, tuning, source);
+    start_from_adapter(options, tuning, source);
   } else if (saved.adapter) {
     tuning.adapter = saved.adapter;
     tuning.adapter_fingerprint = saved.adapter_fingerprint;
@@ -175,8 +176,8 @@ Tuning tuning_in(const Checkpoint& checkpoint) {
   if (!checkpoint.has_attribute(Manifest::kAdapterAttribute)) return tuning;
   const JsonField saved =
       JsonField::parse(checkpoint.attribute(Manifest::kAdapterAttribute), "the adapter in " + checkpoint.folder());
-  tuning.adapter.emplace().lora = {
-      saved["r"].integer(1, kMostLoraRank), saved["lora_alpha"].number(0, 1e9), saved["use_rslora"].boolean()};
+  tuning.adapter.emplace().lora = {saved["r"].integer(1, kMostLoraRank), saved["lora_alpha"].number(0, 1e9),
+                                   saved["use_rslora"].boolean()};
   for (const JsonField& module : saved["modules"].elements()) tuning.adapter->modules.push_back(module.string());
   tuning.adapter_fingerprint = checkpoint.attribute(kAdapterStartAttribute);
   return tuning;

@@ -62,6 +62,7 @@ bool AdapterConfig::operator==(const AdapterConfig& other) const {
 std::vector<std::string> adapter_modules(const ModelConfig& config, const std::vector<std::string>& patterns) {
   const std::vector<PeftModule> all = peft_modules(config);
   std::vector<std::string> whole_patterns;
+  if (patterns == std::vector<std::string>{"all-linear"}) return adapter_modules(config, {});  // PEFT's word for them.
   if (patterns.empty()) whole_patterns.push_back(config.build()->plan({}).blocks + ".**");
   for (const std::string& pattern : patterns) {
     const std::string& whole = whole_patterns.emplace_back("**." + pattern);

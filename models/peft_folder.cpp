@@ -99,6 +99,10 @@ AdapterSource open_adapter(const std::string& folder, const ModelConfig& config)
     used.insert({a, b});
   }
   for (const auto& [name, entry] : file.entries) {
+    check(!name.ends_with(".base_layer.weight"),
+          "{} also holds the model's own \"{}\". Save the adapter with save_embedding_layers=False, or merge it with "
+          "PEFT's merge_and_unload.",
+          weights_path, name);
     check(used.contains(name),
           "{} has the tensor \"{}\", which is no LoRA matrix of this model's linear layers. Give the model that the "
           "adapter was trained on, or merge it with PEFT's merge_and_unload.",

@@ -74,14 +74,18 @@ def write_tokens(
         report_progress(corpus, writer)
     if not any(writer.counts):
         raise nothing_in(corpus, "text")
-    return writer.commit(tokenizer.record(writer.largest_used) if tokenizer else {"bytes": True})
+    if tokenizer is None:
+        return writer.commit({"bytes": True})
+    passed_over = {"passed_over": key} if (key := corpus.records.passed_over) else {}
+    return writer.commit(tokenizer.record(writer.largest_used) | passed_over)
 
 
 def write_text(args: argparse.Namespace, corpus: Corpus, texts: Iterable[Iterable[str]], maker: str) -> None:
     if not (args.tokenizer or args.bytes):
         print(f"error: {corpus.path} is text; give --tokenizer FOLDER, or --bytes.", file=sys.stderr)
         sys.exit(NO_TOKENIZER_STATUS)
-    if key := corpus.records.passed_over:
+    # `weft train` says this itself, from the file's record, so that a run from the cache hears it too.
+    if (key := corpus.records.passed_over) and (args.bytes or not args.no_sample):
         print(
             f'note: the records of {corpus.path} have both "{args.field}" and "{key}", and all of the text is trained '
             f'on. To use "{key}" instead, give --field none.',

@@ -37,7 +37,7 @@ void check_group(const ParameterGroup& group, const UpdateRule& rule, const std:
 
 const UpdateRule& detail::rule_for(const std::string& name, const UpdateRule& rule, const OptimizerOptions& options) {
   const ParameterGroup* group = group_for(name, options);
-  return group && group->rule ? *group->rule : rule;
+  return group && group->rule ? *group->rule : rule;  // NOLINT(bugprone-return-const-ref-from-parameter)
 }
 
 std::string to_string(const UpdateRule& rule, const OptimizerOptions& options) {

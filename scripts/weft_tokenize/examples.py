@@ -11,10 +11,11 @@ from . import InputError
 
 IGNORED = -100
 CONVERSATION_KEYS = ["messages", "conversations", "conversation"]
-MASK_KEYS = ["completion_mask", "assistant_masks"]
+MASK_KEYS = ["completion_mask", "assistant_masks", "loss_mask"]
+TURN_FLAGS = ["weight", "train", "training", "loss"]
 # A record that has one of these is an example. The others are read only beside them.
 LEADING_KEYS = ["input_ids", *CONVERSATION_KEYS, "completion"]
-EXAMPLE_KEYS = [*LEADING_KEYS, *MASK_KEYS, "labels", "attention_mask", "position_ids", "seq_lengths"]
+EXAMPLE_KEYS = [*LEADING_KEYS, *MASK_KEYS, "labels", "label", "attention_mask", "position_ids", "seq_lengths"]
 EXAMPLE_KEYS += ["prompt", "system", "tools", "functions", "chat_template_kwargs"]
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
 ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"}
@@ -63,8 +64,15 @@ def parsed(value: Any, kind: Any, what: str) -> Any:
 
 
 def without_nulls(value: Any) -> Any:
-    """Parquet gives every message the keys of all the others, as nulls."""
+    """A null in a message stands for a key that it lacks."""
     return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+
+
+def without_padding(value: Any) -> Any:
+    """Parquet gives every object, at any depth, the keys of all the others in its column, as nulls."""
+    if isinstance(value, dict):
+        return {key: without_padding(item) for key, item in without_nulls(value).items()}
+    return [without_padding(item) for item in value] if isinstance(value, list) else value
 
 
 def integers(record: dict[str, Any], key: str, count: int | None = None) -> list[int]:
@@ -80,6 +88,8 @@ def integers(record: dict[str, Any], key: str, count: int | None = None) -> list
 
 def tokens_of(record: dict[str, Any], train_on_all: bool) -> Tokens:
     ids = integers(record, "input_ids")
+    if isinstance(record.get("label"), list) and "labels" not in record:
+        raise InputError('has a list as "label"; name it "labels", or remove it to train on every id')
     given = {key: integers(record, key, len(ids)) for key in ("labels", "attention_mask", *MASK_KEYS) if key in record}
     lengths, positions = (integers(record, key) if key in record else [] for key in ("seq_lengths", "position_ids"))
     kept = [index for index, bit in enumerate(given.get("attention_mask", [1] * len(ids))) if bit]
@@ -135,11 +145,11 @@ def messages_of(record: dict[str, Any], key: str) -> list[Message]:
 
 
 def is_reply(message: Message) -> bool:
-    """OpenAI's format leaves a turn out of the loss with a weight of 0."""
-    weight = message.get("weight", 1)
-    if weight not in (0, 1):
-        raise InputError(f'has a message whose "weight" is {shown(weight)}, and it must be 0 or 1')
-    return message["role"] == "assistant" and weight == 1
+    """OpenAI's format leaves a turn out of the loss with a weight of 0, and other tools with a flag."""
+    for key in TURN_FLAGS:
+        if message.get(key, 1) not in (0, 1):
+            raise InputError(f'has a message whose "{key}" is {shown(message[key])}, and it must be 0 or 1')
+    return message["role"] == "assistant" and all(message.get(key, 1) for key in TURN_FLAGS)
 
 
 def conversation_of(record: dict[str, Any], context: list[Message], rest: list[Message]) -> Conversation:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from . import InputError, require
-from .examples import EXAMPLE_KEYS, LEADING_KEYS, example_of, shown
+from .examples import EXAMPLE_KEYS, LEADING_KEYS, example_of, shown, without_padding
 from .labels import Labeller, Prepared
 
 READ_CHARACTERS = 1 << 20
@@ -142,7 +142,7 @@ def parquet_contents(file: IO[bytes], records: Records) -> Iterator[Content]:
             raise records.why_no_text(dict.fromkeys(names))
         for batch in table.iter_batches(batch_size=256, columns=columns, use_threads=False):
             for record in batch.to_pylist():
-                yield records.content(record)
+                yield records.content({key: without_padding(value) for key, value in record.items()})
                 row += 1
     except InputError as error:
         raise InputError(f"row {row} {error}") from error

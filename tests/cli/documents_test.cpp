@@ -53,6 +53,12 @@ TEST_F(Examples, AnyPackingOfAllTheDocumentsGivesTheSameSteps) {
     EXPECT_THAT(logged("b", key), Pointwise(DoubleNear(2e-5), logged("a", key))) << key;
 }
 
+TEST_F(Examples, CuttingSaysHowManyLabelsAreLeftAndIsRefusedIfNoneAre) {
+  const std::string cut = "--data examples.jsonl --too-long cut --steps 1 --seq ";
+  EXPECT_THAT(run(cut + "4").out, HasSubstr("are cut: 4. That leaves 18 tokens with a label."));
+  EXPECT_TRUE(is_refusal(run(cut + "1"), {"no token of examples.jsonl has a label", "--seq"}));
+}
+
 TEST_F(Examples, AResumeTakesTheSameRowsAndRefusesOthers) {
   const std::string rows = "--data examples.jsonl --seq 6 --batch 2 --epochs 2 --decay-steps 9 ";
   EXPECT_TRUE(is_refusal(run(rows), {"2 of the 7 documents in examples.jsonl", "--seq 8", "--too-long"}));

@@ -26,6 +26,7 @@ import pyarrow.parquet
 import tokenizers
 
 import tokenize_text
+from weft_tokenize.examples import Tokens, example_of, without_padding
 
 TOKENIZER = tokenizers.Tokenizer(
     tokenizers.models.BPE(
@@ -196,6 +197,18 @@ class Examples(unittest.TestCase):
         record = {"input_ids": ids, "completion_mask": [0, 0, 1, 1], "attention_mask": [1, 1, 1, 0]}
         self.assertEqual(self.marked(record), ["ab[c]"])
         self.assertEqual(self.marked(record, "--train-on", "all"), ["a[bc]"])
+
+    def test_other_tools_ways_of_leaving_tokens_out_are_honoured(self) -> None:
+        record = {"input_ids": [5, 6, 7], "loss_mask": [0, 0, 1]}
+        self.assertEqual(example_of(record, "text", train_on_all=False), Tokens([5, 6, 7], [-100, -100, 7]))
+        messages = [*chat("a", "b"), *chat("c", "d")]
+        flagged = self.marked({"messages": [messages[0], messages[1] | {"train": False}, *messages[2:]]})
+        self.assertEqual(flagged, self.marked({"messages": [messages[0], messages[1] | {"weight": 0}, *messages[2:]]}))
+        self.assertNotEqual(flagged, self.marked({"messages": messages}))
+
+    def test_the_nulls_that_parquet_adds_go_at_any_depth(self) -> None:
+        padded = [{"function": {"arguments": {"city": "Lima", "ticker": None}}, "id": None}]
+        self.assertEqual(without_padding(padded), [{"function": {"arguments": {"city": "Lima"}}}])
 
     def test_a_text_beside_a_conversation_is_taken_with_a_note(self) -> None:
         record = {"text": "t", "messages": chat("a", "b")}

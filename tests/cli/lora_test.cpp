@@ -47,6 +47,14 @@ class Adapters : public Runs {
   JsonField json_in(const std::string& file) const { return JsonField::parse(contents_of(scratch / file), file); }
 };
 
+TEST_F(Adapters, APlanNeedsNoWeightsAndTakesPeftsWordForAllLayers) {
+  EXPECT_TRUE(ok(weft("plan --model base/config.json --adapter peft --device cpu")));
+  const std::string plan = "plan --model base --device cpu --lora 2";
+  const Outcome named = weft(plan + " --lora-targets all-linear");
+  EXPECT_TRUE(ok(named));
+  EXPECT_EQ(named.out, weft(plan).out);
+}
+
 TEST_F(Adapters, CheckpointsHoldOnlyThemAndResumeOnAnotherMesh) {
   ASSERT_TRUE(ok(tune("--lora 2 --steps 4 --out whole")));
   ASSERT_TRUE(ok(tune("--lora 2 --steps 2 --out run --mesh tp=2")));
