@@ -15,7 +15,8 @@ namespace {
 
 const ParameterState& state_with_memory(const Parameter& parameter) {
   const ParameterState& state = parameter.state();
-  check(state.materialized(),
+  // Placeholders will do while a pipeline finds out where its parameters belong.
+  check(static_cast<bool>(state.compute),
         "a parameter of shape {} has no memory: register it with its module, then call materialize or make a Trainer.",
         to_string(state.shape));
   return state;
@@ -72,7 +73,7 @@ bool Parameter::frozen() const { return state().frozen; }
 
 DTensor Parameter::value() const {
   if (!shared_) return {};
-  const ParameterState& s = state().compute ? state() : state_with_memory(*this);
+  const ParameterState& s = state_with_memory(*this);
   Recorder& recorder = s.mesh.device().recorder();
   if (!recorder.stands_in_for_weights()) {
     check(

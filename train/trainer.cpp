@@ -29,6 +29,7 @@ void place_parameters(const Module& model, const LossFunction& loss, const Batch
     if (state.materialized()) continue;
     state.name = name;
     state.mesh = mesh;
+    state.master = Tensor::placeholder(mesh.device(), state.master_layout().local_shape(mesh, state.shape), DType::f32);
     state.compute = Tensor::placeholder(mesh.device(), {}, dtype);
   }
   const Batch input = placeholders_like(by_sample(example), example.samples());

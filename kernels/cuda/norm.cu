@@ -69,7 +69,7 @@ __device__ void forget_floats(Batch<V>& batch) {
   }
 }
 
-/// Only the instances with `kShifts` look at `means` and `bias`.
+/// Only the instances with `kShifts` look at `means`, `bias` and the weight's offset.
 template <class V, bool kShifts>
 __global__ void __launch_bounds__(kLargestNormTeam)
     norm_kernel(NormOperands<> args, NormShape shape, NormOptions options) {
@@ -106,11 +106,12 @@ __global__ void __launch_bounds__(kLargestNormTeam)
     revisit(x, normalised, first);
     const Batch<V> scale = row_of<V>(args.weight, 0, run.count).load_batch(first);
     const Batch<V> shift = row_of<V>(args.bias, 0, run.count).only_if(kShifts && args.bias).load_batch(first);
-    run.of(args.out).store_batch(first, make_batch<V>([&](int k, int i) {
-                                   const float scaled =
-                                       formulas::rms_norm(x[k][i] - mean, scale[k][i] + options.weight_offset, inverse);
-                                   return kShifts ? scaled + shift[k][i] : scaled;
-                                 }));
+    run.of(args.out).store_batch(
+        first, make_batch<V>([&](int k, int i) {
+          const float scaled =
+              formulas::rms_norm(x[k][i] - mean, kShifts ? scale[k][i] + options.weight_offset : scale[k][i], inverse);
+          return kShifts ? scaled + shift[k][i] : scaled;
+        }));
   });
 }
 
@@ -131,7 +132,7 @@ __global__ void __launch_bounds__(kLargestNormTeam, 1)
   for (unsigned base = blockIdx.x * blockDim.y; base < shape.runs; base += gridDim.x * blockDim.y) {
     const NormRun<V> run(shape, base + threadIdx.y);
     const Row<V> weights = row_of<V>(args.weight, 0, run.count);
-    const Row<V> grad_x = run.of_optional(args.grad_x), added = grad_x.only_if(args.grad_x.accumulate);
+    const Row<V> added = run.of_optional(args.grad_x).only_if(args.grad_x.accumulate);
     const float inverse = run.cell_of(args.inverse_rms), mean = kCentred ? run.cell_of(args.means) : 0.0F;
 
     Batch<V> grad, x, scale, old;
@@ -163,11 +164,14 @@ __global__ void __launch_bounds__(kLargestNormTeam, 1)
       forget_floats<V>(grad);
       forget_floats<V>(x);
       forget_floats<V>(scale);
-      grad_x.store_batch(first, make_batch<V>([&](int k, int i) {
-                           return old[k][i] + formulas::rms_norm_grad_x(grad[k][i], x[k][i] - mean,
-                                                                        scale[k][i] + offset, inverse, projection,
-                                                                        drift);
-                         }));
+      // Keeping the row's address from the first pass would spill on sm_80. See `forget_floats` for blockIdx.y.
+      const NormRun<V> again(shape, (base ^ blockIdx.y) + threadIdx.y);
+      again.of_optional(args.grad_x).store_batch(first, make_batch<V>([&](int k, int i) {
+                                                   return old[k][i] +
+                                                          formulas::rms_norm_grad_x(grad[k][i], x[k][i] - mean,
+                                                                                    scale[k][i] + offset, inverse,
+                                                                                    projection, drift);
+                                                 }));
     });
   }
   if (one_piece) store_share(0);
@@ -192,7 +196,8 @@ void layer_norm(Queue queue, const NormOperands<>& args, NormOptions options) {
   const bool aligned =
       fills_vectors(args.weight.cols, {args.x, args.residual, args.weight, args.bias, args.total, args.out});
   plan_norm(args.x, args.weight, aligned, [&]<class V>(V /*type*/, const NormShape& shape, const Grid& grid) {
-    launch(queue, args.means || args.bias ? norm_kernel<V, true> : norm_kernel<V, false>, grid, args, shape, options);
+    const bool shifts = args.means || args.bias || options.weight_offset != 0;
+    launch(queue, shifts ? norm_kernel<V, true> : norm_kernel<V, false>, grid, args, shape, options);
   });
 }
 

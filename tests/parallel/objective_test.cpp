@@ -27,7 +27,8 @@ struct Regressor : Layer<Regressor> {
   /// `early` skips both cuts, and `positive` is an i32 that skips one.
   DTensor forward(const DTensor& x) const {
     const DTensor early = tanh(first(x)), middle = a(early), positive = middle > 0;
-    return last(gain.value() * (c(where(positive, b(middle), x)) + early));
+    const DTensor late = c(where(positive, b(middle), x));
+    return last(gain.value() * (late + early));
   }
 };
 
