@@ -75,7 +75,8 @@ DTensor DTensor::alias() const { return {to_local(), mesh(), shape(), layout(), 
 
 std::pair<Tensor, Edge> DTensor::rebind(std::pair<Tensor, Edge> contents) const {
   state_->shared.clear();
-  return {std::exchange(state_->local, std::move(contents.first)), std::exchange(state_->edge, std::move(contents.second))};
+  return {std::exchange(state_->local, std::move(contents.first)),
+          std::exchange(state_->edge, std::move(contents.second))};
 }
 
 DTensor& DTensor::mark_constant() {

@@ -96,7 +96,9 @@ struct ClampBackward {
   static constexpr int kInputs = 2;
   float low = -INFINITY;
   float high = INFINITY;
-  WEFT_HOST_DEVICE Values<1> operator()(float grad, float x) const { return {((x >= low) & (x <= high)) ? grad : 0.0F}; }
+  WEFT_HOST_DEVICE Values<1> operator()(float grad, float x) const {
+    return {((x >= low) & (x <= high)) ? grad : 0.0F};
+  }
 };
 
 }  // namespace weft::formulas
