@@ -17,6 +17,8 @@ struct AxisRole {
 constexpr AxisRole kAxisRoles[] = {{kPipelineAxis, "pipeline", false},
                                    {kReplicaAxis, "DDP", true},
                                    {kShardAxis, "FSDP", true},
+                                   {kExpertAxis, "expert parallel", true},
+                                   {kContextAxis, "context parallel", false},
                                    {kTensorAxis, "tensor parallel", false}};
 
 std::string list_axis_roles() {

@@ -12,6 +12,8 @@ namespace weft::detail {
 inline constexpr const char* kPipelineAxis = "pp";
 inline constexpr const char* kReplicaAxis = "replicate";
 inline constexpr const char* kShardAxis = "dp";
+inline constexpr const char* kExpertAxis = "ep";
+inline constexpr const char* kContextAxis = "cp";
 inline constexpr const char* kTensorAxis = "tp";
 
 /// 1 if the mesh has no such axis.
