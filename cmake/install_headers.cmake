@@ -26,7 +26,7 @@ set(headers
   train/data/token_stream.h train/io/file.h train/io/region.h train/io/safetensors.h train/io/tensor_store.h
   train/fused_rules.h train/update_rule.h
   train/optimizer.h train/metrics.h train/schedule.h train/shared_error.h train/trainer.h
-  models/adapter.h
+  models/adapter.h models/rope_scaling.h
   models/export.h models/hugging_face.h models/language_model.h models/llama.h models/llama_config.h models/llama_plan.h
   models/model_config.h models/parallelize.h models/gemma3.h models/gpt2.h
   analysis/dry_mesh.h analysis/estimate.h analysis/hardware.h analysis/json.h analysis/memory.h analysis/plan.h

@@ -63,8 +63,8 @@ Gemma3::Gemma3(const Gemma3Config& config)
                    {config.decoder.init_deviation, config.decoder.padding_token}),
       norm(gemma_norm(config)) {
   const LlamaConfig& decoder = config.decoder;
-  const Rope global(decoder.rope_frequencies());
-  const Rope local(config.local_rope_scaling.frequencies(decoder.head_dim, config.local_rope_theta));
+  const Rope global = decoder.rope();
+  const Rope local = config.local_rope_scaling.rope(decoder.head_dim, config.local_rope_theta);
   for (int64_t layer = 0; layer < decoder.layers; ++layer)
     layers.emplace_back(config, layer, decoder.window(layer) > 0 ? local : global);
   if (decoder.tie_embeddings) lm_head.weight = embed_tokens.weight;

@@ -38,6 +38,10 @@ void parse_gemma_ropes(const JsonField& root, Gemma3Config& config) {
     if (!rope || rope.members().empty()) return;
     theta = parse_rope_theta(rope["rope_theta"], theta);
     scaling = parse_rope_scaling(root, rope);
+    if (!scaling.truncate) rope["truncate"].refuse("transformers 5 ignores that in a Gemma 3; take it out");
+    if (const JsonField outer = root["original_max_position_embeddings"];
+        outer && scaling.kind == RopeScaling::Kind::yarn)
+      outer.refuse("transformers 5 ignores that in a Gemma 3; move it beside the scaling's factor");
   };
   if (const JsonField by_type = root["rope_parameters"]) {
     for (const auto& [type, rope] : by_type.members()) {

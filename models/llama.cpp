@@ -69,7 +69,7 @@ Llama::Llama(const LlamaConfig& config)
       config(config),
       embed_tokens(config.vocab_size, config.hidden_size, {config.init_deviation, config.padding_token}),
       norm(config.hidden_size, config.norm_epsilon) {
-  const Rope rope(config.rope_frequencies());
+  const Rope rope = config.rope();
   for (int64_t layer = 0; layer < config.layers; ++layer) layers.emplace_back(config, layer, rope);
   if (config.tie_embeddings) lm_head.weight = embed_tokens.weight;
   register_modules({{"embed_tokens", embed_tokens}, {"layers", layers}, {"norm", norm}, {"lm_head", lm_head}});

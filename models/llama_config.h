@@ -4,27 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "weft/models/rope_scaling.h"
+
 namespace weft {
-
-/// How the rotary frequencies are stretched for sequences longer than those of pretraining.
-struct RopeScaling {
-  enum class Kind {
-    none,
-    linear,  ///< Every frequency is divided by `factor`.
-    llama3,  ///< Low frequencies are divided by `factor`, high ones are kept, and those between are blended.
-  };
-
-  Kind kind = Kind::none;
-  double factor = 1;
-  double low_frequency_factor = 1;
-  double high_frequency_factor = 4;
-  int64_t original_positions = 8192;
-
-  /// The angle for each position by which pair i of a head turns: head_dim / 2 values, scaled.
-  std::vector<double> frequencies(int64_t head_dim, double theta) const;
-
-  bool operator==(const RopeScaling&) const = default;
-};
 
 /// The shape of a Llama, Mistral, Qwen2 or Qwen3 model.
 struct LlamaConfig {
@@ -50,7 +32,7 @@ struct LlamaConfig {
 
   /// How many positions a token attends to in `layer`, itself included; 0 for all that precede it.
   int64_t window(int64_t layer) const;
-  std::vector<double> rope_frequencies() const { return rope_scaling.frequencies(head_dim, rope_theta); }
+  Rope rope() const { return rope_scaling.rope(head_dim, rope_theta); }
   int64_t query_features() const { return layers * heads * head_dim; }
   /// As for a LanguageModel.
   int64_t parameter_count() const;

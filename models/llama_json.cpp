@@ -9,12 +9,6 @@
 namespace weft::detail {
 namespace {
 
-void refuse_partial_rotation(const JsonField& fraction) {
-  if (fraction && fraction.number(0, 1) != 1) fraction.refuse("weft rotates the whole of each head");
-}
-
-double positive_number(const JsonField& field) { return field.number(1e-6, 1e18); }
-
 void parse_heads(const JsonField& root, LlamaConfig& config) {
   config.heads = size_or(root["num_attention_heads"], config.heads, kMaxHeads);
   const JsonField kv_heads = root["num_key_value_heads"], head_dim = root["head_dim"];
@@ -71,38 +65,6 @@ void write_llama_shape(const LlamaConfig& config, nlohmann::json& root) {
   } else if (padding != config.padding_token - config.vocab_size) {
     padding = config.padding_token;
   }
-}
-
-double parse_rope_theta(const JsonField& field, double absent) { return field ? positive_number(field) : absent; }
-
-RopeScaling parse_rope_scaling(const JsonField& root, const JsonField& rope) {
-  if (!rope) return {};
-  refuse_partial_rotation(rope["partial_rotary_factor"]);
-  const JsonField type = rope["rope_type"] ? rope["rope_type"] : rope["type"];
-  if (!type || type.string() == "default") return {};
-  if (type.string() == "linear") return {RopeScaling::Kind::linear, positive_number(rope["factor"])};
-  if (type.string() != "llama3") type.refuse(R"(weft implements only "default", "linear" and "llama3")");
-
-  JsonField positions = root["original_max_position_embeddings"];
-  if (!positions) positions = rope["original_max_position_embeddings"];
-  if (!positions) positions = root["max_position_embeddings"];
-  const RopeScaling scaling{RopeScaling::Kind::llama3, positive_number(rope["factor"]),
-                            positive_number(rope["low_freq_factor"]), positive_number(rope["high_freq_factor"]),
-                            positions.integer(1, INT32_MAX)};
-  if (scaling.high_frequency_factor <= scaling.low_frequency_factor) {
-    rope["high_freq_factor"].refuse("it must exceed low_freq_factor");
-  }
-  return scaling;
-}
-
-nlohmann::json rope_scaling_json(const RopeScaling& scaling) {
-  if (scaling.kind == RopeScaling::Kind::none) return {{"rope_type", "default"}};
-  if (scaling.kind == RopeScaling::Kind::linear) return {{"rope_type", "linear"}, {"factor", scaling.factor}};
-  return {{"rope_type", "llama3"},
-          {"factor", scaling.factor},
-          {"low_freq_factor", scaling.low_frequency_factor},
-          {"high_freq_factor", scaling.high_frequency_factor},
-          {"original_max_position_embeddings", scaling.original_positions}};
 }
 
 std::vector<int64_t> parse_layer_types(const JsonField& types, int64_t layers, int64_t window) {

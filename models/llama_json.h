@@ -3,6 +3,7 @@
 #include <nlohmann/json_fwd.hpp>
 
 #include "weft/models/llama_config.h"
+#include "weft/models/rope_json.h"
 #include "weft/train/io/json.h"
 
 // The keys of config.json that the Llama family shares with the families that descend from it.
@@ -13,12 +14,6 @@ namespace weft::detail {
 /// absent key leaves what `config` has. Where that is 0 for a size, the key is needed or follows from the others.
 void parse_llama_shape(const JsonField& root, LlamaConfig& config);
 void write_llama_shape(const LlamaConfig& config, nlohmann::json& root);
-
-double parse_rope_theta(const JsonField& field, double absent);
-/// `rope` is an object such as `rope_scaling`, which may be absent or empty.
-RopeScaling parse_rope_scaling(const JsonField& root, const JsonField& rope);
-/// Such an object, as recent releases of transformers spell it.
-nlohmann::json rope_scaling_json(const RopeScaling& scaling);
 
 /// The window of each layer, from `layer_types`.
 std::vector<int64_t> parse_layer_types(const JsonField& types, int64_t layers, int64_t window);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <complex>
 
 #include "weft/dtensor/op.h"
 #include "weft/dtensor/ops/reshape.h"
@@ -128,14 +129,33 @@ Rope::Rope(int64_t head_dim, double theta) {
 const Tensor& Rope::table(Device& device, int64_t seq) const {
   Tensor& table = (*tables_)[seq];
   if (table) return table;
+  table = Tensor::zeros(device, {seq, head_dim()}, DType::f32);
+  // Each block of positions is the first block, turned by its own first angle. For a million positions, that takes a
+  // small part of the time and of the host's memory that a sine and a cosine for each entry would.
+  constexpr int64_t kBlock = 1024;
+  const auto pairs = std::ssize(frequencies_);
+  const auto turns_at = [&](int64_t position, double length, std::vector<std::complex<double>>& turns) {
+    for (const double frequency : frequencies_)
+      turns.push_back(std::polar(length, static_cast<double>(position) * frequency));
+  };
+  std::vector<std::complex<double>> first_block;
+  for (int64_t position = 0; position < std::min(seq, kBlock); ++position) turns_at(position, magnitude_, first_block);
   std::vector<float> values;
-  values.reserve(seq * head_dim());
-  for (int64_t index = 0; index < seq; ++index) {
-    const auto position = static_cast<double>(index);
-    for (const double frequency : frequencies_) values.push_back(static_cast<float>(std::cos(position * frequency)));
-    for (const double frequency : frequencies_) values.push_back(static_cast<float>(std::sin(position * frequency)));
+  for (int64_t begin = 0; begin < seq; begin += kBlock) {
+    const Range block{begin, std::min(begin + kBlock, seq)};
+    std::vector<std::complex<double>> offset;
+    turns_at(begin, 1, offset);
+    values.resize(block.size() * head_dim());
+    for (int64_t row = 0; row < block.size(); ++row) {
+      for (int64_t pair = 0; pair < pairs; ++pair) {
+        const std::complex<double> turn = first_block[row * pairs + pair] * offset[pair];
+        values[row * head_dim() + pair] = static_cast<float>(turn.real());
+        values[row * head_dim() + pairs + pair] = static_cast<float>(turn.imag());
+      }
+    }
+    table.slice(block).set_values(values);
   }
-  return table = Tensor::from_values(device, {seq, head_dim()}, values);
+  return table;
 }
 
 DTensor rotate(const OpArgument& x, const Rope& rope, int64_t seq, const DTensor& positions) {

@@ -12,17 +12,21 @@ namespace weft {
 /// Copies share their tables of angles, which belong to one rank.
 class Rope {
  public:
-  explicit Rope(std::vector<double> frequencies) : frequencies_(std::move(frequencies)) {}
+  /// The rotated heads are also multiplied by `magnitude`, as YaRN asks.
+  explicit Rope(std::vector<double> frequencies, double magnitude = 1)
+      : frequencies_(std::move(frequencies)), magnitude_(magnitude) {}
   /// With frequencies theta^(-2i / head_dim).
   Rope(int64_t head_dim, double theta);
 
   const std::vector<double>& frequencies() const { return frequencies_; }
+  double magnitude() const { return magnitude_; }
   int64_t head_dim() const { return 2 * std::ssize(frequencies_); }
-  /// f32 [seq, head_dim], cosines then sines. Made on first use.
+  /// f32 [seq, head_dim], cosines then sines, times the magnitude. Made on first use.
   const Tensor& table(Device& device, int64_t seq) const;
 
  private:
   std::vector<double> frequencies_;
+  double magnitude_ = 1;
   std::shared_ptr<std::map<int64_t, Tensor>> tables_ = std::make_shared<std::map<int64_t, Tensor>>();
 };
 
@@ -59,8 +63,11 @@ struct AttentionSettings {
 };
 
 /// Scaled dot-product attention within each sample. q is [batch * seq, heads * head_dim]; k and v have batch * key_seq
-/// rows, and a number of heads that divides q's. It splits by sample and by head; KV heads that don't divide among the
-/// ranks are replicated. Its memory is linear in the number of tokens.
+/// rows, and a number of heads that divides q's. Its memory is linear in the number of tokens.
+///
+/// It splits by sample and by head; KV heads that don't divide among the ranks are replicated. Where an axis splits
+/// q's tokens within a sample, as context parallelism does, an all-to-all over it trades tokens for heads, and another
+/// gives the result q's tokens again.
 DTensor attention(const OpArgument& q, const DTensor& k, const DTensor& v, const AttentionSettings& settings);
 
 }  // namespace weft

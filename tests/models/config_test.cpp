@@ -58,15 +58,15 @@ TEST(LlamaConfig, WindowsFollowTheFamilysKeys) {
 TEST(LlamaConfig, OldAndNewRopeKeysAgree) {
   const LlamaConfig old = config_of("llama", R"("rope_theta": 16, "rope_scaling": {"type": "linear", "factor": 2})");
   EXPECT_EQ(old, config_of("llama", R"("rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 16})"));
-  EXPECT_THAT(old.rope_frequencies(), ElementsAre(0.5, 0.25, 0.125, 0.0625));
+  EXPECT_THAT(old.rope().frequencies(), ElementsAre(0.5, 0.25, 0.125, 0.0625));
 }
 
 TEST(LlamaConfig, Llama3ScalingKeepsHighFrequenciesAndDividesLowOnes) {
   const LlamaConfig config = config_of("llama", R"("rope_scaling": {"rope_type": "llama3", "factor": 8,
       "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 128})");
   // 0.1 makes 2.0372 turns in 128 positions, which is 0.34573 of the way from 1 to 4.
-  EXPECT_THAT(config.rope_frequencies(), ElementsAre(1, DoubleNear(0.1 * (0.34573 + 0.65427 / 8), 1e-6),
-                                                     DoubleNear(0.01 / 8, 1e-12), DoubleNear(0.001 / 8, 1e-12)));
+  EXPECT_THAT(config.rope().frequencies(), ElementsAre(1, DoubleNear(0.1 * (0.34573 + 0.65427 / 8), 1e-6),
+                                                       DoubleNear(0.01 / 8, 1e-12), DoubleNear(0.001 / 8, 1e-12)));
 }
 
 TEST(LlamaConfig, WhatWouldChangeTheResultIsRefusedByName) {
@@ -76,7 +76,7 @@ TEST(LlamaConfig, WhatWouldChangeTheResultIsRefusedByName) {
            {R"("attention_dropout": 0.1)", "attention_dropout"},
            {R"("quantization_config": {"bits": 4})", "quantization_config"},
            {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
-           {R"("rope_scaling": {"type": "yarn", "factor": 4})", R"("rope_scaling.type" is "yarn")"},
+           {R"("rope_scaling": {"type": "dynamic", "factor": 4})", R"("rope_scaling.type" is "dynamic")"},
            {R"("rope_parameters": {"rope_type": "linear"})", R"("rope_parameters.factor" is missing)"},
            {R"("num_key_value_heads": 7)", "num_key_value_heads"},
            {R"("head_dim": 7)", "head_dim"},

@@ -49,7 +49,7 @@ TEST(Families, WhatIsNotImplementedIsRefusedByName) {
            {"gemma3_text", R"("hidden_activation": "silu")", "hidden_activation"},
            {"gemma3_text", R"("attention_dropout": 0.1)", "attention_dropout"},
            {"gemma3_text", R"("sliding_window": null)", "sliding_window"},
-           {"gemma3_text", R"("rope_scaling": {"rope_type": "yarn", "factor": 4})", "rope_scaling.rope_type"},
+           {"gemma3_text", R"("rope_scaling": {"rope_type": "dynamic", "factor": 4})", "rope_scaling.rope_type"},
            {"gemma3_text", R"("rope_parameters": {"rope_theta": 5})", "rope_parameters"}}) {
     EXPECT_TRUE(fails_with({"config.json", name}, [family = type, text = setting] { config_with(family, text); }));
   }
