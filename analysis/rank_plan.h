@@ -40,6 +40,7 @@ struct RankPlan {
   /// beyond `shorter_programs`, which are of one micro-batch fewer. All the other figures are of the whole step.
   int64_t micro_batches_left_out = 0;
   std::vector<PlannedProgram> shorter_programs;
+  std::vector<uint64_t> roles;  ///< Of all ranks in the update, as this one knows them: see GroupUpdate::set_roles.
 
   size_t allowance_bytes() const { return allowances.total(); }
   size_t bytes_with_allowances() const { return memory.total() + allowance_bytes(); }

@@ -30,6 +30,10 @@ std::string to_string(const SaveInterval& interval);
 /// As --schedule takes it.
 std::string name_of(LearningRateSchedule::Kind kind);
 
+enum class OptimizerKind { adamw, muon };
+/// As --optimizer takes it.
+inline const char* name_of(OptimizerKind kind) { return kind == OptimizerKind::muon ? "muon" : "adamw"; }
+
 inline bool is_multiple(int64_t step, int64_t every) { return every > 0 && step % every == 0; }
 
 /// The options of `weft train`, as typed. Where one is optional, its default depends on the others.
@@ -76,6 +80,7 @@ struct TrainOptions {
   std::vector<std::string> cuts;
   double timeout = 600;
 
+  OptimizerKind optimizer = OptimizerKind::adamw;
   std::optional<double> lr;
   LearningRateSchedule::Kind schedule = LearningRateSchedule::Kind::cosine;
   std::optional<int64_t> warmup;

@@ -24,7 +24,7 @@ set(headers
   train/checkpoint/state.h train/data/document_file.h train/data/packing.h
   train/data/mix_order.h train/data/token_file.h train/data/token_loader.h
   train/data/token_stream.h train/io/file.h train/io/region.h train/io/safetensors.h train/io/tensor_store.h
-  train/fused_rules.h train/update_rule.h
+  train/fused_rules.h train/muon.h train/update_rule.h
   train/optimizer.h train/metrics.h train/schedule.h train/shared_error.h train/trainer.h
   models/adapter.h models/rope_scaling.h
   models/export.h models/hugging_face.h models/language_model.h models/llama.h models/llama_config.h models/llama_plan.h

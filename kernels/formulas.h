@@ -192,4 +192,39 @@ struct SgdUpdate {
   }
 };
 
+/// Muon's new momentum, and the direction to orthogonalise, which is zero if the update is skipped.
+struct MuonMomentum {
+  static constexpr int kInputs = 3;
+  float rate = 0;            ///< 1 - momentum
+  float gradient_share = 0;  ///< Of the direction: `rate` with Nesterov's momentum, and otherwise 0.
+  WEFT_HOST_DEVICE Values<2> operator()(float grad, float momentum, float grad_scale) const {
+    const float g = grad * grad_scale;
+    const float m = momentum + rate * (g - momentum);
+    const bool taken = grad_scale > 0;
+    return {taken ? m : momentum, taken ? m + gradient_share * (g - m) : 0.0F};
+  }
+};
+
+/// An element of a I + b S + c S², from those of S and S² and from its place in the matrix.
+struct MatrixQuadratic {
+  static constexpr int kInputs = 4;
+  float a = 0, b = 0, c = 0;
+  WEFT_HOST_DEVICE Values<1> operator()(float s, float square, float row, float col) const {
+    return {(row == col ? a : 0.0F) + b * s + c * square};
+  }
+};
+
+/// The weight after a step against an orthogonalised direction, and again for its copy in the compute type.
+struct MuonUpdate {
+  static constexpr int kInputs = 4;
+  float direction_scale = 1;
+  float weight_decay = 0;
+  float lr_scale = 1;
+  WEFT_HOST_DEVICE Values<2> operator()(float weight, float direction, float lr, float grad_scale) const {
+    lr *= lr_scale;
+    const float w = grad_scale > 0 ? weight * (1.0F - lr * weight_decay) - lr * direction_scale * direction : weight;
+    return {w, w};
+  }
+};
+
 }  // namespace weft::formulas

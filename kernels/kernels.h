@@ -27,7 +27,8 @@ using Formula =
                  formulas::Gelu<formulas::TanhCdf>, formulas::GeluBackward<formulas::TanhCdf>, formulas::Softmax,
                  formulas::SoftmaxBackward, formulas::LogSoftmax, formulas::LogSoftmaxBackward, formulas::MergeLogits,
                  formulas::Binary, formulas::Select, formulas::MaximumBackward, formulas::Clamp,
-                 formulas::ClampBackward, formulas::AssignIf>;
+                 formulas::ClampBackward, formulas::AssignIf, formulas::MuonMomentum, formulas::MatrixQuadratic,
+                 formulas::MuonUpdate>;
 
 /// An operand of `map` as formula F is to see it.
 template <class F>

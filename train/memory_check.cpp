@@ -72,9 +72,9 @@ void check_state_fits(const Module& model, const DeviceMesh& mesh, const UpdateR
                       const OptimizerOptions& options, DType dtype) {
   constexpr int64_t kFloat = size_of(DType::f32);
   int64_t bytes = 0;
-  for (const auto& [name, parameter] : model.named_parameters()) {
-    const ParameterState& state = parameter.state();
-    const int64_t moments = std::ssize(rule_for(name, rule, options).state_names());
+  for (const Named<Parameter>& parameter : model.named_parameters()) {
+    const ParameterState& state = parameter.item.state();
+    const int64_t moments = std::ssize(rule_for(parameter, rule, options).state_names());
     int64_t each = state.frozen ? 0 : moments * kFloat;
     if (!state.materialized()) each += size_of(dtype) + (state.frozen ? 0 : (dtype == DType::f32 ? 1 : 2) * kFloat);
     bytes += each * slab_size(state.master_layout().local_shape(mesh, state.shape));

@@ -1,10 +1,12 @@
 #include "weft/train/optimizer.h"
 
 #include <algorithm>
+#include <map>
 
 #include "weft/dtensor/emit.h"
 #include "weft/nn/parameter_state.h"
 #include "weft/runtime/error.h"
+#include "weft/runtime/hash.h"
 #include "weft/runtime/scope_exit.h"
 
 namespace weft {
@@ -13,21 +15,26 @@ using namespace detail;
 
 namespace {
 
+bool is_in_group(const Named<Parameter>& parameter, const ParameterGroup& group) {
+  return path_matches(group.pattern, parameter.name) &&
+         (!group.filter || group.filter(parameter.name, parameter.item.shape()));
+}
+
 /// Null if no group matches.
-const ParameterGroup* group_for(const std::string& name, const OptimizerOptions& options) {
+const ParameterGroup* group_for(const Named<Parameter>& parameter, const OptimizerOptions& options) {
   const auto found =
-      std::ranges::find_if(options.groups, [&](const auto& group) { return path_matches(group.pattern, name); });
+      std::ranges::find_if(options.groups, [&](const auto& group) { return is_in_group(parameter, group); });
   return found == options.groups.end() ? nullptr : &*found;
 }
 
 void check_group(const ParameterGroup& group, const UpdateRule& rule, const std::vector<Named<Parameter>>& parameters) {
-  check(std::ranges::any_of(parameters, [&](const auto& named) { return path_matches(group.pattern, named.name); }),
+  check(std::ranges::any_of(parameters, [&](const auto& named) { return is_in_group(named, group); }),
         "Optimizer: the group \"{}\" matches no parameter; \"**.bias\" is an example that matches at any depth.",
         group.pattern);
   check_setting("lr_scale", group.lr_scale, INFINITY);
   if (!group.rule) return;
   check_setting("the learning rate", group.rule->lr(), INFINITY);
-  check(rule.lr() > 0,
+  check(rule.lr() > 0 || group.rule->lr() == rule.lr(),
         "Optimizer: the learning rate of the group \"{}\" follows the optimizer's in proportion, so that one must be "
         "positive, but is {}. Give the peak rate here, and call set_learning_rate to start lower.",
         group.pattern, rule.lr());
@@ -35,14 +42,15 @@ void check_group(const ParameterGroup& group, const UpdateRule& rule, const std:
 
 }  // namespace
 
-const UpdateRule& detail::rule_for(const std::string& name, const UpdateRule& rule, const OptimizerOptions& options) {
-  const ParameterGroup* group = group_for(name, options);
+const UpdateRule& detail::rule_for(const Named<Parameter>& parameter, const UpdateRule& rule,
+                                   const OptimizerOptions& options) {
+  const ParameterGroup* group = group_for(parameter, options);
   return group && group->rule ? *group->rule : rule;  // NOLINT(bugprone-return-const-ref-from-parameter)
 }
 
 std::string to_string(const UpdateRule& rule, const OptimizerOptions& options) {
   std::string text = rule.describe();
-  for (const auto& [pattern, lr_scale, decay, own_rule] : options.groups) {
+  for (const auto& [pattern, lr_scale, decay, own_rule, filter] : options.groups) {
     text += fmt::format("group {} {} {}\n", pattern, lr_scale, decay ? std::to_string(*decay) : "default");
     if (own_rule) text += own_rule->describe();
   }
@@ -55,17 +63,22 @@ Optimizer::Optimizer(const Module& model, const UpdateRule& rule, const Optimize
   const std::vector<Named<Parameter>> parameters = model.named_parameters();
   for (const ParameterGroup& group : options.groups) check_group(group, rule, parameters);
 
-  for (const auto& [name, parameter] : parameters) {
+  std::map<std::string, const UpdateRule*> rule_with_suffix;
+  for (const Named<Parameter>& named : parameters) {
+    const auto& [name, parameter] = named;
     if (parameter.frozen()) continue;
     mesh_ = parameter.master().mesh();
-    const ParameterGroup* found = group_for(name, options);
+    const ParameterGroup* found = group_for(named, options);
     const ParameterGroup settings = found ? *found : ParameterGroup{};
-    const UpdateRule& own = rule_for(name, rule, options);
+    const UpdateRule& own = rule_for(named, rule, options);
     const double decay = settings.weight_decay.value_or(parameter.shape().size() > 1 ? own.weight_decay() : 0);
     check_setting("weight_decay", decay, INFINITY);
-    const double lr_scale = settings.lr_scale * (settings.rule ? own.lr() / rule.lr() : 1);
+    const double lr_scale = settings.lr_scale * (own.lr() == rule.lr() ? 1 : own.lr() / rule.lr());
 
     const std::string suffix = settings.rule ? '/' + settings.pattern : "";
+    check(rule_with_suffix.try_emplace(suffix, &own).first->second == &own,
+          "Optimizer: two groups with rules have the pattern \"{}\", which names their state; write it in two ways.",
+          settings.pattern);
     auto group = std::ranges::find(groups_, suffix, &Group::suffix);
     if (group == groups_.end()) group = groups_.insert(group, Group{{}, own, suffix});
     group->parameters.push_back({name, parameter, 0, static_cast<float>(lr_scale), static_cast<float>(decay)});
@@ -128,9 +141,12 @@ void Optimizer::step(const DTensor& count) {
     for (const TrainedParameter& member : group.parameters) member.parameter.state().slabs->sync(mesh_);
   }
   emit_clipping(count);
+  roles_.clear();
   for (const Group& group : groups_) {
     GroupUpdate update(mesh_, group, scalar(kLearningRate), scalar(kGradScale));
     group.rule.update(update);
+    roles_.resize(std::max(roles_.size(), update.roles().size()));
+    std::transform(update.roles().begin(), update.roles().end(), roles_.begin(), roles_.begin(), hash_combine);
     for (const TrainedParameter& member : group.parameters) {
       member.parameter.zero_grad();
       ++member.parameter.state().version;

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cmath>
+#include <functional>
 #include <optional>
 #include <vector>
 
 #include "weft/train/fused_rules.h"
+#include "weft/train/muon.h"
 #include "weft/train/update_rule.h"
 
 namespace weft {
@@ -18,6 +20,8 @@ struct ParameterGroup {
   /// By default, the optimizer's. Its learning rate starts at its own `lr`, and changes in proportion to the
   /// optimizer's.
   std::optional<UpdateRule> rule;
+  /// If given, only those of the pattern's parameters match for which it returns true.
+  std::function<bool(const std::string& name, const Shape& shape)> filter;
 };
 
 struct OptimizerOptions {
@@ -53,6 +57,8 @@ class Optimizer {
   StateDict state_dict() const;
   /// The slabs that hold this rank's shards of the rules' state.
   std::vector<Named<Tensor>> moments() const;
+  /// Of the last step, for all rules together: see GroupUpdate::set_roles.
+  const std::vector<uint64_t>& roles() const { return roles_; }
 
  private:
   struct Group : detail::RuleState {
@@ -69,12 +75,12 @@ class Optimizer {
   double clip_;
   std::vector<Group> groups_;  ///< One for each rule that has parameters.
   Tensor scalars_;
+  std::vector<uint64_t> roles_;
 };
 
 namespace detail {
 
-/// The rule that updates the parameter called `name`.
-const UpdateRule& rule_for(const std::string& name, const UpdateRule& rule, const OptimizerOptions& options);
+const UpdateRule& rule_for(const Named<Parameter>& parameter, const UpdateRule& rule, const OptimizerOptions& options);
 
 }  // namespace detail
 

@@ -71,6 +71,12 @@ const TrainedParameter& GroupUpdate::member(size_t index) const {
   return *members_[index];
 }
 
+void GroupUpdate::set_roles(std::vector<uint64_t> roles) {
+  check(std::ssize(roles) == mesh_.size(), "Optimizer: the rule gave {} roles for {} ranks.", roles.size(),
+        mesh_.size());
+  roles_ = std::move(roles);
+}
+
 std::vector<SlabRun> GroupUpdate::runs() const {
   return slab_runs(state_.parameters, [](const TrainedParameter& a, const TrainedParameter& b) {
     return a.lr_scale == b.lr_scale && a.weight_decay == b.weight_decay;

@@ -77,9 +77,16 @@ class GroupUpdate {
   /// Stores the new values, unless the step is skipped. The tensors that `parameter` gave then hold them too.
   void apply(const ParameterUpdate& update) const;
 
+  /// A rule that gives ranks different work says so here, with a number for each rank of the mesh. A plan then records
+  /// ranks apart if their numbers differ. Only the numbers of this pipeline stage's ranks matter.
+  void set_roles(std::vector<uint64_t> roles);
+  /// Empty if the rule has set none.
+  const std::vector<uint64_t>& roles() const { return roles_; }
+
   // The rest is for fused kernels, which work in place and must themselves leave a skipped step without effect.
 
   const detail::RuleState& state() const { return state_; }
+  const detail::TrainedParameter& member(size_t index) const;
   /// Each has one `lr_scale` and one `weight_decay`.
   std::vector<detail::SlabRun> runs() const;
   const Tensor& lr() const { return lr_; }
@@ -87,12 +94,11 @@ class GroupUpdate {
   const Tensor& grad_scale() const { return grad_scale_; }
 
  private:
-  const detail::TrainedParameter& member(size_t index) const;
-
   DeviceMesh mesh_;
   const detail::RuleState& state_;
   Tensor lr_, grad_scale_;
   std::vector<const detail::TrainedParameter*> members_;
+  std::vector<uint64_t> roles_;
 };
 
 template <class Rule>
