@@ -83,7 +83,7 @@ void add_tuning(CLI::App& command, TrainOptions& options) {
 
 void add_parallelism(CLI::App& command, TrainOptions& options) {
   add_parsed(command, "--mesh", options.mesh, resolve_mesh,
-             "Such as dp=2,tp=2, with the axes pp, replicate (DDP), dp (FSDP) and tp");
+             "Such as dp=2,tp=2, with the axes pp, replicate (DDP), dp (FSDP), cp (context) and tp");
   add_choice<DeviceKind>(command, "--device", options.device, {{"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}},
                          "Where to compute (cuda if there is a GPU)");
   add_dtype(command, options.dtype, "The compute type (bf16 on cuda, f32 on cpu)");

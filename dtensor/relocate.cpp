@@ -160,7 +160,52 @@ bool lands_in_place(const Move& move) {
          tensor.dtype() == move.local.dtype();
 }
 
+/// If the route of `move` begins with a hop of `kind` on the rows for each of the `axes`, returns one transfer that
+/// does the work of those hops, and makes `move` go on from its output.
+std::optional<TensorTransfer> merge_first_hops(const DeviceMesh& mesh, const std::vector<int>& axes, Hop::Kind kind,
+                                               Move& move) {
+  const std::vector<Hop> hops = route(mesh.shape(), move.shape, move.from, move.to);
+  if (hops.size() < axes.size()) return std::nullopt;
+  const bool gathers = kind == Hop::Kind::all_gather;
+  const Layout& reached = hops[axes.size() - 1].after;
+  const Shape whole = (gathers ? reached : move.from).local_shape(mesh, move.shape);
+
+  std::vector<int64_t> counts;  // In rows at first, for the ranks of the axes so far.
+  for (size_t i = 0; i < axes.size(); ++i) {
+    const Hop& hop = hops[gathers ? axes.size() - 1 - i : i];
+    if (hop.kind != kind || hop.axis != axes[i]) return std::nullopt;
+    const auto [dim, split] = *(gathers ? hop.before : hop.after).split_by(hop.axis);
+    if (dim != 0) return std::nullopt;
+    if (i == 0) counts = {whole[0]};
+    const int parts = mesh.shape()[hop.axis].size;
+    for (const int64_t rows : std::exchange(counts, {})) {
+      for (int part = 0; part < parts; ++part) counts.push_back(split.piece({0, rows}, part, parts).size());
+    }
+  }
+  for (int64_t& count : counts) count *= product(std::span(whole).subspan(1));
+
+  const Tensor input = contiguous(mesh, move.local);
+  move.local = hops.size() == axes.size() && lands_in_place(move)
+                   ? std::exchange(move.destination, {}).tensor
+                   : Tensor::empty(mesh.device(), reached.local_shape(mesh, move.shape), input.dtype());
+  move.from = reached;
+  return TensorTransfer{input, move.local, counts};
+}
+
 }  // namespace
+
+std::vector<Tensor> relocate_over(const DeviceMesh& group, std::vector<Move> moves) {
+  std::vector<int> axes = group.flatten("group").root_axes(0);
+  std::erase_if(axes, [&](int axis) { return (axes_of(group) & axis_bit(axis)) == 0; });
+  for (const Hop::Kind kind : {Hop::Kind::all_gather, Hop::Kind::reduce_scatter}) {
+    std::vector<TensorTransfer> transfers;
+    for (size_t i = 0; i < moves.size() && axes.size() > 1; ++i) {
+      if (auto transfer = merge_first_hops(group.root(), axes, kind, moves[i])) transfers.push_back(*transfer);
+    }
+    if (!transfers.empty()) emit_collective(group, *collective_for(kind), transfers);
+  }
+  return relocate(group.root(), moves);
+}
 
 std::vector<Tensor> relocate(const DeviceMesh& mesh, const std::vector<Move>& moves) {
   std::vector<Tensor> locals;

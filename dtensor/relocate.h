@@ -23,4 +23,9 @@ std::vector<Tensor> relocate(const DeviceMesh& mesh, const std::vector<Move>& mo
 
 inline Tensor relocate(const DeviceMesh& mesh, const Move& move) { return relocate(mesh, std::vector{move}).front(); }
 
+/// The same, where the axes of `group` split rows one after another, as they do for FSDP over a flattened mesh. Moves
+/// that begin by gathering or reduce-scattering over each of them do so in one collective over them all. Every rank
+/// must have made the group's communicator.
+std::vector<Tensor> relocate_over(const DeviceMesh& group, std::vector<Move> moves);
+
 }  // namespace weft::detail

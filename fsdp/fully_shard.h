@@ -16,7 +16,8 @@ struct FsdpOptions {
 /// all-gather before they are used, and one reduce-scatter of their gradients, both overlapped with other units' work.
 /// Call it on the blocks and then on the whole model, after parallelize_module and before materialize.
 ///
-/// On a 2-D mesh, parameters are replicated over the first axis and sharded over the second (HSDP).
+/// On a 2-D mesh, parameters are replicated over the first axis and sharded over the second (HSDP). To shard over
+/// several axes, flatten them, as in mesh.slice({"dp", "cp"}).flatten("dp_cp").
 void fully_shard(Module& module, const DeviceMesh& mesh, const FsdpOptions& options = {});
 
 }  // namespace weft

@@ -11,6 +11,13 @@ FsdpUnit::FsdpUnit(std::string name, DeviceMesh shard_axis)
     : ParameterUnit(std::move(name)),
       axis_(std::move(shard_axis)),
       equal_shards_(axis_.device().kind() == DeviceKind::cuda && std::has_single_bit(axes_of(axis_))) {
+  if (std::popcount(axes_of(axis_)) > 1) {
+    // A collective for each axis would make a chain, of which only the first could start early. The communicator is
+    // made now, since all ranks are here, and later only one stage of a pipeline would ask for it.
+    axis_.communicator();
+    set_reduction(
+        {[axis = axis_](const DeviceMesh&, std::vector<Move> moves) { relocate_over(axis, std::move(moves)); }});
+  }
   if (!equal_shards_) return;
   axis_ = axis_.root_axis(std::countr_zero(axes_of(axis_)));
   const auto reduce = [axis = axis_](const DeviceMesh& mesh, std::vector<Move> moves) {
@@ -28,7 +35,7 @@ std::vector<Tensor> FsdpUnit::emit_gather() const {
     const ParameterState& member = *members()[i];
     moves.push_back({member.compute, member.shape, member.layout, member.compute_layout, write_to(gathered[i])});
   }
-  return relocate(axis_.root(), moves);
+  return relocate_over(axis_, std::move(moves));
 }
 
 std::vector<Tensor> FsdpUnit::local_values() {

@@ -11,14 +11,15 @@ struct AxisRole {
   std::string_view name;
   const char* meaning;
   bool divides_batch;
+  bool shards_weights = false;
 };
 
 /// Outermost first.
 constexpr AxisRole kAxisRoles[] = {{kPipelineAxis, "pipeline", false},
                                    {kReplicaAxis, "DDP", true},
-                                   {kShardAxis, "FSDP", true},
-                                   {kExpertAxis, "expert parallel", true},
-                                   {kContextAxis, "context parallel", false},
+                                   {kShardAxis, "FSDP", true, true},
+                                   {kExpertAxis, "expert parallel", true, true},
+                                   {kContextAxis, "context parallel", false, true},
                                    {kTensorAxis, "tensor parallel", false}};
 
 std::string list_axis_roles() {
@@ -28,6 +29,15 @@ std::string list_axis_roles() {
   return text;
 }
 
+MeshShape axes_that(bool AxisRole::* property, const MeshShape& mesh) {
+  MeshShape axes;
+  for (const AxisRole& role : kAxisRoles) {
+    const auto axis = std::ranges::find(mesh, role.name, &MeshAxis::name);
+    if (role.*property && axis != mesh.end()) axes.push_back(*axis);
+  }
+  return axes;
+}
+
 }  // namespace
 
 int size_of_axis(const MeshShape& mesh, std::string_view name) {
@@ -35,14 +45,9 @@ int size_of_axis(const MeshShape& mesh, std::string_view name) {
   return axis == mesh.end() ? 1 : axis->size;
 }
 
-MeshShape data_axes(const MeshShape& mesh) {
-  MeshShape axes;
-  for (const AxisRole& role : kAxisRoles) {
-    const auto axis = std::ranges::find(mesh, role.name, &MeshAxis::name);
-    if (role.divides_batch && axis != mesh.end()) axes.push_back(*axis);
-  }
-  return axes;
-}
+MeshShape data_axes(const MeshShape& mesh) { return axes_that(&AxisRole::divides_batch, mesh); }
+
+MeshShape fsdp_axes(const MeshShape& mesh) { return axes_that(&AxisRole::shards_weights, mesh); }
 
 MeshShape standard_mesh(const MeshShape& axes) {
   for (const MeshAxis& axis : axes) {

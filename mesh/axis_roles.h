@@ -21,6 +21,8 @@ int size_of_axis(const MeshShape& mesh, std::string_view name);
 
 /// Those axes of `mesh` that a batch is divided over, outermost first.
 MeshShape data_axes(const MeshShape& mesh);
+/// Those that FSDP shards a weight over, outermost first.
+MeshShape fsdp_axes(const MeshShape& mesh);
 
 /// These axes with the ones that communicate most innermost, so that they join the closest ranks. Of the axes of one
 /// rank only kShardAxis is there, and it always is. Throws for an axis that has no role.

@@ -12,6 +12,7 @@ struct ModelPlan {
       embedding;       ///< The table of tokens. FSDP gathers it and the head apart from the rest, unless they are tied.
   std::string blocks;  ///< Each is a unit of FSDP and of recompute, and a pipeline's stage may begin at it.
   ParallelPlan tensor_parallel;
+  ParallelPlan context_parallel = {};  ///< By default, ContextParallel for the `embedding`.
 };
 
 /// The rows that a model's layers work on: [tokens, features], which hold whole sequences.

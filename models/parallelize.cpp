@@ -1,5 +1,7 @@
 #include "weft/models/parallelize.h"
 
+#include <fmt/ranges.h>
+
 #include "weft/fsdp/fully_shard.h"
 #include "weft/fsdp/replicate.h"
 #include "weft/mesh/axis_roles.h"
@@ -19,6 +21,18 @@ std::vector<Module*> modules_matching(Module& model, const std::string& pattern)
   return modules;
 }
 
+std::vector<std::string> names_of(const MeshShape& axes) {
+  std::vector<std::string> names;
+  for (const MeshAxis& axis : axes) names.push_back(axis.name);
+  return names;
+}
+
+/// These axes of `mesh` as one, which is named like "dp,cp".
+DeviceMesh as_one_axis(const DeviceMesh& mesh, const MeshShape& axes) {
+  const std::vector<std::string> names = names_of(axes);
+  return mesh.slice(names).flatten(fmt::format("{}", fmt::join(names, ",")));
+}
+
 void shard_by_block(LanguageModel& model, const ModelPlan& plan, const DeviceMesh& mesh, bool reshard_after_forward) {
   for (Module* embedding : modules_matching(model, plan.embedding)) {
     if (std::ranges::count(embedding->own_parameters(), model.lm_head.weight) > 0) continue;
@@ -33,18 +47,18 @@ void shard_by_block(LanguageModel& model, const ModelPlan& plan, const DeviceMes
 
 }  // namespace
 
-DeviceMesh data_mesh(const DeviceMesh& mesh) {
-  std::vector<std::string> names;
-  for (const MeshAxis& axis : data_axes(mesh.shape())) names.push_back(axis.name);
-  return mesh.slice(names);
-}
+DeviceMesh data_mesh(const DeviceMesh& mesh) { return mesh.slice(names_of(data_axes(mesh.shape()))); }
 
 void parallelize_model(LanguageModel& model, const DeviceMesh& mesh, const ParallelizeOptions& options) {
   const ModelPlan plan = model.plan(mesh.shape());
   if (mesh.has_axis(kTensorAxis)) parallelize_module(model, mesh[kTensorAxis], plan.tensor_parallel);
+  if (mesh.has_axis(kContextAxis)) {
+    const ParallelPlan by_default{{plan.embedding, ContextParallel{}}};
+    parallelize_module(model, mesh[kContextAxis], plan.context_parallel.empty() ? by_default : plan.context_parallel);
+  }
   for (Module* block : modules_matching(model, plan.blocks)) recompute(*block, options.recompute);
-  if (mesh.has_axis(kShardAxis)) {
-    shard_by_block(model, plan, data_mesh(mesh), options.reshard_after_forward);
+  if (const MeshShape axes = fsdp_axes(mesh.shape()); !axes.empty()) {
+    shard_by_block(model, plan, as_one_axis(mesh, axes), options.reshard_after_forward);
   } else {
     replicate(model);
   }

@@ -13,8 +13,8 @@ struct ParallelizeOptions {
   std::vector<std::string> cuts;  ///< As in PipelineOptions; by default the blocks are split by cost.
 };
 
-/// Spreads a model by its plan over those of the axes "pp" (pipeline), "replicate" (DDP), "dp" (FSDP) and "tp" that
-/// `mesh` has.
+/// Spreads a model by its plan over those of the axes "pp" (pipeline), "replicate" (DDP), "dp" (FSDP), "cp" (context
+/// parallel, which FSDP shards over too) and "tp" that `mesh` has.
 void parallelize_model(LanguageModel& model, const DeviceMesh& mesh, const ParallelizeOptions& options = {});
 
 /// The slice of `mesh` that a batch is sharded over: its axes "replicate" and "dp", where it has them.

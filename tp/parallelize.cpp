@@ -64,6 +64,17 @@ void SequenceParallel::operator()(Module& module, const DeviceMesh& mesh) const 
   });
 }
 
+void ContextParallel::operator()(Module& module, const DeviceMesh& mesh) const {
+  module.add_hook([&module, mesh](const DTensor& input, const Module::Forward& forward) {
+    // Once samples and positions are separate dimensions, no split of one survives their merging for attention.
+    check(input.ndim() == (input.dtype() == DType::i32 ? 1U : 2U),
+          "ContextParallel: \"{}\" was called with {} {}, but needs ids as [tokens] or features as [tokens, features]; "
+          "merge the batch with the sequence first, as in embedding(flatten(ids)).",
+          module.path(), name_of(input.dtype()), to_string(input.shape()));
+    return forward(input.redistribute(input.layout().with(mesh, {Shard{0}})));
+  });
+}
+
 void parallelize_module(Module& module, const DeviceMesh& mesh, const ParallelPlan& plan) {
   check(mesh.ndim() == 1, "parallelize_module: the mesh {} has {} axes; give it one, as in mesh[\"tp\"].",
         to_string(mesh.shape()), mesh.ndim());

@@ -39,6 +39,14 @@ struct SequenceParallel {
   int dim = 0;
 };
 
+/// Context parallelism. Give it to each module at which tokens enter a model, such as its Embedding, after any styles
+/// of tensor parallelism. It splits the module's input by token: ids as [tokens], or features as [tokens, features].
+/// All that follows keeps that split, and `attention` trades it for a split of the heads and back. Gradients are then
+/// partial over `mesh`, as over a data-parallel axis, so fully_shard may use it too.
+struct ContextParallel {
+  void operator()(Module& module, const DeviceMesh& mesh) const;
+};
+
 /// Patterns of paths below a module, as in "layers.*.mlp.up_proj", and a style for each.
 using ParallelPlan = std::vector<std::pair<std::string, ParallelStyle>>;
 

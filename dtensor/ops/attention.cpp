@@ -6,6 +6,7 @@
 #include <complex>
 
 #include "weft/dtensor/op.h"
+#include "weft/dtensor/ops/head_exchange.h"
 #include "weft/dtensor/ops/reshape.h"
 #include "weft/runtime/error.h"
 
@@ -97,9 +98,7 @@ bool lie_apart(const Tensor& a, const Tensor& b) {
 }
 
 /// Whether the op may overwrite its parts of q and k, if the caller has given them up.
-bool can_rotate_in_place(const OpCall& op, const DTensor& q, const DTensor& k) {
-  // The CPU's kernels rotate for free, as they pack their operands.
-  if (op.mesh().device().kind() == DeviceKind::cpu) return false;
+bool can_overwrite(const OpCall& op, const DTensor& q, const DTensor& k) {
   // A gathered copy is dropped after the forward pass, and would come back unrotated.
   if (op.input(0).buffer() != q.to_local().buffer() || op.input(1).buffer() != k.to_local().buffer()) return false;
   return lie_apart(op.input(0), op.input(1)) && lie_apart(op.input(0), op.input(2)) &&
@@ -187,26 +186,31 @@ DTensor attention(const OpArgument& q, const DTensor& k, const DTensor& v, const
   const bool split_kv = kv_heads % head_shards == 0;
   // The blocks of the factor t are samples, so it is the first dimension of every input, whatever its length.
   const auto letters = [](const DTensor& indices) { return indices && indices.ndim() == 2 ? "t _" : "t"; };
-  OpCall op(
-      "attention",
-      {.factors = fmt::format("t h, {0}, {0}, {1}, {2}, {3} -> t h", split_kv ? "t h" : "t _",
-                              letters(settings.first_key), letters(settings.end_key), letters(settings.positions)),
-       .blocks = {{'t', q.shape()[0] / seq}, {'h', split_kv ? kv_heads : heads}},
-       .optional = {3, 4, 5}},
-      {q, k, v, settings.first_key, settings.end_key, settings.positions});
+  const Signature signature{
+      .factors = fmt::format("t h, {0}, {0}, {1}, {2}, {3} -> t h", split_kv ? "t h" : "t _",
+                             letters(settings.first_key), letters(settings.end_key), letters(settings.positions)),
+      .blocks = {{'t', q.shape()[0] / seq}, {'h', split_kv ? kv_heads : heads}},
+      .optional = {3, 4, 5}};
+  const std::vector<DTensor> inputs{q, k, v, settings.first_key, settings.end_key, settings.positions};
+  const std::vector<Split> traded = detail::splits_within_samples(q, seq);
+  OpCall op("attention", detail::propagate_around(traded, signature, inputs), inputs);
   op.note_constant(settings.scale);
+  const DType dtype = op.common_type({0, 1, 2});
 
-  options.first_head = op.input_range(0, 1).begin / head_dim;
-  options.first_kv_head = op.input_range(1, 1).begin / head_dim;
-  const int64_t tokens = op.input_range(0, 0).size();
+  const detail::HeadExchange exchange(op, traded.size(), head_dim, options.group);
+  const std::vector<Tensor> in = exchange.to_heads({{op.input(0)}, {op.input(1), true}, {op.input(2), true}});
+  options.first_head = exchange.query_heads().begin;
+  options.first_kv_head = exchange.kv_heads().begin;
+  const int64_t tokens = in[0].rows();
   const Tensor first_key = indices_of(op, 3, tokens / seq), end_key = indices_of(op, 4, tokens / seq);
   const Tensor positions = indices_of(op, 5, tokens);
-  const std::array in{op.input(0), op.input(1), op.input(2)};
   const Tensor table = settings.rope ? settings.rope->table(op.mesh().device(), seq) : Tensor{};
-  const Tensor out = op.output(0, op.common_type({0, 1, 2}));
+  const Tensor out = exchange ? Tensor::empty(op.mesh().device(), in[0].shape(), dtype) : op.output(0, dtype);
   const Tensor log_sum_exp = Tensor::empty(op.mesh().device(), {out.rows(), out.cols() / head_dim}, DType::f32);
   const double flops = product_flops(in[0], options);
-  const bool in_place = table && settings.in_place && can_rotate_in_place(op, q, k);
+  // The CPU's kernels rotate for free, as they pack their operands. What an exchange has delivered is the op's own.
+  const bool in_place = table && op.mesh().device().kind() != DeviceKind::cpu &&
+                        (exchange || (settings.in_place && can_overwrite(op, q, k)));
   if (in_place) rotate_in_place(op.mesh(), in[0], in[1], table, positions, false);
   const Tensor kernel_table = in_place ? Tensor{} : table;
   emit_kernel(op.mesh(), {"attention", InstructionKind::attention, 2 * flops}, &Kernels::attention,
@@ -220,12 +224,16 @@ DTensor attention(const OpArgument& q, const DTensor& k, const DTensor& v, const
                .out = write_to(out),
                .log_sum_exp = write_to(log_sum_exp)},
               options);
+  if (exchange) exchange.to_tokens({{.local = out, .destination = op.output(0, dtype)}});
 
   return op.finish([=](OpBackward& back) {
-    const std::array grads{back.scratch(0, out.dtype()), back.scratch(1, out.dtype()), back.scratch(2, out.dtype())};
+    const Tensor grad_out = exchange.to_heads({{back.grad()}})[0];
+    std::array<Tensor, 3> grads;
+    for (size_t i = 0; i < grads.size(); ++i)
+      grads[i] = exchange ? Tensor::empty(out.device(), in[i].shape(), dtype) : back.scratch(i, dtype);
     emit_kernel(back.mesh(), {"attention.backward", InstructionKind::attention, 4 * flops},
                 &Kernels::attention_backward,
-                {.grad_out = back.grad(),
+                {.grad_out = grad_out,
                  .q = in[0],
                  .k = in[1],
                  .v = in[2],
@@ -240,6 +248,13 @@ DTensor attention(const OpArgument& q, const DTensor& k, const DTensor& v, const
                  .grad_v = write_to(grads[2])},
                 options);
     if (in_place) rotate_in_place(back.mesh(), grads[0], grads[1], table, positions, true);
+    std::vector<detail::HeadExchange::Part> to_return;
+    for (size_t i = 0; i < grads.size() && exchange; ++i) {
+      if (!back.needs(i)) continue;
+      to_return.push_back({grads[i], i > 0, back.scratch(i, dtype)});
+      grads[i] = to_return.back().destination;
+    }
+    exchange.to_tokens(to_return);
     for (size_t i = 0; i < grads.size(); ++i) back.pass(i, grads[i]);
   })[0];
 }
