@@ -52,6 +52,7 @@ void open_source(RunSetup& setup) {
   const std::optional<Checkpoint> checkpoint =
       resumes ? Checkpoint(options.model_checkpoint) : checkpoint_named_by(options.model);
   setup.source = checkpoint ? model_in(*checkpoint) : open_model(options.model, files_of_the_run(options));
+  options.rope.apply(setup.source);
   setup.tuning = open_tuning(options, checkpoint, setup.source);
   const std::optional<TensorStore>& weights = setup.source.weights;
   setup.weights_fingerprint = resumes   ? checkpoint->attribute("weights")
@@ -63,6 +64,7 @@ void open_source(RunSetup& setup) {
 void check_tokens_suit_the_checkpoint(const RunSetup& setup) {
   if (setup.options.start.empty() || !setup.options.model_checkpoint.empty()) return;
   ModelSource trained = model_in(Checkpoint(setup.options.start));
+  setup.options.rope.apply(trained);
   if (trained.config != setup.source.config) return;  // The run refuses that when it opens the checkpoint.
   TrainOptions options = setup.options;
   options.model_checkpoint = options.start;
@@ -119,6 +121,7 @@ RunSetup::RunSetup(TrainOptions given)
   samples = count_all_samples(data, options);
   count_all_samples(validation, options);
   notices = files.finish(data.empty() ? nullptr : &data[0].tokens);
+  if (options.rope) notices.push_back(fmt::format("RoPE has {}.", describe_rope(source.config)));
   if (tuning.adapter) apply_adapter_defaults(options);
   adopt_chat_format(*this);
   if (options.mask_documents) document_ends = cli::document_ends(*this);

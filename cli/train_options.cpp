@@ -66,6 +66,15 @@ void add_model_and_data(CLI::App& command, TrainOptions& options) {
   command.add_flag("--no-shuffle", options.no_shuffle, "Take the samples in the order of the files");
 }
 
+void add_rope(CLI::App& command, RopeChange& rope) {
+  add_choice(command, "--rope-scaling", rope.scaling, rope_scaling_names(),
+             "How RoPE is stretched, from now on and in the export (the model's own)");
+  add_real(command, "--rope-factor", rope.factor, 1, 1e6, "How many times longer the context is than in pretraining");
+  add_integer(command, "--rope-original-seq", rope.original_seq, 1, INT32_MAX,
+              "The context in pretraining (from the model's config)");
+  add_real(command, "--rope-theta", rope.theta, 2, 1e18, "The base of RoPE's frequencies (the model's own)");
+}
+
 void add_tuning(CLI::App& command, TrainOptions& options) {
   const auto add_patterns = [&](const char* name, std::vector<std::string>& patterns, const char* help) {
     command.add_option(name, patterns, help)->type_name("PATTERN")->take_all();
@@ -183,6 +192,8 @@ std::string name_of(LearningRateSchedule::Kind kind) {
 void add_train_options(CLI::App& command, TrainOptions& options) {
   command.option_defaults()->take_last()->group("Model and data");
   add_model_and_data(command, options);
+  command.option_defaults()->group("A longer context");
+  add_rope(command, options.rope);
   command.option_defaults()->group("Training part of a model");
   add_tuning(command, options);
   command.option_defaults()->group("Devices");

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "weft/cli/options/toml_options.h"
+#include "weft/cli/rope_change.h"
 #include "weft/launch/launch.h"
 #include "weft/nn/recompute.h"
 #include "weft/pipeline/split.h"
@@ -59,6 +60,8 @@ struct TrainOptions {
   std::optional<int64_t> epochs;
   uint64_t seed = 0;
   bool no_shuffle = false;
+
+  RopeChange rope;
 
   std::optional<int64_t> lora;
   std::optional<double> lora_alpha;

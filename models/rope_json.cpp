@@ -92,4 +92,23 @@ nlohmann::json rope_scaling_json(const RopeScaling& scaling) {
           {"original_max_position_embeddings", scaling.original_positions}};
 }
 
+std::optional<RopeSettings> read_main_rope(std::string_view config) {
+  const JsonField root = JsonField::parse(config, "config.json");
+  JsonField rope = root["rope_parameters"];
+  if (!rope) return std::nullopt;
+  if (rope["full_attention"]) rope = rope["full_attention"];
+  return RopeSettings{positive_number(rope["rope_theta"]), parse_rope_scaling(root, rope)};
+}
+
+std::string with_main_rope(std::string_view config, const RopeSettings& rope) {
+  nlohmann::json root = parse_for_editing(config);
+  // Each of these would override the new settings.
+  for (const char* key : {"rope_scaling", "rope_theta", "original_max_position_embeddings"}) root.erase(key);
+  nlohmann::json& all = root["rope_parameters"];
+  nlohmann::json& settings = all.contains("full_attention") ? all["full_attention"] : all;
+  settings = rope_scaling_json(rope.scaling);
+  settings["rope_theta"] = rope.theta;
+  return root.dump(2) + "\n";
+}
+
 }  // namespace weft::detail

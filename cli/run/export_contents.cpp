@@ -1,5 +1,6 @@
 #include "weft/cli/run/export_contents.h"
 
+#include "weft/cli/rope_change.h"
 #include "weft/models/config_json.h"
 #include "weft/train/io/json.h"
 #include "weft/train/shared_error.h"
@@ -15,6 +16,17 @@ constexpr const char* kMarkStepKey = "weft_step";  ///< In an adapter's file, wh
 
 ExportMark parse_mark(const std::string& run, const std::string& step, const std::string& path) {
   return {run, JsonField::parse(step, "the step in " + path).integer(0, INT64_MAX)};
+}
+
+/// PEFT takes all of a model's settings from the base, so with another RoPE it would load another model.
+void check_base_has_the_rope(const ModelConfig& config, const std::string& base) {
+  const std::string path = base + "/" + kConfigFile;
+  if (!is_file(path)) return;
+  const std::string own = describe_rope(config);
+  check(describe_rope(ModelConfig::parse(read_file(path, kMaxConfigBytes), path)) == own,
+        "the adapters' RoPE has {}, unlike that of {}, and a PEFT folder can't record that. Add --merge to export a "
+        "whole model.",
+        own, base);
 }
 
 }  // namespace
@@ -48,6 +60,7 @@ ExportContents::ExportContents(const ModelSource& model, const Tuning& tuning, b
 void ExportContents::prepare(const std::string& folder) const {
   check(tuning.base.empty() || resolved_path(folder) != resolved_path(tuning.base),
         "{} is the base model, which the run's checkpoints need; export to another folder.", folder);
+  if (is_adapter && !tuning.base.empty()) check_base_has_the_rope(config, tuning.base);
   if (is_adapter) return prepare_adapter_folder(folder);
   if (tuning.adapter) check_can_merge(config, *tuning.adapter);
   prepare_export_folder(folder);

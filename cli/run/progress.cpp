@@ -73,9 +73,11 @@ Progress saved_progress(const Checkpoint& checkpoint, const RunSetup& setup) {
   return progress;
 }
 
-/// Why the checkpoint is not of the setup's model; empty if it is.
+/// Why the checkpoint is not of the setup's model, once it has the RoPE that the options ask for; empty if it is.
 std::string model_difference(const Checkpoint& checkpoint, const RunSetup& setup) {
-  if (model_in(checkpoint).config != setup.source.config) return "its model has another config";
+  ModelSource saved = model_in(checkpoint);
+  setup.options.rope.apply(saved);
+  if (saved.config != setup.source.config) return "its model has another config";
   return checkpoint.attribute("weights") == setup.weights_fingerprint ? "" : "its model started from other weights";
 }
 
@@ -115,6 +117,12 @@ Progress resumed_progress(const Checkpoint& checkpoint, const RunSetup& setup) {
   const std::string difference = model_difference(checkpoint, setup);
   check(difference.empty(), "{} belongs to another run: {}. Leave --model out to resume it, or choose another --out.",
         setup.options.out, difference);
+  if (const ModelConfig saved = model_in(checkpoint).config; saved != setup.source.config) {
+    fail(
+        "{} belongs to another run: its RoPE has {}. Resume it as it was, or branch from it with --resume-from {} and "
+        "a new --out.",
+        setup.options.out, describe_rope(saved), checkpoint.folder());
+  }
   // A run of no steps reads no training data, so it may score or export any checkpoint of its model.
   for (const auto& [key, value] : setup.options.trains() ? identity_of(setup) : StringMap{}) {
     check(
