@@ -40,7 +40,7 @@ View as_seen_by(View operand) {
 struct GemmOptions {
   bool transpose_a = false;
   bool transpose_b = false;
-  int64_t first_row = 0;  ///< Where `a` begins among the rows that `live_rows` counts.
+  int64_t first_row = 0;  ///< Where `a` begins among the rows that `live_rows` or `offsets` count.
 };
 
 /// How many of a GEMM's `rows` of `a` matter. It reads the operand `live_rows`, so it must run on the device.
@@ -147,6 +147,19 @@ struct IndexedDimension {
 struct TopkOptions {
   int64_t first = 0;  ///< The index of column 0.
   bool largest = true;
+};
+
+/// This rank's part of a layer's experts. A choice at or past `size` is an Error on the CPU. On CUDA, where a kernel
+/// can't throw, `combine` gives NaN for that token.
+struct ExpertShard {
+  int64_t first = 0;
+  int64_t size = 0;  ///< Of the whole layer.
+};
+
+/// A run of the rows that `sort_by_expert` has put in order. It is as long as the buffers that hold it.
+struct ExpertPiece {
+  int64_t first_row = 0;
+  int64_t top_k = 1;  ///< How many experts each token chooses.
 };
 
 /// A GEMM, and the call of `map` that follows on its result.
@@ -265,6 +278,34 @@ class Kernels {
   /// indices. The optional `keys` get integers that are larger for better elements, so that a further call can take
   /// the keys and indices of several as its `in` and `labels`. A row that is too short is padded with losers.
   virtual void topk(const TopkOperands<>& args, TopkOptions options) = 0;
+
+  // A mixture of experts. Each choice that a token makes of one of this rank's G experts becomes a row, and expert g
+  // has the rows from offsets[g] to offsets[g + 1]. `offsets` is i32 [1, G + 1], and G may be 0. The kernels after the
+  // sort each work on one piece of those rows. A piece's rows from offsets[G] on are dead: no kernel reads or writes
+  // them.
+
+  /// A stable sort of the pairs of a token t and a slot j by their `choices` ([tokens, k]). `sources` ([tokens * k, 1])
+  /// gets each live row's t * k + j. `places` ([tokens, k]) gets each pair's row, or -1 if its choice is negative or
+  /// another shard holds its expert. All are i32.
+  virtual void sort_by_expert(const SortByExpertOperands<>& args, ExpertShard shard) = 0;
+
+  /// A GEMM for each expert. `a` and `out` (+) are pieces, `b` is G matrices stacked by rows, and each row of `a` is
+  /// multiplied by op(b) of its expert. With `transpose_a`, which excludes `transpose_b`, `a` and `b` are the pieces
+  /// and `out` (+) is the stack: each expert gets aᵀ b over its own rows. `out` may be f32 when the rest is bf16.
+  virtual void grouped_gemm(const GroupedGemmOperands<>& args, GemmOptions options) = 0;
+
+  /// Each row of the piece `out` is its token's row of `x`.
+  virtual void dispatch(const DispatchOperands<>& args, ExpertPiece piece) = 0;
+  /// A token's row of `out` (+) is the sum, in the order of its slots, of those of its rows that are in the piece
+  /// `rows`. `out` may be f32 when `rows` is bf16.
+  virtual void combine(const CombineOperands<>& args, ExpertPiece piece) = 0;
+
+  /// out = SwiGlu(gate, up) * weight on a piece. A row's weight is that of its pair in `weights` (f32 [tokens, k]).
+  virtual void expert_swiglu(const ExpertSwiGluOperands<>& args, ExpertPiece piece) = 0;
+  /// `grad_gate` and `grad_up` may be the same views as `gate` and `up`. Of the optional `grad_weights` (f32
+  /// [tokens, k]), it writes only the pairs that are in the piece. The optional `out` gets the forward result again,
+  /// and may be the same view as `grad_out`.
+  virtual void expert_swiglu_backward(const ExpertSwiGluBackwardOperands<>& args, ExpertPiece piece) = 0;
 
   // Pairs of the kernels above, which a back end may run as one. What passes between the two is rounded to the compute
   // type, unless a kernel says otherwise. No output accumulates or overlaps an input.

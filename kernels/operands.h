@@ -129,6 +129,36 @@ struct DropoutOperands {
 };
 
 template <class T = View>
+struct SortByExpertOperands {
+  WEFT_OPERANDS(choices, offsets, sources, places)
+};
+
+template <class T = View>
+struct GroupedGemmOperands {
+  WEFT_OPERANDS(a, b, offsets, out)
+};
+
+template <class T = View>
+struct DispatchOperands {
+  WEFT_OPERANDS(x, sources, offsets, out)
+};
+
+template <class T = View>
+struct CombineOperands {
+  WEFT_OPERANDS(rows, places, out)
+};
+
+template <class T = View>
+struct ExpertSwiGluOperands {
+  WEFT_OPERANDS(gate, up, weights, sources, offsets, out)
+};
+
+template <class T = View>
+struct ExpertSwiGluBackwardOperands {
+  WEFT_OPERANDS(grad_out, gate, up, weights, sources, offsets, grad_gate, grad_up, grad_weights, out)
+};
+
+template <class T = View>
 struct LinearAddOperands {
   WEFT_OPERANDS(x, weight, bias, residual, out)
 };

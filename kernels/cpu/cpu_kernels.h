@@ -32,6 +32,12 @@ class CpuKernels final : public Kernels {
   void take_along(const IndexedOperands<>& args, IndexedDimension dim) override;
   void add_along(const IndexedOperands<>& args, IndexedDimension dim) override;
   void topk(const TopkOperands<>& args, TopkOptions options) override;
+  void sort_by_expert(const SortByExpertOperands<>& args, ExpertShard shard) override;
+  void grouped_gemm(const GroupedGemmOperands<>& args, GemmOptions options) override;
+  void dispatch(const DispatchOperands<>& args, ExpertPiece piece) override;
+  void combine(const CombineOperands<>& args, ExpertPiece piece) override;
+  void expert_swiglu(const ExpertSwiGluOperands<>& args, ExpertPiece piece) override;
+  void expert_swiglu_backward(const ExpertSwiGluBackwardOperands<>& args, ExpertPiece piece) override;
 
  private:
   Workers workers_;

@@ -1,3 +1,5 @@
+#include "weft/kernels/cpu/gemm.h"
+
 #include <unistd.h>
 
 #include "weft/kernels/cpu/cpu_kernels.h"
@@ -161,6 +163,18 @@ int64_t rows_to_multiply(Workers& workers, const GemmOperands<>& args, GemmOptio
 }
 
 }  // namespace
+
+int64_t SharedGemm::scratch_bytes() const {
+  Scratch measure;
+  plan_gemm(args, options, shares).lay_out(measure);
+  return measure.used();
+}
+
+void SharedGemm::run(int share, Scratch scratch) const {
+  const Gemm gemm = plan_gemm(args, options, shares);
+  const Gemm::Buffers buffers = gemm.lay_out(scratch);
+  for (int64_t task = share; task < gemm.tasks(); task += shares) gemm.run(task, buffers);
+}
 
 void CpuKernels::gemm(const GemmOperands<>& args, GemmOptions options) {
   if (args.out.size() == 0) return;

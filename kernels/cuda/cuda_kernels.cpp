@@ -1,6 +1,7 @@
 #include "weft/kernels/cuda/cuda_kernels.h"
 
 #include "weft/kernels/cuda/attention_call.h"
+#include "weft/kernels/cuda/grouped_call.h"
 #include "weft/kernels/cuda/launchers.h"
 #include "weft/kernels/cuda/linear_call.h"
 
@@ -91,6 +92,26 @@ class CudaKernels final : public Kernels {
   void add_along(const IndexedOperands<>& args, IndexedDimension dim) override { run(cuda::add_along, args, dim); }
 
   void topk(const TopkOperands<>& args, TopkOptions options) override { run(cuda::topk, args, options); }
+
+  void sort_by_expert(const SortByExpertOperands<>& args, ExpertShard shard) override {
+    run(cuda::sort_by_expert, args, shard);
+  }
+
+  void grouped_gemm(const GroupedGemmOperands<>& args, GemmOptions options) override {
+    cuda::run_grouped_gemm(selector_, queue(), args, options);
+  }
+
+  void dispatch(const DispatchOperands<>& args, ExpertPiece piece) override { run(cuda::dispatch, args, piece); }
+
+  void combine(const CombineOperands<>& args, ExpertPiece piece) override { run(cuda::combine, args, piece); }
+
+  void expert_swiglu(const ExpertSwiGluOperands<>& args, ExpertPiece piece) override {
+    run(cuda::expert_swiglu, args, piece);
+  }
+
+  void expert_swiglu_backward(const ExpertSwiGluBackwardOperands<>& args, ExpertPiece piece) override {
+    run(cuda::expert_swiglu_backward, args, piece);
+  }
 
   std::optional<std::string> rehearse(const std::function<void()>& calls) override { return selector_.rehearse(calls); }
 

@@ -27,6 +27,12 @@ void arange(Queue queue, const OutputOperands<>& args, ArangeOptions options);
 void take_along(Queue queue, const IndexedOperands<>& args, IndexedDimension dim);
 void add_along(Queue queue, const IndexedOperands<>& args, IndexedDimension dim);
 void topk(Queue queue, const TopkOperands<>& args, TopkOptions options);
+void sort_by_expert(Queue queue, const SortByExpertOperands<>& args, ExpertShard shard);
+void grouped_gemm(Queue queue, const GroupedGemmOperands<>& args, GemmOptions options);
+void dispatch(Queue queue, const DispatchOperands<>& args, ExpertPiece piece);
+void combine(Queue queue, const CombineOperands<>& args, ExpertPiece piece);
+void expert_swiglu(Queue queue, const ExpertSwiGluOperands<>& args, ExpertPiece piece);
+void expert_swiglu_backward(Queue queue, const ExpertSwiGluBackwardOperands<>& args, ExpertPiece piece);
 
 constexpr int kMaxHeadDim = 256;
 constexpr int kMaxSeq = 1 << 29;  ///< Sums of a few positions fit an int.

@@ -1,6 +1,5 @@
 #include "weft/kernels/cuda/linear_call.h"
 
-#include <algorithm>
 #include <cmath>
 
 #include "weft/kernels/cuda/hopper/hopper.h"
@@ -78,26 +77,21 @@ class LinearCall final : public Call {
     trial.relocate(views);
 
     // Each element of the product then has a deviation of 1.
-    const auto depth = static_cast<float>(call.options.transpose_a ? args.a.rows : args.a.cols);
-    trial.randomize(args.b, 1 / std::sqrt(depth));
+    const int64_t depth = call.options.transpose_a ? args.a.rows : args.a.cols;
+    trial.randomize(args.b, 1 / std::sqrt(static_cast<float>(depth)));
     for (const View& view : {args.a, args.bias}) trial.randomize(view);
     for (const View& view : call.map_operands()) trial.randomize(view);
     trial.reset(args.out);
 
-    // The last row is among them, as edges are where kernels go wrong.
-    constexpr int64_t kSampledRows = 32;
-    const int64_t count = std::min(args.out.rows, kSampledRows);
-    const int64_t step = (args.out.rows - 1) / std::max<int64_t>(count - 1, 1);
-    const RowSample rows{args.out.rows - 1 - (count - 1) * step, std::max<int64_t>(step, 1), count};
+    const RowSample rows = RowSample::spread_over(args.out.rows);
     gemm_on_rows(queue, args, call.options, rows);
     FusedGemm sampled = call;
     for (View& view : sampled.operands) view = view ? rows.of(view) : view;
     map_epilogue(queue, sampled);
 
-    // Tensor cores round their sums toward zero, so in f32 the error grows with the depth.
-    const float share = args.out.dtype == DType::bf16 ? Trial::kBf16Share : 0x1p-12F + depth * 0x1p-25F;
     const auto expect = [&](const char* name, const View& view) {
-      trial.expect(name, view, rows.of(view), trial.copy_as_f32(rows.of(view)), {share, 1});
+      trial.expect(name, view, rows.of(view), trial.copy_as_f32(rows.of(view)),
+                   Trial::for_product(args.out.dtype, depth));
     };
     expect("the result", args.out);
     // Every other output of an epilogue takes the product's place.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <string>
@@ -24,6 +25,11 @@ class Trial {
   };
   /// Several times what a few roundings to bf16 come to.
   static constexpr float kBf16Share = 0x1p-5F;
+  /// For a matrix product whose elements have a deviation of 1. Tensor cores round their sums toward zero, so in f32
+  /// the error grows with the depth.
+  static Tolerance for_product(DType dtype, int64_t depth) {
+    return {dtype == DType::bf16 ? kBf16Share : 0x1p-12F + static_cast<float>(depth) * 0x1p-25F, 1};
+  }
 
   Trial(Device& device, Queue queue);
 
@@ -84,6 +90,13 @@ void fill_uniform(Queue queue, const View& out, uint64_t seed, float deviation);
 /// Every `step`-th row of a matrix, from `first` on.
 struct RowSample {
   int64_t first, step, count;
+
+  /// A few of so many `rows`. The last is among them, as edges are where kernels go wrong.
+  static RowSample spread_over(int64_t rows) {
+    constexpr int64_t kSampledRows = 32;
+    const int64_t count = std::min(rows, kSampledRows), step = (rows - 1) / std::max<int64_t>(count - 1, 1);
+    return {rows - 1 - (count - 1) * step, std::max<int64_t>(step, 1), count};
+  }
 
   View of(const View& view) const {
     std::byte* const data = view.row<std::byte>(first * size_of(view.dtype));

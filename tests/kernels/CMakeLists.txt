@@ -1,5 +1,5 @@
 weft_test(kernels
-  SOURCES attention_test.cpp fused_test.cpp gemm_test.cpp map_test.cpp model_kernels_test.cpp reference.cpp
+  SOURCES attention_test.cpp experts_test.cpp fused_test.cpp gemm_test.cpp map_test.cpp model_kernels_test.cpp reference.cpp
           rig.cpp row_test.cpp thread_pool_test.cpp
   LIBRARIES weft_launch Eigen3::Eigen)
 if(WEFT_HAS_CUDA)

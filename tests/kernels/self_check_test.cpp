@@ -106,6 +106,25 @@ TEST_F(CudaSelfCheck, PassesOurPortableGemmOnRaggedOperands) {
   }
 }
 
+TEST_F(CudaSelfCheck, PassesTheGroupedGemmAndLeavesItsOperandsAlone) {
+  for (const auto& [dtype, groups] : {std::pair{DType::f32, 1}, {DType::bf16, 7}}) {
+    Rig rig(*device, {}, dtype, dtype == DType::f32);
+    const Array x = rig.array(Matrix(20, 8, 1), dtype), y = rig.output(20, 16);
+    const Array weights = rig.array(Matrix(groups * 16, 8, 1), dtype);
+    const Array grad_weights = rig.array(Matrix(groups * 16, 8), DType::f32);
+    Matrix ends(1, groups + 1, 30);
+    ends(0, 0) = 0;
+    const Array offsets = rig.array(ends, DType::i32);
+    rig->grouped_gemm({x, weights, offsets, y}, {.transpose_b = true, .first_row = 10});
+    rig->grouped_gemm({y, weights, offsets, x.accumulating()}, {.first_row = 10});
+    rig->grouped_gemm({y, y, offsets, rig.output(groups * 16, 16)}, {.transpose_a = true});
+    rig->grouped_gemm({y, x, offsets, grad_weights.accumulating()}, {.transpose_a = true, .first_row = 30});
+    EXPECT_TRUE(is_near(y, Matrix(20, 16, 8)));
+    EXPECT_TRUE(is_near(x, Matrix(20, 8, 129)));
+    EXPECT_TRUE(is_near(grad_weights, grad_weights.initial()));
+  }
+}
+
 TEST_F(CudaSelfCheck, PassesEveryAttentionKernel) {
   for (const KernelOptions options : {KernelOptions{}, {.deterministic = true}, {.cudnn = false}}) {
     const auto shapes = [](Rig& rig) {

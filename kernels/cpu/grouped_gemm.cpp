@@ -1,0 +1,53 @@
+#include "weft/kernels/cpu/cpu_kernels.h"
+#include "weft/kernels/cpu/gemm.h"
+#include "weft/kernels/experts.h"
+
+// Each group is an ordinary GEMM, and all are tasks of one round of the threads. A small group is a single task, and a
+// large one is cut into as many as one for each thread, so the threads stay busy however uneven the groups are.
+
+namespace weft::detail::cpu {
+namespace {
+
+/// The scratch memory that a group of any size may need, so that no later routing allocates.
+int64_t scratch_for_any_group(const GroupedGemmOperands<>& args, GemmOptions options) {
+  constexpr int64_t kSizeStep = 32;        // A GEMM's blocks grow by no less,
+  constexpr int64_t kLargestBlock = 2048;  // and a larger GEMM only has more of them.
+  int64_t bytes = 0;
+  for (int64_t rows = kSizeStep; rows <= std::min(args.a.rows + kSizeStep, kLargestBlock); rows += kSizeStep) {
+    bytes = std::max(bytes, SharedGemm{formulas::gemm_of_group(args, options, 0, 0, rows), options}.scratch_bytes());
+  }
+  return bytes;
+}
+
+}  // namespace
+
+void CpuKernels::grouped_gemm(const GroupedGemmOperands<>& args, GemmOptions options) {
+  const formulas::Groups groups(args.offsets, options.first_row, args.a.rows);
+  if (args.out.size() == 0 || groups.count == 0) return;
+  const bool clears_empty_groups = options.transpose_a && !args.out.accumulate;
+  constexpr int64_t kTasksPerThread = 16;  // The threads then finish within a few percent of each other.
+  const int64_t live = groups.live_rows(), grain = live / (kTasksPerThread * workers_.threads()) + 1;
+  const auto first_task = [&](int group) { return groups.first_task(group, grain); };
+  const auto gemm_of = [&](int group) {
+    return SharedGemm{
+        formulas::gemm_of_group(args, options, group, groups.start(group), groups.start(group + 1)), options,
+        static_cast<int>(std::min<int64_t>(first_task(group + 1) - first_task(group), workers_.threads()))};
+  };
+  const auto has_work = [&](const SharedGemm& gemm) { return gemm.args.a.rows > 0 || clears_empty_groups; };
+
+  const int with_work = live > 0 || clears_empty_groups ? groups.count : 0;
+  int64_t bytes = scratch_for_any_group(args, options);
+  for (int group = 0; group < with_work; ++group) {
+    if (const SharedGemm gemm = gemm_of(group); has_work(gemm)) bytes = std::max(bytes, gemm.scratch_bytes());
+  }
+  workers_.run(
+      first_task(with_work), [&](Scratch& scratch) { return Scratch(scratch.take<std::byte>(bytes)); },
+      [&](int64_t task, Scratch scratch) {
+        const int group = groups.group_of_task(task, grain);
+        const SharedGemm gemm = gemm_of(group);
+        const auto share = static_cast<int>(task - first_task(group));
+        if (has_work(gemm) && share < gemm.shares) gemm.run(share, scratch);
+      });
+}
+
+}  // namespace weft::detail::cpu
