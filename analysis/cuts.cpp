@@ -7,10 +7,16 @@ namespace weft::detail {
 
 void Cuts::add(const Layout& layout, const Shape& shape) {
   for (size_t dim = 0; dim < layout.dims.size(); ++dim) {
-    const auto is_same = [&](const auto& cut) { return cut.first == shape[dim] && cut.second == layout.dims[dim]; };
-    if (!layout.dims[dim].empty() && std::ranges::none_of(cuts_, is_same))
-      cuts_.emplace_back(shape[dim], layout.dims[dim]);
+    if (!layout.dims[dim].empty()) add({shape[dim], layout.dims[dim]});
   }
+}
+
+void Cuts::add(const Cut& cut) {
+  if (std::ranges::find(cuts_, cut) == cuts_.end()) cuts_.push_back(cut);
+}
+
+void Cuts::observe_heads(int64_t columns, const std::vector<Split>& splits, int64_t group) {
+  add({columns, splits, group});
 }
 
 void Cuts::observe(const OpCall& op, std::vector<Edge>& /*inputs*/) {
@@ -24,12 +30,14 @@ std::vector<int> Cuts::first_alike(const MeshShape& mesh) const {
   std::vector<int64_t> sizes;
   for (int rank = 0; rank < std::ssize(firsts); ++rank, sizes.clear()) {
     const std::vector<int> coordinates = coordinates_of(mesh, rank);
-    for (const auto& [extent, splits] : cuts_) {
+    for (const auto& [extent, splits, group] : cuts_) {
       // A collective undoes one split at a time, so the sizes on the way count too.
       Range range{0, extent};
       for (const Split& split : splits) {
+        if (group > 1) sizes.push_back(range.begin % group);
         range = split.piece(range, coordinates[split.axis], mesh[split.axis].size);
         sizes.push_back(range.size());
+        if (group > 1) sizes.push_back(ceil_div(range.end, group) - range.begin / group);
       }
     }
     firsts[rank] = first_with_sizes.try_emplace(sizes, rank).first->second;

@@ -115,6 +115,9 @@ class OpObserver {
   virtual void observe_parameter(const Parameter& /*parameter*/, const DTensor& /*value*/) {}
   /// Called by `dropout`, also where it is off.
   virtual void observe_dropout(const DTensor& /*input*/, float /*probability*/) {}
+  /// Called where attention deals out the columns of its queries by `splits`, which no operand's layout shows. Each
+  /// `group` of columns reads one KV head.
+  virtual void observe_heads(int64_t /*columns*/, const std::vector<Split>& /*splits*/, int64_t /*group*/) {}
   /// Whether it reads every op's outputs, so that no op may be folded into another.
   virtual bool reads_outputs() const { return false; }
 };

@@ -76,12 +76,14 @@ HeadExchange::HeadExchange(const OpCall& op, size_t axes, int64_t head_dim, int6
   const DTensor &q = op.inputs()[0], &k = op.inputs()[1];
   query_heads_ = {q.local_range(1).begin / head_dim, q.local_range(1).end / head_dim};
   kv_heads_ = {k.local_range(1).begin / head_dim, k.local_range(1).end / head_dim};
+  std::vector<Split> by_head = q.layout().dims[1];
   for (size_t depth = 0; depth < axes; ++depth) {
+    by_head.push_back({q.layout().dims[0].rbegin()[static_cast<ptrdiff_t>(depth)].axis, head_dim});
     const Range held_queries = query_heads_, held_keys = kv_heads_;
     const auto columns_of = [&](Range heads, Range held) {
       return Range{(heads.begin - held.begin) * head_dim, (heads.end - held.begin) * head_dim};
     };
-    Trade trade{op.mesh().root_axis(q.layout().dims[0].rbegin()[static_cast<ptrdiff_t>(depth)].axis),
+    Trade trade{op.mesh().root_axis(by_head.back().axis),
                 {.rows = rows_by_rank(q, depth), .width = held_queries.size() * head_dim},
                 {.rows = rows_by_rank(k, depth), .width = held_keys.size() * head_dim}};
     for (int rank = 0; rank < trade.axis.size(); ++rank) {
@@ -96,6 +98,8 @@ HeadExchange::HeadExchange(const OpCall& op, size_t axes, int64_t head_dim, int6
     }
     trades_.push_back(std::move(trade));
   }
+  if (OpObserver* observer = op.mesh().device().recorder().op_observer(); observer && axes > 0)
+    observer->observe_heads(q.shape()[1], by_head, group * head_dim);
 }
 
 std::vector<int64_t> HeadExchange::Shares::counts(bool to_heads) const {
