@@ -6,5 +6,6 @@ weft_library(dtensor
           ops/linear.cpp ops/local_adapters.cpp
           ops/local_linear.cpp ops/loss.cpp ops/matmul.cpp ops/norm.cpp ops/rearrange.cpp
           ops/reduce.cpp ops/reshape.cpp ops/swiglu.cpp
+          ops/experts.cpp ops/local_experts.cpp
           ops/compare.cpp ops/create.cpp ops/functions.cpp ops/gather.cpp ops/head_exchange.cpp ops/pointwise.cpp ops/topk.cpp
   PUBLIC weft_launch)

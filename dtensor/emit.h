@@ -20,6 +20,7 @@ struct KernelLabel {
   const char* name;
   InstructionKind kind = InstructionKind::rowwise;
   double flops = 0;
+  double expected_share = 1;  ///< As in an Action.
 };
 
 /// The label of a matrix product with `outputs` elements, each of which is a sum of `depth` products.
@@ -34,7 +35,8 @@ void emit_kernel(const DeviceMesh& mesh, KernelLabel label, void (Kernels::*kern
   const auto run = [&kernels = mesh.kernels(), kernel, options...](std::span<const View> views) {
     (kernels.*kernel)(from_flat<Operands>(views), options...);
   };
-  mesh.device().recorder().emit({label.name, run, label.kind, label.flops}, operands.flat(), operands.names());
+  mesh.device().recorder().emit({label.name, run, label.kind, label.flops, nullptr, label.expected_share},
+                                operands.flat(), operands.names());
 }
 
 void emit_map(const DeviceMesh& mesh, const char* name, const Formula& formula, const std::vector<Operand>& operands);

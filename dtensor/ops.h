@@ -9,6 +9,7 @@
 #include "weft/dtensor/ops/dropout.h"
 #include "weft/dtensor/ops/elementwise.h"
 #include "weft/dtensor/ops/embedding.h"
+#include "weft/dtensor/ops/experts.h"
 #include "weft/dtensor/ops/functions.h"
 #include "weft/dtensor/ops/gather.h"
 #include "weft/dtensor/ops/linear.h"

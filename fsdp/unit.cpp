@@ -1,5 +1,6 @@
 #include "weft/fsdp/unit.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "weft/fsdp/equal_shards.h"
@@ -27,7 +28,10 @@ FsdpUnit::FsdpUnit(std::string name, DeviceMesh shard_axis)
 }
 
 std::vector<Tensor> FsdpUnit::emit_gather() const {
-  if (equal_shards_) return all_gather_equal_shards(axis_, members());
+  const auto shards_rows = [](const auto& member) {
+    return !member->is_fully_sharded() || member->layout.dims[0] != member->compute_layout.dims[0];
+  };
+  if (equal_shards_ && std::ranges::all_of(members(), shards_rows)) return all_gather_equal_shards(axis_, members());
   const std::vector<Tensor> gathered = side_by_side(members(), members()[0]->compute.dtype(),
                                                     [&](size_t i) { return members()[i]->is_fully_sharded(); });
   std::vector<Move> moves;

@@ -14,30 +14,39 @@ using namespace detail;
 
 namespace {
 
-void initialize(const ParameterState& state, uint64_t seed) {
-  const auto [mean, deviation] = state.init;
-  if (deviation == 0) return emit_map(state.mesh, "fill", formulas::Fill{mean}, {write_to(state.master)});
-
-  // As a matrix of dimension 0 by the rest, a shard of either of the first two dimensions is a rectangle.
-  const std::span<const int64_t> shape = state.shape, local = state.master.shape();
-  const auto first = [&](size_t dim) { return state.layout.local_range(state.mesh, state.shape, dim).begin; };
-  RandomOptions options{.seed = seed, .stream = hash_name(state.name), .mean = mean, .deviation = deviation};
-  Tensor matrix = state.master;
+/// Draws `block`, which is this rank's part of the dimensions from `dim` on, at one index of those before. `first` is
+/// where the whole block begins in the whole parameter.
+void draw_block(const ParameterState& state, RandomOptions options, const Tensor& block, size_t dim, int64_t first) {
+  const std::span<const int64_t> shape = std::span(state.shape).subspan(dim), local = block.shape();
+  const auto begin = [&](size_t d) { return state.layout.local_range(state.mesh, state.shape, dim + d).begin; };
+  Tensor matrix = block;
   if (shape.size() < 2) {
-    options.first_col = shape.empty() ? 0 : first(0);
+    options.first_col = shape.empty() ? 0 : begin(0);
     options.total_cols = product(shape);
-  } else {
-    check(std::ranges::equal(shape.subspan(2), local.subspan(2)),
-          "materialize: \"{}\" is sharded past its second dimension, and can't be drawn at random.", state.name);
-    options.first_row = first(0);
-    options.first_col = first(1) * product(shape.subspan(2));
+  } else if (std::ranges::equal(shape.subspan(2), local.subspan(2))) {
+    // As a matrix of its first dimension by the rest, a shard of either of the first two dimensions is a rectangle.
+    options.first_row = begin(0);
+    options.first_col = first + begin(1) * product(shape.subspan(2));
     options.total_cols = product(shape.subspan(1));
     matrix = matrix.reshape({local[0], product(local.subspan(1))});
+  } else {
+    for (int64_t i = 0; i < local[0]; ++i) {
+      draw_block(state, options, block.slice({i, i + 1}).reshape({local.begin() + 1, local.end()}), dim + 1,
+                 first + (begin(0) + i) * product(shape.subspan(1)));
+    }
+    return;
   }
   const bool rounds = matrix.dtype() != DType::f32;
   const Tensor drawn = rounds ? Tensor::empty(matrix.device(), matrix.shape(), DType::f32) : matrix;
   emit_kernel(state.mesh, "random_normal", &Kernels::random_normal, {.out = write_to(drawn)}, options);
   if (rounds) emit_copy(state.mesh, drawn, write_to(matrix));
+}
+
+void initialize(const ParameterState& state, uint64_t seed) {
+  const auto [mean, deviation] = state.init;
+  if (deviation == 0) return emit_map(state.mesh, "fill", formulas::Fill{mean}, {write_to(state.master)});
+  draw_block(state, {.seed = seed, .stream = hash_name(state.name), .mean = mean, .deviation = deviation}, state.master,
+             0, 0);
 }
 
 /// Points a parameter at its span of the slabs. What a stage only borrows from another lies outside them.

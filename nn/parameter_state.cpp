@@ -18,9 +18,10 @@ Layout ParameterPlacement::master_layout() const {
 
 int64_t ParameterPlacement::padded_size(const DeviceMesh& mesh) const {
   Shape local = compute_layout.local_shape(mesh, shape);
-  if (!is_fully_sharded()) return product(local);
-  for (const Split& split : std::span(layout.dims[0]).subspan(compute_layout.dims[0].size())) {
-    local[0] = ceil_div<int64_t>(local[0], mesh.root_axis(split.axis).size());
+  for (size_t dim = 0; dim < local.size(); ++dim) {
+    for (const Split& split : std::span(layout.dims[dim]).subspan(compute_layout.dims[dim].size())) {
+      local[dim] = ceil_div<int64_t>(local[dim], mesh.root_axis(split.axis).size());
+    }
   }
   return product(local);
 }

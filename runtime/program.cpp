@@ -33,7 +33,7 @@ double Instruction::bytes() const {
   for (const Use& use : uses) {
     total += (use.access == Access::accumulate ? 2 : 1) * use.view.size() * size_of(use.view.dtype);
   }
-  return static_cast<double>(total);
+  return action.expected_share * static_cast<double>(total);
 }
 
 std::string name_with_phase(const Instruction& instruction) {

@@ -62,6 +62,8 @@ struct Action {
   InstructionKind kind = InstructionKind::custom;
   double flops = 0;                            ///< Of this rank's share of a matrix product or of attention.
   std::shared_ptr<CollectiveCall> collective;  ///< Takes the place of `run` in a collective.
+  /// For estimates: how much of its operands a kernel is expected to touch, if only the device knows their sizes.
+  double expected_share = 1;
 };
 
 /// Whether a collective may run beside the compute stream. The passes of the same names act on it.

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "weft/nn/layers.h"
+#include "weft/nn/experts.h"
 #include "weft/runtime/error.h"
 #include "weft/tp/linear.h"
 
@@ -18,6 +18,17 @@ const Parameter& table_of(const Module& module, const char* style) {
   if (table == nullptr)
     fail("{} is for a Linear or an Embedding, and this is neither; name the layers inside it.", style);
   return table->weight;
+}
+
+/// Splits the matrices of gate and up on one dimension, and those of down on another.
+void shard_experts(Module& module, const DeviceMesh& mesh, const char* style, int dim, int down_dim) {
+  const std::vector<Experts*> found = experts_in(module);
+  check(!found.empty(), "{} is for Experts or a module that has some, and this has none.", style);
+  for (const Experts* experts : found) {
+    experts->gate_proj.shard(mesh, {dim, 1});
+    experts->up_proj.shard(mesh, {dim, 1});
+    experts->down_proj.shard(mesh, {down_dim, 1});
+  }
 }
 
 void place_output(Module& module, const DeviceMesh& mesh, const Placement& placement) {
@@ -73,6 +84,14 @@ void ContextParallel::operator()(Module& module, const DeviceMesh& mesh) const {
           module.path(), name_of(input.dtype()), to_string(input.shape()));
     return forward(input.redistribute(input.layout().with(mesh, {Shard{0}})));
   });
+}
+
+void ExpertParallel::operator()(Module& module, const DeviceMesh& mesh) const {
+  shard_experts(module, mesh, "ExpertParallel", 0, 0);
+}
+
+void ExpertTensorParallel::operator()(Module& module, const DeviceMesh& mesh) const {
+  shard_experts(module, mesh, "ExpertTensorParallel", 1, 2);
 }
 
 void parallelize_module(Module& module, const DeviceMesh& mesh, const ParallelPlan& plan) {

@@ -47,6 +47,17 @@ struct ContextParallel {
   void operator()(Module& module, const DeviceMesh& mesh) const;
 };
 
+/// Deals out whole experts, in each Experts at or below the module. For the rest of the model, the mesh is usually one
+/// more axis of data parallelism.
+struct ExpertParallel {
+  void operator()(Module& module, const DeviceMesh& mesh) const;
+};
+
+/// Shards the width of every expert, as ColwiseParallel and RowwiseParallel do for a dense MLP.
+struct ExpertTensorParallel {
+  void operator()(Module& module, const DeviceMesh& mesh) const;
+};
+
 /// Patterns of paths below a module, as in "layers.*.mlp.up_proj", and a style for each.
 using ParallelPlan = std::vector<std::pair<std::string, ParallelStyle>>;
 

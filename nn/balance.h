@@ -1,0 +1,26 @@
+#pragma once
+
+#include "weft/dtensor/ops/loss.h"
+
+namespace weft {
+
+/// How the tokens that a layer works on make up the rows of a batch.
+struct TokenRows {
+  DTensor targets;    ///< i32 [batch, seq]. One that is negative doesn't count.
+  DTensor positions;  ///< For packed documents, i32 [batch, seq]: each token's index in its document.
+};
+
+/// How evenly a router spreads its tokens. Both ratios are sums over the rows, so neither depends on the mesh or on the
+/// size of a micro-batch. A row that is not packed is one document.
+struct Balance {
+  /// For each document, experts × Σ (an expert's choices per token × its mean probability), weighted by the document's
+  /// counted targets. It is k under an even load. Only the probabilities get a gradient.
+  Loss loss;
+  /// The load of a row's busiest expert, over the mean load. Documents with no target, as padding is, are left out.
+  Loss imbalance;
+};
+
+/// `probabilities` is f32 [tokens, experts], and `choices` is i32 [tokens, k].
+Balance measure_balance(const DTensor& probabilities, const DTensor& choices, const TokenRows& rows);
+
+}  // namespace weft
