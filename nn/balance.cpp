@@ -33,7 +33,7 @@ class DocumentSums {
 }  // namespace
 
 Balance measure_balance(const DTensor& probabilities, const DTensor& choices, const TokenRows& rows) {
-  const auto& [targets, positions] = rows;
+  const DTensor &targets = rows.targets, &positions = rows.positions;
   check(targets && targets.ndim() == 2 && probabilities.ndim() == 2 &&
             product(targets.shape()) == probabilities.shape()[0],
         "the experts' balancing loss needs targets of shape [batch, seq] with one for each of {} tokens, but has {}.",

@@ -4,10 +4,11 @@
 
 namespace weft {
 
-/// How the tokens that a layer works on make up the rows of a batch.
+/// The rows that a model's layers work on: [tokens, features], which hold whole sequences.
 struct TokenRows {
-  DTensor targets;    ///< i32 [batch, seq]. One that is negative doesn't count.
-  DTensor positions;  ///< For packed documents, i32 [batch, seq]: each token's index in its document.
+  int64_t seq = 0;    ///< The tokens in each. A layer that reads `targets` doesn't need it.
+  DTensor positions;  ///< For packed documents, i32 [batch, seq]: each token's index in its document. Otherwise null.
+  DTensor targets;    ///< i32 [batch, seq], or null. One that is negative doesn't count.
 };
 
 /// How evenly a router spreads its tokens. Both ratios are sums over the rows, so neither depends on the mesh or on the

@@ -4,7 +4,7 @@ endif()
 
 weft_test(ops
   SOURCES arithmetic_test.cpp checker_test.cpp dropout_test.cpp gpt2_test.cpp shape_test.cpp transformer_test.cpp
-          functions_test.cpp indexing_test.cpp loss_test.cpp ../support/allocations.cpp
+          experts_test.cpp functions_test.cpp indexing_test.cpp loss_test.cpp ../support/allocations.cpp
   LIBRARIES weft_gpt2)
 # Cases for each op and mesh. 324 is every layout of two matrices on two axes; slower builds take a sample.
 if(WEFT_SANITIZE)
