@@ -18,7 +18,7 @@ using Values = std::vector<Value>;
 
 /// A module that has been drawn.
 struct DrawnModule {
-  enum class Kind { linear, embedding, rms_norm, layer_norm, dropout, block, holder };
+  enum class Kind { linear, embedding, rms_norm, layer_norm, dropout, experts, block, holder };
 
   Kind kind;
   std::string path;
@@ -68,6 +68,7 @@ class Builder {
   DrawnModule embedding_layer(int64_t rows, int64_t width);
   DrawnModule norm_layer(int64_t width);
   DrawnModule dropout_layer();
+  DrawnModule experts_layer(int64_t experts, int64_t features);
   /// Calls a layer that has one input and one output.
   Value call_layer(const DrawnModule& layer, Value x);
   /// The value of a parameter of this shape, which may be one that a layer uses too.

@@ -107,6 +107,23 @@ DrawnModule Builder::dropout_layer() {
   return add_module(drawn, "Dropout(0.25)", [=](Model& model) { model.add<Dropout>(drawn.path, 0.25F); });
 }
 
+DrawnModule Builder::experts_layer(int64_t experts, int64_t features) {
+  DrawnModule drawn{.kind = Kind::experts, .inputs = {features, experts}, .outputs = {features}};
+  if (const auto earlier = reuse(drawn)) return *earlier;
+  drawn.path = path_of(new_name("experts"));
+  drawn.usual_style = random.chance(0.5) ? ParallelStyle(ExpertParallel{}) : ExpertTensorParallel{};
+  const int64_t width = random.one_of({1, 5, 8});
+  for (const char* name : {".gate_proj", ".up_proj"})
+    parameters.push_back({drawn.path + name, {experts, width, features}});
+  parameters.push_back({drawn.path + ".down_proj", {experts, features, width}});
+  return add_module(drawn, fmt::format("Experts({}, {}, {})", experts, features, width), [=](Model& model) {
+    const auto& layer =
+        model.add<Experts>(drawn.path, experts, features, width, deviation_for(std::max(features, width)));
+    for (const auto& [name, parameter] : layer.named_parameters())
+      model.parameters[drawn.path + '.' + name] = parameter;
+  });
+}
+
 Value Builder::call_layer(const DrawnModule& layer, Value x) {
   Value output = x;
   if (layer.kind == Kind::linear) output.width = layer.outputs[0];

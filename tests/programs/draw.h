@@ -26,6 +26,7 @@ Value reshape_to(Builder& b, Value x, const Shape& shape);
 // draw_indexing.cpp: elementwise functions, and ops that compare, choose and follow indices.
 Value draw_function(Builder& b);
 Value draw_indexing(Builder& b);
+Value draw_experts(Builder& b);
 Value draw_indexing_across_samples(Builder& b);
 
 // draw_layers.cpp: calls of the built-in layers.

@@ -116,6 +116,24 @@ Value draw_indexing(Builder& b) {
   }
 }
 
+Value draw_experts(Builder& b) {
+  const Value x = b.pick();
+  const int64_t experts = b.random.one_of({1, 2, 3, 7}), k = b.random.between(1, std::min<int64_t>(experts, 3));
+  const Value logits = b.call_layer(b.linear_layer(x.width, experts), x), distances = draw_distances(b, experts);
+  const std::string path = b.experts_layer(experts, x.width).path;
+  const bool balances = b.random.chance(0.4);
+  return b.call(fmt::format("{}($0, the top {} of softmax(tanh($1) - 3 * $2)), balanced {}", path, k, balances),
+                {x, logits, distances}, x, [=](In in) {
+                  const DTensor probabilities = softmax(cast(tanh(in[1]) - 3 * in[2], DType::f32));
+                  const auto [weights, choices] = topk(probabilities, k);
+                  if (balances) {
+                    add_loss("balance",
+                             measure_balance(probabilities, choices, {.targets = in.model.batch.targets}).loss, 0.3F);
+                  }
+                  return in.model.at<Experts>(path)(in[0], choices, weights);
+                });
+}
+
 Value draw_indexing_across_samples(Builder& b) {
   const Value x = b.pick();
   const Value rows = b.call("the row numbers of $0", {x}, {x.width, 2, true}, [](In in) {

@@ -112,6 +112,7 @@ void draw_statements(Builder& b, int count) {
                                            {draw_second_embedding, 1},
                                            {draw_function, b.plain ? 0 : 7},
                                            {draw_indexing, b.plain ? 0 : 7},
+                                           {draw_experts, b.plain ? 0 : 4},
                                            {draw_indexing_across_samples, b.couples_samples && !b.plain ? 6 : 0}};
   std::vector<Draw> draws;
   for (const auto& [draw, weight] : weighted) draws.insert(draws.end(), weight, draw);

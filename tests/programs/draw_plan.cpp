@@ -77,12 +77,15 @@ std::string describe_style(const ParallelStyle& style) {
   if (const auto* rowwise = style.target<RowwiseParallel>()) {
     return fmt::format("RowwiseParallel({}, {})", rowwise->grain, describe(rowwise->output));
   }
+  if (style.target<ExpertParallel>()) return "ExpertParallel";
+  if (style.target<ExpertTensorParallel>()) return "ExpertTensorParallel";
   return fmt::format("SequenceParallel({})", style.target<SequenceParallel>()->dim);
 }
 
 std::optional<ParallelStyle> draw_any_style(Builder& b, const DrawnModule& module) {
   using enum DrawnModule::Kind;
   if (b.random.chance(0.35)) return std::nullopt;
+  if (module.kind == experts) return b.random.chance(0.5) ? ParallelStyle(ExpertParallel{}) : ExpertTensorParallel{};
   if ((module.kind != linear && module.kind != embedding) || b.random.chance(0.1)) {
     return SequenceParallel{module.kind == embedding ? 0 : b.random.one_of({0, 0, 0, 1})};
   }
