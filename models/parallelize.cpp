@@ -5,6 +5,7 @@
 #include "weft/fsdp/fully_shard.h"
 #include "weft/fsdp/replicate.h"
 #include "weft/mesh/axis_roles.h"
+#include "weft/nn/experts.h"
 #include "weft/runtime/error.h"
 
 namespace weft {
@@ -45,6 +46,17 @@ void shard_by_block(LanguageModel& model, const ModelPlan& plan, const DeviceMes
   fully_shard(model, mesh);
 }
 
+/// Deals the experts out over ep. They become units of their own, since FSDP has one axis fewer for them.
+void spread_experts(LanguageModel& model, const DeviceMesh& mesh, bool reshard_after_forward) {
+  MeshShape axes = fsdp_axes(mesh.shape());
+  std::erase_if(axes, [](const MeshAxis& axis) { return axis.name == kExpertAxis; });
+  const std::vector<Experts*> all = experts_in(model);
+  for (Experts* experts : all) {
+    ExpertParallel{}(*experts, mesh[kExpertAxis]);
+    fully_shard(*experts, as_one_axis(mesh, axes), {reshard_after_forward && experts != all.back()});
+  }
+}
+
 }  // namespace
 
 DeviceMesh data_mesh(const DeviceMesh& mesh) { return mesh.slice(names_of(data_axes(mesh.shape()))); }
@@ -57,6 +69,7 @@ void parallelize_model(LanguageModel& model, const DeviceMesh& mesh, const Paral
     parallelize_module(model, mesh[kContextAxis], plan.context_parallel.empty() ? by_default : plan.context_parallel);
   }
   for (Module* block : modules_matching(model, plan.blocks)) recompute(*block, options.recompute);
+  if (mesh.has_axis(kExpertAxis)) spread_experts(model, mesh, options.reshard_after_forward);
   if (const MeshShape axes = fsdp_axes(mesh.shape()); !axes.empty()) {
     shard_by_block(model, plan, as_one_axis(mesh, axes), options.reshard_after_forward);
   } else {

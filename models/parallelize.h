@@ -13,11 +13,11 @@ struct ParallelizeOptions {
   std::vector<std::string> cuts;  ///< As in PipelineOptions; by default the blocks are split by cost.
 };
 
-/// Spreads a model by its plan over those of the axes "pp" (pipeline), "replicate" (DDP), "dp" (FSDP), "cp" (context
-/// parallel, which FSDP shards over too) and "tp" that `mesh` has.
+/// Spreads a model by its plan over those of the axes "pp" (pipeline), "replicate" (DDP), "dp" (FSDP), "ep" (experts),
+/// "cp" (context) and "tp" that `mesh` has. FSDP shards over "ep" and "cp" too.
 void parallelize_model(LanguageModel& model, const DeviceMesh& mesh, const ParallelizeOptions& options = {});
 
-/// The slice of `mesh` that a batch is sharded over: its axes "replicate" and "dp", where it has them.
+/// The slice of `mesh` that a batch is sharded over: its axes "replicate", "dp" and "ep", where it has them.
 DeviceMesh data_mesh(const DeviceMesh& mesh);
 
 }  // namespace weft

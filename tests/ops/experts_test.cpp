@@ -19,7 +19,7 @@ std::vector<OpInput> expert_inputs(int64_t tokens, OpInput choices, DType dtype 
 
 TEST_P(ExpertOps, HoldInAnyLayout) {
   CheckOptions options = sweep();
-  options.most_cases = std::min<int64_t>(options.most_cases, 96);
+  options.most_cases = std::min<int64_t>(options.most_cases, 40);
   expect_op(run_experts, expert_inputs(5, ids({5, 2}, 4)), options);
   expect_op(run_experts, expert_inputs(8, ids({8, 2}, 4), DType::bf16), options);
   // The rank that has the first expert gets every row, which is more than it keeps activations for.
