@@ -65,7 +65,7 @@ struct Block : weft::Layer<Block> {
   }
 };
 
-/// Applies those of the axes "tp", "dp" and "pp" that the mesh has, to a model whose Blocks match `blocks`.
+/// Applies those of the axes "tp", "cp", "dp" and "pp" that the mesh has, to a model whose Blocks match `blocks`.
 inline void parallelize(weft::Module& model, const std::string& blocks, const Sizes& sizes,
                         const weft::DeviceMesh& mesh) {
   if (mesh.has_axis("tp")) {
@@ -75,10 +75,16 @@ inline void parallelize(weft::Module& model, const std::string& blocks, const Si
                               {"**.up", weft::ColwiseParallel{}},
                               {"**.down", weft::RowwiseParallel{}}});
   }
-  for (const auto& [name, module] : model.named_modules()) {
-    if (weft::path_matches(blocks, name)) weft::fully_shard(*module, mesh["dp"]);
+  weft::DeviceMesh shards = mesh["dp"];
+  if (mesh.has_axis("cp")) {
+    weft::parallelize_module(model, mesh["cp"],
+                             {{"embed", weft::ContextParallel{}}, {"position", weft::ContextParallel{}}});
+    shards = mesh.slice({"dp", "cp"}).flatten("dp_cp");
   }
-  weft::fully_shard(model, mesh["dp"]);
+  for (const auto& [name, module] : model.named_modules()) {
+    if (weft::path_matches(blocks, name)) weft::fully_shard(*module, shards);
+  }
+  weft::fully_shard(model, shards);
   if (mesh.has_axis("pp")) weft::split_stages(model, mesh["pp"], {.blocks = blocks});
 }
 

@@ -17,6 +17,8 @@ LOSS_TO_REACH = 2.0
 ON_GPU = ["--device", "cuda"]
 OUR_KERNELS = ["--linear", "custom", "--no-cudnn"]
 FAKE_DEVICES = [*ON_GPU, "--mesh", "dp=2,tp=2"]
+# With one sequence, every cp axis cuts it. Over 3 ranks, two of them read the same KV head.
+LONG_CONTEXT: Command = ["--batch", 1, "--seq", 1024, "--rope-scaling", "yarn", "--rope-factor", 4]
 # NCCL refuses two ranks on one GPU unless it takes them for different hosts, which then talk over loopback.
 AS_SEPARATE_HOSTS = [
     *("env", "NCCL_NET=Socket", "NCCL_SOCKET_IFNAME=lo", "NCCL_P2P_DISABLE=1", "NCCL_SHM_DISABLE=1"),
@@ -91,6 +93,9 @@ def training(stage: Stage) -> None:
         for dtype in ("bf16", "f32"):
             check_against_one_gpu(stage, dtype, {name: (options, ()) for name, options in runs.items()})
 
+    for dtype in ("bf16", "f32"):
+        check_against_one_gpu(stage, dtype, {"fake cp=3": ([*ON_GPU, "--mesh", "cp=3"], ())}, "long context", LONG_CONTEXT)
+
     def repeat() -> str:
         first, second = (train(stage, name, [*FAKE_DEVICES, "--deterministic"]) for name in ("once", "again"))
         return compare_runs(first, second, (0, 0))
@@ -164,5 +169,6 @@ def nccl(stage: Stage) -> None:
 
     check_against_one_gpu(stage, "f32", processes("dp=2", 2) | processes("dp=3", 3))
     check_against_one_gpu(stage, "bf16", processes("tp=2", 2) | processes("pp=2", 2))
+    check_against_one_gpu(stage, "bf16", processes("cp=2", 2), "long context", LONG_CONTEXT)
     stage.check("dp=2, rank 1 killed while graphs replay", partial(kill_a_rank, stage))
     check_against_one_gpu(stage, "f32", processes("dp=2,tp=2", 4))

@@ -97,6 +97,7 @@ TEST_P(Transformers, AgreesWithReplicasAccumulationAndRecompute) {
 }
 
 TEST_P(Transformers, AgreesOnLlama3RopeBiasesAndAPaddingToken) { expect_family_to_agree("llama3", "--mesh dp=2,tp=2"); }
+TEST_P(Transformers, AgreesOnYarnWithNineHeadsOverCp) { expect_family_to_agree("yarn", "--mesh cp=2 --micro-batch 1"); }
 TEST_P(Transformers, AgreesOnMistralsWindow) { expect_family_to_agree("mistral", "--mesh tp=2"); }
 TEST_P(Transformers, AgreesOnQwen2) { expect_family_to_agree("qwen2", "--mesh tp=3"); }
 TEST_P(Transformers, AgreesOnQwen3) {
@@ -106,8 +107,8 @@ TEST_P(Transformers, AgreesOnGpt2) { expect_family_to_agree("gpt2", "--mesh dp=2
 TEST_P(Transformers, AgreesOnGemma3) { expect_family_to_agree("gemma3", "--mesh dp=2,tp=2"); }
 
 TEST_P(Transformers, AgreesOnGpt2AndGemma3InBf16) {
-  expect_agreement("gpt2", kBf16, "--mesh pp=2 --recompute cheap");
-  expect_agreement("gemma3", kBf16, "--mesh dp=3 --recompute block");
+  expect_agreement("gpt2", kBf16, "--mesh pp=2,cp=2 --recompute cheap");
+  expect_agreement("gemma3", kBf16, "--mesh cp=3 --recompute block");
 }
 
 TEST(Gpt2Run, SaysThatItHasNoDropoutAndRefusesMorePositionsThanItHas) {

@@ -103,6 +103,7 @@ class GpuCheck(unittest.TestCase):
         faults = {"f32 --device cuda$": "null", "bf16 --device cuda$": "zero"}
         failures = {f"nccl: f32, {mesh}, against one GPU": "is null" for mesh in ("dp=2", "dp=3", "dp=2,tp=2")}
         failures |= {f"nccl: bf16, {mesh}, against one GPU": "is 0" for mesh in ("tp=2", "pp=2")}
+        failures["nccl: long context, bf16, cp=2, against one GPU"] = "is 0"
         self.check("nccl", faults, failures)
 
     def test_wrong_results_fail(self) -> None:

@@ -70,7 +70,7 @@ void expect_pytorchs_steps(Trainer& trainer, const DeviceMesh& mesh, const std::
 
 std::vector<MeshShape> example_meshes(bool all) {
   if (!all) return {{{"pp", 2}, {"dp", 1}}};
-  return {{{"dp", 1}}, {{"dp", 2}, {"tp", 2}}, {{"dp", 3}}, {{"pp", 2}, {"dp", 2}}};
+  return {{{"dp", 1}}, {{"dp", 2}, {"tp", 2}}, {{"dp", 3}}, {{"pp", 2}, {"dp", 2}}, {{"dp", 2}, {"cp", 2}}};
 }
 
 template <class Model, class... Arguments>

@@ -27,7 +27,10 @@ TrainerOptions poisoned(TrainerOptions options) {
 
 MeshShape draw_mesh(Draws& draws, int most_ranks) {
   MeshShape shape;
-  for (const char* axis : {"tp", "dp", "pp", "replicate"}) {
+  std::vector axes{"tp", "dp", "pp", "replicate"};
+  // The first axes take most of the ranks.
+  axes.insert(axes.begin() + draws.between(0, 2), "cp");
+  for (const char* axis : axes) {
     if (draws.one_in(3) && !shape.empty()) continue;
     const int size = draws.between(1, std::min(most_ranks, 4));
     shape.insert(shape.begin() + draws.between(0, static_cast<int>(shape.size())), {axis, size});
@@ -65,6 +68,7 @@ LlamaRun draw_run(Draws& draws, const MeshShape& mesh) {
   const std::vector<std::string> adapted[] = {{"**"}, {"layers.**"}, {"**.[qv]_proj", "**.up_proj"}};
   if (draws.one_in(4)) run.adapted = adapted[draws.between(0, 2)];
   if (!run.adapted.empty() && config.layers == 1) run.frozen = "none";
+  run.documents = draws.one_in(3);
   return run;
 }
 
@@ -87,18 +91,25 @@ LlamaRank::LlamaRank(const LlamaRun& run, const DeviceMesh& mesh)
       model(run.config),
       trainer(
           planned(model, run, mesh), mesh, Sgd{.lr = 0.1, .momentum = 0.5},
-          [this](const Batch& batch) { return model.loss(batch.tokens, batch.targets); }, poisoned(run.options)) {}
+          [this](const Batch& batch) { return model.loss(batch); }, poisoned(run.options)) {}
 
 Batch LlamaRank::batch(int step) const {
   Draws draws(step);
   const DeviceMesh data = data_mesh(mesh);
-  const auto draw = [&](int lowest) {
-    std::vector<int32_t> ids(run.batch * run.seq);
-    for (int32_t& id : ids) id = draws.between(lowest, static_cast<int>(run.config.vocab_size) - 1);
+  const auto spread_ids = [&](const std::vector<int32_t>& ids) {
     return distribute_tensor(Tensor::from_values(mesh.device(), {run.batch, run.seq}, ids), data,
                              std::vector<Placement>(data.ndim(), kBySample));
   };
-  return {draw(0), draw(-2)};
+  std::vector<int32_t> ids(run.batch * run.seq);
+  const auto draw = [&](int lowest) {
+    for (int32_t& id : ids) id = draws.between(lowest, static_cast<int>(run.config.vocab_size) - 1);
+    return spread_ids(ids);
+  };
+  Batch batch{draw(0), draw(-2)};
+  if (!run.documents) return batch;
+  for (int64_t i = 0; i < std::ssize(ids); ++i) ids[i] = i % run.seq == 0 || draws.one_in(5) ? 0 : ids[i - 1] + 1;
+  batch.set("positions", spread_ids(ids));
+  return batch;
 }
 
 void for_each_draw(bool on_cpu, const std::function<void(const MeshShape&, const LlamaRun&)>& test) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include <fmt/ranges.h>
 
 #include "tests/programs/model.h"
@@ -87,6 +89,7 @@ class Builder {
   Scope scope;
   std::vector<DrawnModule> modules;
   std::vector<DrawnParameter> parameters;
+  std::set<std::string> given_stacked_ids;  ///< The embeddings whose ids are [samples, seq] in some call.
 
   std::vector<std::string> axes;  ///< All but the pipeline's.
   std::string pipeline_axis;      ///< Empty if there is none.

@@ -125,6 +125,7 @@ DrawnModule Builder::experts_layer(int64_t experts, int64_t features) {
 }
 
 Value Builder::call_layer(const DrawnModule& layer, Value x) {
+  if (layer.kind == Kind::embedding && x.ndim > 1) given_stacked_ids.insert(layer.path);
   Value output = x;
   if (layer.kind == Kind::linear) output.width = layer.outputs[0];
   if (layer.kind == Kind::embedding) output = {.width = layer.outputs[0], .ndim = x.ndim + 1};

@@ -127,6 +127,20 @@ void draw_styles(Builder& b, const std::string& axis) {
   }
 }
 
+/// Splits the tokens where they enter the model, and now and then where they enter a block.
+void draw_context_parallel(Builder& b, const std::string& axis) {
+  for (const DrawnModule& module : b.modules) {
+    const bool splits = module.kind == DrawnModule::Kind::embedding
+                            ? !b.given_stacked_ids.contains(module.path)
+                            : module.kind == DrawnModule::Kind::block && b.random.chance(0.3);
+    if (!splits) continue;
+    b.program.plan.push_back({fmt::format("parallelize_module(mesh[{}], {}: ContextParallel())", axis, module.path),
+                              [=, path = module.path](Model& model) {
+                                parallelize_module(model.root(), model.mesh()[axis], {{path, ContextParallel{}}});
+                              }});
+  }
+}
+
 /// One axis for FSDP, or two for HSDP or for FSDP over both.
 Axes draw_unit_axes(Builder& b, const std::vector<std::string>& free_axes) {
   if (free_axes.size() < 2 || b.random.chance(0.5)) return {{b.random.one_of(free_axes)}};
@@ -200,7 +214,11 @@ void draw_plan(Builder& b) {
   std::vector<std::string> free_axes;
   for (const std::string& axis : b.axes) {
     const bool splits_batch = std::ranges::count(b.program.batch_axes, axis) > 0;
-    b.random.chance(splits_batch ? 0.1 : 0.8) ? draw_styles(b, axis) : free_axes.push_back(axis);
+    b.random.chance(splits_batch ? 0.1 : 0.65) ? draw_styles(b, axis) : free_axes.push_back(axis);
+  }
+  // Context parallelism shares its axes with FSDP.
+  for (const std::string& axis : free_axes) {
+    if (std::ranges::count(b.program.batch_axes, axis) == 0 && b.random.chance(0.8)) draw_context_parallel(b, axis);
   }
   if (!free_axes.empty() && b.random.chance(0.7)) draw_units(b, free_axes);
   if (b.random.chance(0.3)) draw_buckets(b);
