@@ -12,6 +12,9 @@ endfunction()
 
 weft_mesh_benchmark(collectives --mesh dp=3,tp=2 --max-bytes 4096 --benchmark_min_time=0.001)
 weft_mesh_benchmark(kernels --tokens 40 --hidden 64 --vocabulary 100 --benchmark_min_time=0.001)
+target_sources(kernels_bench PRIVATE
+  kernels/attention.cpp kernels/cases.cpp kernels/experts.cpp kernels/products.cpp kernels/rows.cpp)
+target_include_directories(kernels_bench PRIVATE .)
 weft_mesh_benchmark(ops --rows 16 --cols 16 --benchmark_min_time=0.00001)
 weft_mesh_benchmark(step --mesh dp=2,tp=2 --model tiny --batch 2 --seq 16 --steps 1 --scaling)
 weft_mesh_benchmark(files --model tiny --seq 16 --rounds 1)

@@ -110,7 +110,8 @@ def kernels(stage: Stage) -> None:
         return f"{rate:.3g} {unit}{share}"
 
     def on_libraries() -> None:
-        baseline.update(time_cases(stage, "libraries", "kernels_bench", "-/f32|_attention", "--linear", "cublas"))
+        pattern = "-/f32|_attention|^experts"
+        baseline.update(time_cases(stage, "libraries", "kernels_bench", pattern, "--linear", "cublas"))
         for name in baseline:
             stage.measure(name, partial(describe_baseline, name))
 
@@ -119,8 +120,13 @@ def kernels(stage: Stage) -> None:
         for name, result in time_cases(stage, "ours", "kernels_bench", pattern, *OUR_KERNELS).items():
             stage.measure(f"our {name}", partial(describe_ours, name, result))
 
+    def for_experts() -> None:
+        for name, result in time_cases(stage, "experts", "kernels_bench", "^experts.*/bf16").items():
+            stage.measure(name, partial(describe_ours, name, result))
+
     stage.check("with the libraries", on_libraries)
     stage.check("our kernels", on_our_kernels)
+    stage.check("the experts' kernels", for_experts)
 
 
 def ops(stage: Stage) -> None:

@@ -79,6 +79,7 @@ class GpuCheck(unittest.TestCase):
         self.assertIn("1,000 tokens/s", rows["smoke: large, 8 x 2048"][1])
         self.assertIn("170,000", rows["steps: qwen2.5-0.5b, 512 x 1024"][1])
         self.assertIn("50% of a copy", rows["kernels: rms_norm"][1])
+        self.assertIn("400 TFLOP/s", rows["kernels: experts_gemm_forward/8"][1])
         self.assertIn("rank 1 has gone", rows["nccl: dp=2, rank 1 killed while graphs replay"][1])
         self.assertEqual(rows["nccl: f32, dp=3, against one GPU"][0], "passed")
 
@@ -92,6 +93,7 @@ class GpuCheck(unittest.TestCase):
             "steps: qwen2.5-1.5b, 512 x 1024": "FileNotFoundError",
             "kernels: rms_norm": "GB/s is null",
             "kernels: our kernels": "Killed",
+            "kernels: the experts' kernels": "Killed",
         }
         self.check("steps kernels", faults | {"kernels_bench.*cublas": "null", "kernels_bench": "crash"}, failures)
         for text in (self.printed, (self.out / "table.md").read_text()):

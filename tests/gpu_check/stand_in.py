@@ -85,6 +85,8 @@ elif program == "ops_bench":
     bench([{"name": "topk_8/bf16/manual_time", "real_time": figure}])
 elif program == "kernels_bench" and (form := re.match(r"\^(\w*attention)", option("--benchmark_filter"))):
     bench([{"name": f"{form[1]}/seq2048/bf16/manual_time", "real_time": figure}])
+elif program == "kernels_bench" and option("--benchmark_filter").startswith("^experts"):
+    bench([{"name": "experts_gemm_forward/8/bf16/manual_time", "GFLOP/s": 4e5, "GB/s": 0}])
 elif program == "kernels_bench":
     rates = {"memcpy": (0, 3000), "rms_norm": (0, figure and 1500 * figure), "gemm_forward": (7e5, 0)}
     bench([{"name": f"{name}/bf16", "GFLOP/s": flops, "GB/s": rate} for name, (flops, rate) in rates.items()])
