@@ -69,6 +69,26 @@ TEST(LlamaConfig, Llama3ScalingKeepsHighFrequenciesAndDividesLowOnes) {
                                                        DoubleNear(0.01 / 8, 1e-12), DoubleNear(0.001 / 8, 1e-12)));
 }
 
+// The expected values are those of transformers' ROPE_INIT_FUNCTIONS["yarn"].
+TEST(LlamaConfig, YarnFollowsEachOfItsKeysInBothSpellings) {
+  for (const auto& [keys, frequencies, magnitude] : std::vector<std::tuple<std::string, std::vector<double>, double>>{
+           {R"("factor": 4, "beta_fast": null)", {1, 0.075, 0.005, 0.00025}, 1.1386294},
+           {R"("factor": 4, "truncate": false, "beta_fast": 8, "beta_slow": 2)", {1, 0.1, 0.0025, 0.00025}, 1.1386294},
+           {R"("factor": 4, "mscale": 2, "mscale_all_dim": 0.5)", {1, 0.075, 0.005, 0.00025}, 1.1944649},
+           {R"("factor": 4, "attention_factor": 1.5)", {1, 0.075, 0.005, 0.00025}, 1.5},
+           {R"("factor": null)", {1, 0.0708333, 0.0041667, 0.000125}, 1.2079442}}) {
+    const auto spelled = [&keys = keys](const char* start) {
+      return config_of("llama", fmt::format(R"("max_position_embeddings": 8192, {}: "yarn", {}, )"
+                                            R"("original_max_position_embeddings": 1024}})",
+                                            start, keys));
+    };
+    const LlamaConfig config = spelled(R"("rope_scaling": {"type")");
+    EXPECT_EQ(config, spelled(R"("rope_parameters": {"rope_type")"));
+    EXPECT_THAT(config.rope().frequencies(), ::testing::Pointwise(DoubleNear(1e-7), frequencies)) << keys;
+    EXPECT_NEAR(config.rope().magnitude(), magnitude, 1e-7) << keys;
+  }
+}
+
 TEST(LlamaConfig, WhatWouldChangeTheResultIsRefusedByName) {
   for (const auto& [setting, name] : std::vector<std::pair<std::string, std::string>>{
            {R"("model_type": "gemma")", R"("model_type" is "gemma")"},
