@@ -1,5 +1,8 @@
 #pragma once
 
+#include <map>
+#include <tuple>
+
 #include "weft/kernels/cpu/library_gemm.h"
 #include "weft/kernels/cpu/workers.h"
 #include "weft/kernels/kernels.h"
@@ -42,6 +45,8 @@ class CpuKernels final : public Kernels {
  private:
   Workers workers_;
   std::unique_ptr<LibraryGemm> library_gemm_ = make_library_gemm();
+  /// For each shape of grouped GEMM that has been met, the scratch memory of one thread.
+  std::map<std::tuple<int64_t, int64_t, int64_t, DType, DType, bool, bool>, int64_t> grouped_scratch_;
 };
 
 }  // namespace weft::detail::cpu

@@ -10,10 +10,9 @@ namespace {
 
 /// The scratch memory that a group of any size may need, so that no later routing allocates.
 int64_t scratch_for_any_group(const GroupedGemmOperands<>& args, GemmOptions options) {
-  constexpr int64_t kSizeStep = 32;        // A GEMM's blocks grow by no less,
-  constexpr int64_t kLargestBlock = 2048;  // and a larger GEMM only has more of them.
+  constexpr int64_t kLargestBlock = 2048;  // A larger GEMM has more blocks, and none of a new size.
   int64_t bytes = 0;
-  for (int64_t rows = kSizeStep; rows <= std::min(args.a.rows + kSizeStep, kLargestBlock); rows += kSizeStep) {
+  for (int64_t rows = 1; rows <= std::min(args.a.rows, kLargestBlock); ++rows) {
     bytes = std::max(bytes, SharedGemm{formulas::gemm_of_group(args, options, 0, 0, rows), options}.scratch_bytes());
   }
   return bytes;
@@ -36,7 +35,9 @@ void CpuKernels::grouped_gemm(const GroupedGemmOperands<>& args, GemmOptions opt
   const auto has_work = [&](const SharedGemm& gemm) { return gemm.args.a.rows > 0 || clears_empty_groups; };
 
   const int with_work = live > 0 || clears_empty_groups ? groups.count : 0;
-  int64_t bytes = scratch_for_any_group(args, options);
+  int64_t& bytes = grouped_scratch_[{args.a.rows, args.a.cols, args.out.cols, args.a.dtype, args.out.dtype,
+                                     options.transpose_a, options.transpose_b}];
+  if (bytes == 0) bytes = scratch_for_any_group(args, options);
   for (int group = 0; group < with_work; ++group) {
     if (const SharedGemm gemm = gemm_of(group); has_work(gemm)) bytes = std::max(bytes, gemm.scratch_bytes());
   }
