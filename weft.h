@@ -23,6 +23,7 @@
 #include "weft/models/hugging_face.h"
 #include "weft/models/llama.h"
 #include "weft/models/llama_plan.h"
+#include "weft/models/sparse_llama.h"
 #include "weft/nn/experts.h"
 #include "weft/nn/layers.h"
 #include "weft/nn/lora.h"

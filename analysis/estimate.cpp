@@ -36,10 +36,12 @@ class Costs {
   }
 
   double collective(const Instruction& instruction) {
-    const Link& link = route_of(instruction).link;
-    check(link.bytes_per_second > 0, "{} has no rate for {}; measure it with collectives_bench.", hardware_.name,
+    const Route& route = route_of(instruction);
+    const Communication& communication = *instruction.communication();
+    const double rate = communication.kind == CollectiveKind::all_to_all ? route.exchange_rate : route.ring_rate;
+    check(rate > 0, "{} has no rate for {}; measure it with collectives_bench.", hardware_.name,
           instruction.action.name);
-    return link.latency + instruction.communication()->bytes / link.bytes_per_second;
+    return route.latency + communication.bytes / rate;
   }
 
   /// Whether a collective's slowest link is the network between hosts.
@@ -47,7 +49,9 @@ class Costs {
 
  private:
   struct Route {
-    Link link;
+    double ring_rate = 0;      ///< In bytes a second that one rank sends.
+    double exchange_rate = 0;  ///< The same, in an all-to-all.
+    double latency = 0;
     bool crosses_hosts = false;
   };
 
@@ -57,7 +61,8 @@ class Costs {
     return known->second;
   }
 
-  /// The ranks that a group has on one host each bring their own share of the network.
+  /// A ring leaves a host once, so it can use the network of all the ranks that its group has there. In an all-to-all,
+  /// each rank has only its own share of the network, for all that it sends to other hosts.
   Route route_of_group(AxisSet axes) const {
     const int ranks = rank_count(axes_in(mesh_, axes));
     int on_first_host = 0;
@@ -65,11 +70,13 @@ class Costs {
       if (first_along(mesh_, rank, axes) == 0) ++on_first_host;
     }
     const Link &near = hardware_.within_host, &far = hardware_.between_hosts;
-    Link link = near;
-    if (on_first_host < ranks)
-      link = {std::min(near.bytes_per_second, on_first_host * far.bytes_per_second), far.latency};
-    link.latency *= std::log2(ranks);
-    return {link, on_first_host < ranks};
+    const double hops = std::log2(ranks), own = near.bytes_per_second;
+    if (on_first_host >= ranks) return {own, own, near.latency * hops};
+    const double far_share = static_cast<double>(ranks - on_first_host) / (ranks - 1);
+    return {.ring_rate = std::min(own, on_first_host * far.bytes_per_second),
+            .exchange_rate = std::min(own, far.bytes_per_second / far_share),
+            .latency = far.latency * hops,
+            .crosses_hosts = true};
   }
 
   const MeshShape& mesh_;

@@ -16,7 +16,8 @@ struct Estimate {
 
 /// Plays through the programs of rank 0 and its pipeline. A kernel takes as long as its FLOPs or its bytes need, and a
 /// collective as long as a ring needs on its slowest link: beside the kernels on a GPU, and in turn with them on a CPU.
-/// Collectives within a host and between hosts may run at the same time.
+/// Collectives within a host and between hosts may run at the same time. An all-to-all is no ring: each rank sends
+/// straight to the others. Experts are taken to get equal shares of the tokens.
 Estimate estimate_step(const Plan& plan, const Hardware& hardware);
 
 /// What a step achieves, which turns its seconds into rates.

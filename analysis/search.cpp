@@ -16,14 +16,6 @@ using namespace detail;
 
 namespace {
 
-std::vector<int> divisors(int number) {
-  std::vector<int> found;
-  for (int divisor = 1; divisor <= number; ++divisor) {
-    if (number % divisor == 0) found.push_back(divisor);
-  }
-  return found;
-}
-
 /// The choices for one mesh. Of each pipeline stage it records only the first rank, which has the largest shards, and
 /// only as many micro-batches as the question needs.
 class MeshSearch {
@@ -187,40 +179,6 @@ class MeshSearch {
 };
 
 }  // namespace
-
-std::vector<MeshShape> list_meshes(int devices, int devices_per_host) {
-  constexpr int kMostStages = 16, kFewStages = 4;
-  check(devices >= 1 && devices <= kMaxMeshRanks && devices_per_host >= 1,
-        "list_meshes: it takes 1 to {} devices and at least 1 on a host, not {} and {}.", kMaxMeshRanks, devices,
-        devices_per_host);
-  const int hosts = ceil_div(devices, devices_per_host), per_host = std::min(devices, devices_per_host);
-  std::vector<MeshShape> meshes;
-  const auto add = [&](int pp, int replicate, int tp) {
-    meshes.push_back(standard_mesh({{kPipelineAxis, pp},
-                                    {kReplicaAxis, replicate},
-                                    {kShardAxis, devices / pp / replicate / tp},
-                                    {kTensorAxis, tp}}));
-  };
-  for (const int tp : divisors(per_host)) {
-    if (devices % tp != 0) continue;
-    add(1, 1, tp);
-    int last_shards = 0, last_stages = 2 * kMostStages;
-    for (const int shards : divisors(devices / tp)) {
-      const int outer = devices / tp / shards;
-      if (outer == 1) continue;
-      // Sizes that are close perform much alike, so those of FSDP groups and of deep pipelines go by factors of two.
-      if ((shards == 1 || shards * tp % per_host == 0) && shards >= 2 * last_shards) {
-        add(1, outer, tp);
-        last_shards = shards;
-      }
-      if (outer <= std::clamp(hosts, 2, kMostStages) && (outer <= kFewStages || 2 * outer <= last_stages)) {
-        add(outer, 1, tp);
-        last_stages = outer;
-      }
-    }
-  }
-  return meshes;
-}
 
 std::vector<Candidate> search(const std::function<Workload(const Choice&)>& workload_for,
                               const std::vector<MeshShape>& meshes, int64_t batch, const Hardware& hardware,

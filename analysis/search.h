@@ -23,9 +23,17 @@ struct Candidate {
   double seconds = 0;  ///< An estimate for one step.
 };
 
-/// The meshes of `devices` ranks worth trying, over the axes pp, replicate, dp and tp. Tensor parallel stays within a
-/// host, and weights are replicated only over whole hosts or without any FSDP.
-std::vector<MeshShape> list_meshes(int devices, int devices_per_host);
+/// What decides whether the axes ep and cp can help a job. With the defaults, neither does.
+struct JobShape {
+  int64_t batch = INT32_MAX;
+  int64_t seq = 1;
+  int64_t experts = 0;  ///< In each sparse layer.
+};
+
+/// The meshes of `devices` ranks worth trying. Tensor and expert parallel stay within a host, and weights are
+/// replicated only over whole hosts or without any FSDP. There is cp only where sequences are long, or too few to give
+/// each data parallel rank one.
+std::vector<MeshShape> list_meshes(int devices, int devices_per_host, const JobShape& job = {});
 
 /// For each mesh and each recompute choice, the largest micro-batch that fits in the hardware's memory, fastest first.
 /// Recompute is left out where it has nothing to gain, and so is a mesh that the workload refuses, unless it refuses

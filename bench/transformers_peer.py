@@ -1,8 +1,8 @@
-"""Fine-tunes with transformers and PEFT in one process, set up for speed, for compare_fine_tuning.py.
+"""Trains with transformers and PEFT in one process, set up for speed, for compare_fine_tuning.py and compare_experts.py.
 
 The documents are packed as TRL packs them, with positions that restart at each, and the head runs on labelled tokens
 only. A step is forward, backward, clipping and fused AdamW, with f32 trainable weights. Prints a line of JSON for each
-step, with the keys of `weft train --metrics`, and then one with the memory.
+step, as in `weft train --metrics`, and then one with the memory.
 """
 
 import argparse
@@ -36,6 +36,11 @@ def packed_rows(path: Path, seq: int) -> list[Row]:
     return rows
 
 
+def random_rows(count: int, seq: int, vocab_size: int) -> list[Row]:
+    samples = torch.randint(vocab_size, (count, seq + 1)).tolist()
+    return [list(zip(ids[:-1], ids[1:], range(seq), strict=True)) for ids in samples]
+
+
 def as_tensors(rows: list[Row], seq: int, device: str) -> tuple[Tensor, ...]:
     padded = [row + [(0, IGNORED, at) for at in range(seq - len(row))] for row in rows]
     return torch.tensor(padded, device=device).unbind(-1)
@@ -48,22 +53,28 @@ def peak_resident_bytes() -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", type=Path, required=True, help="a config.json; the weights are random")
-    parser.add_argument("--data", type=Path, required=True, help="JSON Lines with input_ids and labels")
+    parser.add_argument("--data", type=Path, help="JSON Lines with input_ids and labels (default: random tokens)")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--dtype", choices=("f32", "bf16"), default="bf16")
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--seq", type=int, default=512)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--lora", type=int, metavar="RANK")
+    parser.add_argument("--experts", choices=("eager", "grouped_mm"), default="eager", help="how experts multiply")
     parser.add_argument("--compile", action="store_true")
     args = parser.parse_args()
     torch.manual_seed(0)
-    rows, in_bf16 = packed_rows(args.data, args.seq), args.dtype == "bf16"
+    config, in_bf16 = transformers.AutoConfig.from_pretrained(args.model), args.dtype == "bf16"
+    rows = (
+        packed_rows(args.data, args.seq)
+        if args.data
+        else random_rows(args.steps * args.batch, args.seq, config.vocab_size)
+    )
 
-    config = transformers.AutoConfig.from_pretrained(args.model)
     idle = peak_resident_bytes()
     stored = torch.bfloat16 if args.lora and in_bf16 else torch.float32
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=stored).to(args.device)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=stored, experts_implementation=args.experts)
+    model.to(args.device)
     if args.lora:
         peft.get_peft_model(model, peft.LoraConfig(r=args.lora, target_modules="all-linear"))
     if args.compile:
@@ -79,7 +90,7 @@ def main() -> None:
         start = time.perf_counter()
         with torch.autocast(args.device, torch.bfloat16, enabled=in_bf16):
             # With no cache and no mask, transformers takes the documents' bounds from the positions.
-            hidden = model.model(tokens, position_ids=positions, use_cache=False).last_hidden_state
+            hidden = model.model(tokens, position_ids=positions if args.data else None, use_cache=False)[0]
             loss = F.cross_entropy(model.lm_head(hidden[labelled]).float(), targets[labelled])
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0, foreach=True).item()
@@ -87,7 +98,7 @@ def main() -> None:
         optimizer.zero_grad()
         if args.device == "cuda":
             torch.cuda.synchronize()
-        print(json.dumps({"step_seconds": time.perf_counter() - start, "tokens": sum(map(len, batch))}))
+        print(json.dumps({"tokens_per_second": sum(map(len, batch)) / (time.perf_counter() - start)}))
 
     peak = torch.cuda.max_memory_allocated() if args.device == "cuda" else peak_resident_bytes() - idle
     print(json.dumps({"peak_bytes": peak, "filled": sum(map(len, rows)) / (len(rows) * args.seq)}))

@@ -17,8 +17,8 @@ constexpr size_t kMostAdvisedRanks = 4096;
 
 /// The meshes that need the least memory: nothing is replicated. Pipelines of many devices take long to search, and
 /// save little beside FSDP.
-std::vector<MeshShape> lean_meshes(int devices, int devices_per_host) {
-  std::vector<MeshShape> meshes = list_meshes(devices, devices_per_host);
+std::vector<MeshShape> lean_meshes(const RunSetup& setup, int devices, int devices_per_host) {
+  std::vector<MeshShape> meshes = list_meshes(devices, devices_per_host, shape_of_job(setup));
   std::erase_if(meshes, [&](const MeshShape& mesh) {
     const auto has = [&](const char* axis) { return std::ranges::count(mesh, axis, &MeshAxis::name) > 0; };
     return has(kReplicaAxis) || (has(kPipelineAxis) && devices > devices_per_host);
@@ -44,8 +44,8 @@ std::string options_that_fit(const RunSetup& setup, const Hardware& hardware, co
 
 std::string with_shorter_sequences(RunSetup setup, const Hardware& hardware) {
   constexpr int64_t kShortestWorthTraining = 256;
-  const std::vector<MeshShape> meshes = lean_meshes(rank_count(setup.mesh), hardware.devices_per_host);
   while ((setup.options.seq /= 2) >= kShortestWorthTraining) {
+    const std::vector<MeshShape> meshes = lean_meshes(setup, rank_count(setup.mesh), hardware.devices_per_host);
     const std::string options = options_that_fit(setup, hardware, meshes);
     if (!options.empty()) return fmt::format("\nWith --seq {}, these would fit:{}", setup.options.seq, options);
   }
@@ -58,7 +58,7 @@ std::string with_more_devices(const RunSetup& setup, const Hardware& hardware, c
       rank_count(setup.mesh) * std::max<size_t>(2, std::bit_ceil(memory.state() / hardware.memory_bytes + 1));
   for (size_t more = least; more <= std::min(8 * least, kMostAdvisedRanks); more *= 2) {
     const std::string options =
-        options_that_fit(setup, hardware, lean_meshes(static_cast<int>(more), hardware.devices_per_host));
+        options_that_fit(setup, hardware, lean_meshes(setup, static_cast<int>(more), hardware.devices_per_host));
     if (options.empty()) continue;
     return fmt::format("\nOn {} {} with {} free each, these would fit:{}", more,
                        hardware.device == DeviceKind::cuda ? "GPUs" : "ranks, over more hosts,",
@@ -82,7 +82,7 @@ std::string advise(const RunSetup& setup, const Hardware& hardware, const Memory
 
   std::string options = options_that_fit(setup, hardware, {setup.mesh});
   if (options.empty())
-    options = options_that_fit(setup, hardware, lean_meshes(rank_count(setup.mesh), hardware.devices_per_host));
+    options = options_that_fit(setup, hardware, lean_meshes(setup, rank_count(setup.mesh), hardware.devices_per_host));
   if (!options.empty()) return cause + "\nThese options would fit:" + options;
 
   options = with_more_devices(setup, hardware, memory) + (state_fits ? with_shorter_sequences(setup, hardware) : "");

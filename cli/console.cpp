@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "weft/nn/experts.h"
 #include "weft/runtime/error.h"
 
 namespace weft::cli {
@@ -77,6 +78,10 @@ void Console::show(const StepReport& report) {
                  report.step, report.last_step, report.result.loss, static_cast<double>(report.tokens) / mean_seconds_,
                  static_cast<double>(report.peak_bytes) / (gibibytes ? 0x1p30 : 0x1p20), gibibytes ? "GiB" : "MiB",
                  left / 3600, left / 60 % 60, left % 60);
+  if (const Metrics& metrics = report.result.metrics; metrics.contains(MixtureOfExperts::kBalance)) {
+    fmt::format_to(fmt::appender(buffer), "  balance {:.3f}  imbalance {:.2f}", metrics[MixtureOfExperts::kBalance],
+                   metrics[MixtureOfExperts::kImbalance]);
+  }
   const std::string_view line(buffer.data(), buffer.size());
   if (!on_terminal_) return say(line);
   // A line that wrapped couldn't be redrawn.

@@ -44,9 +44,13 @@ Hardware open_hardware(const PlanCommandOptions& options, DeviceKind device, int
 }
 
 std::string describe_work(const RunSetup& setup) {
-  return fmt::format("{}: {:.1f}M parameters in {} on {}, {} x {} tokens a step", setup.options.model,
-                     static_cast<double>(setup.source.config.parameter_count()) / 1e6, name_of(setup.dtype),
-                     setup.launch.device == DeviceKind::cuda ? "cuda" : "cpu", setup.options.batch, setup.options.seq);
+  const ModelConfig& model = setup.source.config;
+  const auto millions = [](int64_t count) { return fmt::format("{:.1f}M", static_cast<double>(count) / 1e6); };
+  return fmt::format("{}: {} parameters{} in {} on {}, {} x {} tokens a step", setup.options.model,
+                     millions(model.parameter_count()),
+                     model.experts > 0 ? fmt::format(" ({} active)", millions(model.active_parameter_count())) : "",
+                     name_of(setup.dtype), setup.launch.device == DeviceKind::cuda ? "cuda" : "cpu",
+                     setup.options.batch, setup.options.seq);
 }
 
 StepWork work_of(const RunSetup& setup, const PlanCommandOptions& options, const Hardware& hardware, int devices) {
@@ -125,8 +129,9 @@ void show_search(const RunSetup& setup, const PlanCommandOptions& options) {
   const Hardware hardware = open_hardware(options, *setup.launch.device, options.devices);
   check(hardware.memory_bytes > 0, "the benchmarks don't tell how much memory a GPU has; give --memory in GiB.");
   const int per_host = std::min(options.devices, hardware.devices_per_host);
-  const std::vector<Candidate> candidates = search(dry_workloads(setup), list_meshes(options.devices, per_host),
-                                                   setup.options.batch, hardware, setup.options.pipeline);
+  const std::vector<Candidate> candidates =
+      search(dry_workloads(setup), list_meshes(options.devices, per_host, shape_of_job(setup)), setup.options.batch,
+             hardware, setup.options.pipeline);
   if (candidates.empty()) {
     RunSetup leanest = setup;
     leanest.mesh = {{kShardAxis, options.devices}};
@@ -167,6 +172,10 @@ void plan(TrainOptions train, const PlanCommandOptions& given) {
                setup.options.seq);
   }
   options.devices > 0 ? show_search(setup, options) : show_plan(setup, options);
+}
+
+JobShape shape_of_job(const RunSetup& setup) {
+  return {.batch = setup.options.batch, .seq = setup.options.seq, .experts = setup.source.config.experts};
 }
 
 Choice choice_of(const RunSetup& setup) {

@@ -25,6 +25,8 @@ struct PlanCommandOptions {
 /// `weft plan`.
 void plan(TrainOptions train, const PlanCommandOptions& given);
 
+/// For `list_meshes`.
+JobShape shape_of_job(const RunSetup& setup);
 /// The step of `setup` as its options have it.
 Choice choice_of(const RunSetup& setup);
 /// The step of `setup` for any choice, without its weights and data: for plans only.

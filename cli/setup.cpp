@@ -6,6 +6,7 @@
 #include "weft/cli/data_files.h"
 #include "weft/cli/documents.h"
 #include "weft/cli/model_source.h"
+#include "weft/mesh/axis_roles.h"
 #include "weft/models/parallelize.h"
 #include "weft/nn/materialize.h"
 #include "weft/runtime/error.h"
@@ -60,6 +61,16 @@ void open_source(RunSetup& setup) {
                                         : "fresh";
 }
 
+void apply_expert_options(const TrainOptions& options, ModelConfig& config) {
+  const int ranks = detail::size_of_axis(options.mesh, detail::kExpertAxis);
+  check(config.experts > 0 || ranks == 1,
+        "--mesh has ep={0}, which spreads experts, and {1} has none. For data parallelism, give dp={0}.", ranks,
+        options.model);
+  check(config.experts > 0 || options.router_aux.value_or(0) == 0,
+        "--router-aux weighs the balancing loss of experts, and {} has none; leave it out.", options.model);
+  config.balance_weight = options.router_aux.value_or(config.balance_weight);
+}
+
 /// The weights come from the checkpoint even where --model is given too, so its tokens are the ones that count.
 void check_tokens_suit_the_checkpoint(const RunSetup& setup) {
   if (setup.options.start.empty() || !setup.options.model_checkpoint.empty()) return;
@@ -106,6 +117,7 @@ RunSetup::RunSetup(TrainOptions given)
       launch(resolve_launch(options)),
       dtype(options.dtype.value_or(launch.device == DeviceKind::cuda ? DType::bf16 : DType::f32)) {
   open_source(*this);
+  apply_expert_options(options, source.config);
   lr = options.lr.value_or(tuning.adapter   ? kAdapterLearningRate
                            : source.weights ? kFineTuningLearningRate
                                             : kFreshLearningRate);
@@ -196,6 +208,7 @@ OptionValues RunSetup::resolved_options(const Course& course) const {
   resolve("eps", options.eps);
   resolve("weight-decay", options.weight_decay);
   resolve("clip", options.clip);
+  if (source.config.experts > 0) resolve("router-aux", source.config.balance_weight);
   resolve("save-every", to_string(options.save_every));
   resolve("keep", options.keep);
   if (options.trains()) {

@@ -5,6 +5,7 @@
 
 #include "weft/cli/options/declare.h"
 #include "weft/mesh/axis_roles.h"
+#include "weft/models/config_json.h"
 #include "weft/models/peft_config.h"
 #include "weft/models/presets.h"
 #include "weft/runtime/error.h"
@@ -62,6 +63,8 @@ void add_model_and_data(CLI::App& command, TrainOptions& options) {
   add_integer(command, "--seq", options.seq, 1, kMostSequences, "Tokens in a sequence (256, or the longest example)");
   add_integer(command, "--steps", options.steps, 0, kMostSteps, "The step to end at (one pass over the data)");
   add_integer(command, "--epochs", options.epochs, 1, kMostEpochs, "End after exactly so many passes over the data");
+  add_real(command, "--router-aux", options.router_aux, 0, kMostBalanceWeight,
+           "The weight of the experts' balancing loss (the config's router_aux_loss_coef)");
   add_integer(command, "--seed", options.seed, 0, UINT64_MAX, "For fresh weights and the order of the data (0)");
   command.add_flag("--no-shuffle", options.no_shuffle, "Take the samples in the order of the files");
 }
@@ -92,7 +95,7 @@ void add_tuning(CLI::App& command, TrainOptions& options) {
 
 void add_parallelism(CLI::App& command, TrainOptions& options) {
   add_parsed(command, "--mesh", options.mesh, resolve_mesh,
-             "Such as dp=2,tp=2, with the axes pp, replicate (DDP), dp (FSDP), cp (context) and tp");
+             "Such as dp=2,tp=2, with the axes pp, replicate (DDP), dp (FSDP), ep (experts), cp (context) and tp");
   add_choice<DeviceKind>(command, "--device", options.device, {{"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}},
                          "Where to compute (cuda if there is a GPU)");
   add_dtype(command, options.dtype, "The compute type (bf16 on cuda, f32 on cpu)");

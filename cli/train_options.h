@@ -94,6 +94,7 @@ struct TrainOptions {
   double eps = 1e-8;
   double weight_decay = 0.1;
   double clip = 1;
+  std::optional<float> router_aux;
 
   std::vector<std::string> validation;
   int64_t validate_every = 0;

@@ -151,9 +151,11 @@ void count_work(Tuning& tuning, const ModelConfig& config) {
   }
   for (const auto& [name, module] : model->named_modules()) {
     const auto* layer = dynamic_cast<const Linear*>(module);
-    if (layer == nullptr || !layer->weight.frozen()) continue;
-    tuning.extra_flops_per_token +=
-        static_cast<double>(6 * (size(layer->lora_a) + size(layer->lora_b)) - 2 * size(layer->weight));
+    if (layer != nullptr)
+      tuning.extra_flops_per_token += static_cast<double>(6 * (size(layer->lora_a) + size(layer->lora_b)));
+  }
+  for (const auto& [weight, used] : model->weight_uses()) {
+    if (weight.frozen()) tuning.extra_flops_per_token -= static_cast<double>(2 * used);
   }
 }
 

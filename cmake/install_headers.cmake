@@ -29,7 +29,7 @@ set(headers
   train/optimizer.h train/metrics.h train/schedule.h train/shared_error.h train/trainer.h
   models/adapter.h models/rope_scaling.h
   models/export.h models/hugging_face.h models/language_model.h models/llama.h models/llama_config.h models/llama_plan.h
-  models/model_config.h models/parallelize.h models/gemma3.h models/gpt2.h
+  models/model_config.h models/parallelize.h models/gemma3.h models/gpt2.h models/sparse_llama.h
   analysis/dry_mesh.h analysis/estimate.h analysis/hardware.h analysis/json.h analysis/memory.h analysis/plan.h
   analysis/rank_plan.h analysis/report.h analysis/search.h analysis/trace.h analysis/verify.h analysis/workload.h)
 

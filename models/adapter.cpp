@@ -32,9 +32,11 @@ std::vector<PeftModule> detail::peft_modules(const ModelConfig& config) {
   const std::unique_ptr<LanguageModel> model = config.build();
   const ModelFamily& family = config.definition();
   std::vector<PeftModule> modules;
+  const Linear* router = nullptr;
   for (const auto& [path, module] : model->named_modules()) {
+    if (const auto* mixture = dynamic_cast<const MixtureOfExperts*>(module)) router = &mixture->gate;
     const auto* layer = dynamic_cast<const Linear*>(module);
-    if (layer == nullptr) continue;
+    if (layer == nullptr || layer == router) continue;
     const StoredName weight = hugging_face_name(family, path + ".weight");
     const std::string name = weight.name.substr(0, weight.name.rfind('.'));
     const Shape& shape = layer->weight.shape();
@@ -70,8 +72,9 @@ std::vector<std::string> adapter_modules(const ModelConfig& config, const std::v
       continue;
     std::set<std::string> last_names;
     for (const PeftModule& module : all) last_names.insert(module.name.substr(module.name.rfind('.') + 1));
-    fail("LoRA: \"{}\" matches no linear layer. Their paths are like {}, and end in one of {}.", pattern,
-         all.front().name, fmt::format("{}", fmt::join(last_names, ", ")));
+    fail("LoRA: \"{}\" matches no linear layer. Their paths are like {}, and end in one of {}.{}", pattern,
+         all.front().name, fmt::format("{}", fmt::join(last_names, ", ")),
+         config.experts > 0 ? " Experts and their routers take no adapters." : "");
   }
   std::vector<std::string> names;
   for (const PeftModule& module : all) {

@@ -24,7 +24,8 @@ struct AdapterConfig {
 };
 
 /// The modules for an AdapterConfig whose paths, in weft or in transformers, end in one of the `patterns`, such as
-/// "q_proj" or "layers.[0-3].mlp.*". With no patterns, they are all the linear layers of the blocks.
+/// "q_proj" or "layers.[0-3].mlp.*". With no patterns, they are all the linear layers of the blocks. Experts
+/// and their routers are never among them.
 std::vector<std::string> adapter_modules(const ModelConfig& config, const std::vector<std::string>& patterns = {});
 
 /// `add_lora` on a model that `config` has built.

@@ -20,6 +20,11 @@ inline constexpr const char* kTrainedTokensKey = "weft_tokens";
 inline constexpr const char* kExportedFilesKey = "weft_files";
 
 inline constexpr int64_t kMaxLayers = 4096, kMaxHeads = 4096, kMaxWidth = 1 << 20, kMaxVocabulary = 1 << 26;
+inline constexpr int64_t kMaxExperts = 4096;
+
+/// The weight of the experts' balancing loss.
+inline constexpr const char* kBalanceWeightKey = "router_aux_loss_coef";
+inline constexpr double kMostBalanceWeight = 1e6;
 
 /// The value of a key, or `absent` if it is missing or null. A size is at least 1, and is needed if `absent` is 0.
 int64_t size_or(const JsonField& field, int64_t absent, int64_t most);

@@ -80,8 +80,10 @@ class FolderWriter {
   /// Stores a region of the parameter at `path`.
   void write(const std::string& path, Region region, const std::byte* elements) {
     const TensorMap::Place& place = map_.places.at(path);
+    if (place.unstacked) return write_unstacked(place, region, elements);
     SafetensorsWriter& writer = writers_[shard_of_.at(place.name)];
-    region[0] = {place.rows.begin + region[0].begin, place.rows.begin + region[0].end};
+    Range& rows = region[row_dim(region.size())];
+    rows = {place.rows.begin + rows.begin, place.rows.begin + rows.end};
     if (!place.transposed) return writer.write(place.name, region, elements);
     std::vector<std::byte> turned(product(shape_of(region)) * size_of(dtype_));
     transpose_elements(region, elements, turned.data(), size_of(dtype_));
@@ -101,6 +103,14 @@ class FolderWriter {
   }
 
  private:
+  void write_unstacked(const TensorMap::Place& place, const Region& region, const std::byte* elements) {
+    const Region within(region.begin() + 1, region.end());
+    for (int64_t index = region[0].begin; index < region[0].end; ++index) {
+      writers_[shard_of_.at(place.parts[index])].write(place.parts[index], within, elements);
+      elements += product(shape_of(within)) * size_of(dtype_);
+    }
+  }
+
   /// Whether the user has written a file of this name, such as a README, which the model doesn't need replaced.
   bool is_the_users(const std::string& name) const {
     return !affects_loading(name) && !earlier_files_.contains(name) && is_file(folder_ + "/" + name);

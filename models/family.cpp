@@ -6,9 +6,14 @@ namespace weft::detail {
 namespace {
 
 constexpr ModelType kModelTypes[] = {
-    {"llama", "LlamaForCausalLM", llama_family}, {"mistral", "MistralForCausalLM", llama_family},
-    {"qwen2", "Qwen2ForCausalLM", llama_family}, {"qwen3", "Qwen3ForCausalLM", llama_family},
-    {"gpt2", "GPT2LMHeadModel", gpt2_family},    {"gemma3_text", "Gemma3ForCausalLM", gemma3_family},
+    {"llama", "LlamaForCausalLM", llama_family},
+    {"mistral", "MistralForCausalLM", llama_family},
+    {"qwen2", "Qwen2ForCausalLM", llama_family},
+    {"qwen3", "Qwen3ForCausalLM", llama_family},
+    {"gpt2", "GPT2LMHeadModel", gpt2_family},
+    {"gemma3_text", "Gemma3ForCausalLM", gemma3_family},
+    {"qwen3_moe", "Qwen3MoeForCausalLM", qwen3_moe_family},
+    {"mixtral", "MixtralForCausalLM", mixtral_family},
 };
 
 }  // namespace

@@ -12,7 +12,12 @@ namespace weft::detail {
 struct StoredName {
   std::string name;
   bool transposed = false;  ///< The tensor is the transpose of those rows.
+  /// There is a tensor for each index of the parameter's first dimension, and `name` has a `*` where that index goes.
+  bool unstacked = false;
 };
+
+/// From the path of a parameter or a module to its name after the prefix. Null if they are all the same.
+using Naming = StoredName (*)(const std::string& path);
 
 /// All that is particular to a family of models. The parallel plan comes with the model, as LanguageModel::plan.
 struct ModelFamily {
@@ -25,8 +30,9 @@ struct ModelFamily {
 
   /// What transformers puts before every name but the head's.
   const char* prefix;
-  /// From the path of a parameter or a module to its name after the prefix. Null if they are all the same.
-  StoredName (*stored_name)(const std::string& path) = nullptr;
+  Naming stored_name = nullptr;
+  /// Where transformers may save the model in a second layout, the names in that one. It is read, and never written.
+  Naming other_stored_name = nullptr;
   /// Patterns for the buffers that old releases of transformers saved, and that none reads back.
   std::vector<const char*> unread_buffers;
 };
@@ -34,6 +40,8 @@ struct ModelFamily {
 const ModelFamily& llama_family();
 const ModelFamily& gpt2_family();
 const ModelFamily& gemma3_family();
+const ModelFamily& qwen3_moe_family();
+const ModelFamily& mixtral_family();
 
 /// A row of the table of families.
 struct ModelType {

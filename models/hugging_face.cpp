@@ -89,6 +89,19 @@ void keep_one_of_tied_pair(TensorStore& store, const TensorSpec& embedding) {
   store.erase(kHeadPath);
 }
 
+/// Of a family's two layouts, the one that more of the folder's tensors belong to, so that errors use its names.
+TensorMap map_that_suits(const TensorStore& store, const ModelConfig& config) {
+  const ModelFamily& family = config.definition();
+  const bool bare = store.contains(hugging_face_name(family, config.tensors().front().name, {.bare = true}).name);
+  TensorMap usual(config, DType::f32, {.bare = bare});
+  if (family.other_stored_name == nullptr) return usual;
+  TensorMap other(config, DType::f32, {.bare = bare, .other_names = true});
+  const auto found = [&](const TensorMap& map) {
+    return std::ranges::count_if(map.tensors, [&](const TensorSpec& tensor) { return store.contains(tensor.name); });
+  };
+  return std::move(found(other) > found(usual) ? other : usual);
+}
+
 }  // namespace
 
 bool ModelSource::has_tokenizer() const { return has_vocabulary(files); }
@@ -103,8 +116,7 @@ TensorStore open_model_weights(const std::string& folder, const ModelConfig& con
   TensorStore store = open_weight_files(folder);
   unwrap_names(store);
   const ModelFamily& family = config.definition();
-  const bool bare = store.contains(hugging_face_name(family, config.tensors().front().name, /*bare=*/true).name);
-  const TensorMap map(config, DType::f32, bare);
+  const TensorMap map = map_that_suits(store, config);
   if (!map.places.contains(kHeadPath)) keep_one_of_tied_pair(store, map.tensors.front());
 
   std::set<std::string> needed;
@@ -118,7 +130,10 @@ TensorStore open_model_weights(const std::string& folder, const ModelConfig& con
     check(needed.contains(name) || std::ranges::any_of(family.unread_buffers, fits),
           "{} has the tensor \"{}\", for which the model in its config.json has no place.", store.source(), name);
   }
-  for (const auto& [path, place] : map.places) store.add_rows(path, place.name, place.rows, place.transposed);
+  for (const auto& [path, place] : map.places) {
+    place.unstacked ? store.add_stack(path, place.parts)
+                    : store.add_rows(path, place.name, place.rows, place.transposed);
+  }
   for (const std::string& name : stored) {
     if (!map.places.contains(name)) store.erase(name);
   }

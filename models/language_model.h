@@ -1,5 +1,6 @@
 #pragma once
 
+#include "weft/nn/experts.h"
 #include "weft/nn/layers.h"
 #include "weft/tp/parallelize.h"
 #include "weft/train/batch.h"
@@ -16,17 +17,21 @@ struct ModelPlan {
 };
 
 /// The rows that a model's layers work on: [tokens, features], which hold whole sequences.
-struct Sequences {
-  int64_t seq = 0;    ///< The tokens in each.
-  DTensor positions;  ///< For packed documents, i32 [batch, seq]: each token's index in its document. Otherwise null.
+using Sequences = TokenRows;
+
+/// A weight that tokens are multiplied by.
+struct WeightUse {
+  Parameter weight;
+  int64_t used = 0;  ///< How many of its elements one token meets: all of them, or those of its own experts.
 };
 
 /// A model that predicts the next token. The model of every family is one. It has no memory until it is materialized.
 class LanguageModel : public Layer<LanguageModel> {
  public:
   /// From i32 tokens [batch, seq] to what `lm_head` takes, [batch * seq, width]. With `positions` of the same shape, a
-  /// row holds several documents, and each gives what it would give alone.
-  DTensor forward(const DTensor& tokens, const DTensor& positions = {}) const;
+  /// row holds several documents, and each gives what it would give alone. Given the `targets`, mixtures of experts add
+  /// their balancing loss.
+  DTensor forward(const DTensor& tokens, const DTensor& positions = {}, const DTensor& targets = {}) const;
 
   /// The cross entropy of the batch's targets. Packed documents are a batch that has "positions".
   virtual Loss loss(const Batch& batch) const;
@@ -35,7 +40,12 @@ class LanguageModel : public Layer<LanguageModel> {
   virtual ModelPlan plan(const MeshShape& mesh) const = 0;
 
   int64_t parameter_count() const;
-  /// Those of the matrix products, forward and backward, with causal attention counted as half.
+  /// Those of the linear layers and of the experts.
+  std::vector<WeightUse> weight_uses();
+  /// Without the experts that a token doesn't go to.
+  int64_t active_parameter_count();
+  /// Those of the matrix products, forward and backward. Causal attention counts as half, and only a token's own
+  /// experts count.
   double flops_per_token(int64_t seq);
 
   Linear lm_head;  ///< The derived class registers it, after its other modules.

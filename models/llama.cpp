@@ -60,8 +60,7 @@ LlamaBlock::LlamaBlock(const LlamaConfig& config, int64_t layer, const Rope& rop
 DTensor LlamaBlock::forward(const DTensor& x, const Sequences& sequences) const {
   const DTensor attended = self_attn(input_layernorm(x), sequences);
   const auto [normed, residual] = post_attention_layernorm(x, attended);
-  // The last GEMM can add the residual, unless a hook expects the MLP's own output.
-  return mlp.has_hooks() ? residual + mlp(normed) : mlp(normed, residual);
+  return mlp.added_to(residual, normed);
 }
 
 Llama::Llama(const LlamaConfig& config)

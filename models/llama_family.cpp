@@ -5,24 +5,13 @@
 #include "weft/models/family.h"
 #include "weft/models/llama.h"
 #include "weft/models/llama_json.h"
+#include "weft/models/llama_variant.h"
 #include "weft/runtime/error.h"
 
 namespace weft::detail {
 namespace {
 
-enum class Setting { never, always, by_key };
-
-/// What differs between the types of model that one definition serves.
-struct LlamaVariant {
-  std::string_view type;
-  int64_t default_kv_heads = 0;  ///< 0: as many as there are query heads.
-  int64_t default_head_dim = 0;  ///< 0: the hidden size over the heads.
-  int64_t default_positions = 0;
-  Setting qkv_bias = Setting::never;  ///< The key is `attention_bias`, which gives the output projection one too.
-  Setting windows = Setting::never;   ///< The key is `use_sliding_window`, and `max_window_layers` then counts.
-  bool has_mlp_bias_key = false;
-  bool qk_norm = false;
-};
+using Setting = LlamaVariant::Setting;
 
 constexpr LlamaVariant kLlamaVariants[] = {
     {.type = "llama", .default_positions = 2048, .qkv_bias = Setting::by_key, .has_mlp_bias_key = true},
@@ -65,9 +54,11 @@ void parse_rope(const JsonField& root, LlamaConfig& config) {
 std::vector<int64_t> parse_windows(const JsonField& root, const LlamaVariant& variant, int64_t layers) {
   if (!is_on(variant.windows, root["use_sliding_window"])) return {};
   const JsonField size = root["sliding_window"], types = root["layer_types"], full = root["max_window_layers"];
-  const int64_t window = size ? size.integer(1, INT32_MAX) : size.present() ? 0 : 4096;
+  const int64_t window = size ? size.integer(1, INT32_MAX) : size.present() ? 0 : variant.default_window;
   std::vector<int64_t> windows;
-  if (types) {
+  if (variant.one_window) {
+    windows.assign(layers, window);
+  } else if (types) {
     windows = parse_layer_types(types, layers, window);
   } else {
     const int64_t full_layers = variant.windows == Setting::always ? 0 : full ? full.integer(0, INT32_MAX) : 28;
@@ -95,13 +86,14 @@ void write_windows(const LlamaConfig& config, const LlamaVariant& variant, nlohm
   root.erase("layer_types");
   const auto full_layers = std::ranges::count(config.windows, 0);
   if (variant.windows == Setting::by_key) root["use_sliding_window"] = window > 0;
-  if (window == 0 || (variant.windows == Setting::always && full_layers == 0)) return;
+  if (window == 0 || variant.one_window || (variant.windows == Setting::always && full_layers == 0)) return;
   root["max_window_layers"] = full_layers;
   root["layer_types"] = layer_types_json(config);
 }
 
-void write_llama(const LlamaConfig& config, nlohmann::json& root) {
-  const LlamaVariant& variant = variant_named(config.family);
+}  // namespace
+
+void write_llama_variant(const LlamaConfig& config, const LlamaVariant& variant, nlohmann::json& root) {
   write_llama_shape(config, root);
   if (variant.qkv_bias == Setting::by_key) root["attention_bias"] = config.output_bias;
   if (variant.has_mlp_bias_key) root["mlp_bias"] = config.mlp_bias;
@@ -109,12 +101,10 @@ void write_llama(const LlamaConfig& config, nlohmann::json& root) {
   write_windows(config, variant, root);
 }
 
-ModelTraits read_llama(const JsonField& root) {
-  const LlamaConfig config = parse_llama_config(root);
+ModelTraits llama_traits(const JsonField& root, const LlamaConfig& config, const LlamaVariant& variant) {
   const JsonField positions = root["max_position_embeddings"];
-  ModelTraits traits{
-      .vocab_size = config.vocab_size,
-      .max_positions = positions ? positions.integer(0, INT64_MAX) : variant_named(config.family).default_positions};
+  ModelTraits traits{.vocab_size = config.vocab_size,
+                     .max_positions = positions ? positions.integer(0, INT64_MAX) : variant.default_positions};
   if (config.family == "llama" && config.hidden_size % config.heads != 0) {
     traits.export_problem = fmt::format(
         R"(transformers 5 doesn't load a "llama" whose hidden size ({}) is no multiple of its heads ({}). Without )"
@@ -124,19 +114,19 @@ ModelTraits read_llama(const JsonField& root) {
   return traits;
 }
 
-}  // namespace
-
-LlamaConfig parse_llama_config(const JsonField& root) {
-  const LlamaVariant& variant = variant_named(root["model_type"].string());
+LlamaConfig parse_llama_variant(const JsonField& root, const LlamaVariant& variant) {
   if (const JsonField field = root["hidden_act"]; field && field.string() != "silu" && field.string() != "swish") {
     field.refuse("weft implements only \"silu\"");
   }
   LlamaConfig config{.family = std::string(variant.type),
+                     .intermediate_size = variant.default_intermediate_size,
                      .kv_heads = variant.default_kv_heads,
                      .head_dim = variant.default_head_dim,
+                     .norm_epsilon = variant.default_epsilon,
                      .qkv_bias = is_on(variant.qkv_bias, root["attention_bias"]),
                      .mlp_bias = variant.has_mlp_bias_key && flag_or(root["mlp_bias"], false),
-                     .qk_norm = variant.qk_norm};
+                     .qk_norm = variant.qk_norm,
+                     .rope_theta = variant.default_theta};
   config.output_bias = config.qkv_bias && variant.qkv_bias == Setting::by_key;
   parse_llama_shape(root, config);
   parse_rope(root, config);
@@ -144,9 +134,13 @@ LlamaConfig parse_llama_config(const JsonField& root) {
   return config;
 }
 
+LlamaConfig parse_llama_config(const JsonField& root) {
+  return parse_llama_variant(root, variant_named(root["model_type"].string()));
+}
+
 std::string llama_config_json(const LlamaConfig& config) {
   nlohmann::json root = {{"model_type", config.family}};
-  write_llama(config, root);
+  write_llama_variant(config, variant_named(config.family), root);
   std::string text = root.dump();
   check(parse_llama_config(JsonField::parse(text, "the exported config.json")) == config,
         "a {} model in transformers can't have this model's biases, norms or windows; choose another family.",
@@ -154,16 +148,28 @@ std::string llama_config_json(const LlamaConfig& config) {
   return text;
 }
 
+namespace {
+
+ModelTraits read_llama(const JsonField& root) {
+  const LlamaConfig config = parse_llama_config(root);
+  return llama_traits(root, config, variant_named(config.family));
+}
+
+void write_llama(const JsonField& source, nlohmann::json& root) {
+  const LlamaConfig config = parse_llama_config(source);
+  write_llama_variant(config, variant_named(config.family), root);
+}
+
+}  // namespace
+
 const ModelFamily& llama_family() {
-  static const ModelFamily family{
-      .read_config = read_llama,
-      .write_config = [](const JsonField& config,
-                         nlohmann::json& root) { write_llama(parse_llama_config(config), root); },
-      .build = [](const JsonField& config) -> std::unique_ptr<LanguageModel> {
-        return std::make_unique<Llama>(parse_llama_config(config));
-      },
-      .prefix = "model.",
-      .unread_buffers = {"**.rotary_emb.inv_freq"}};
+  static const ModelFamily family{.read_config = read_llama,
+                                  .write_config = write_llama,
+                                  .build = [](const JsonField& config) -> std::unique_ptr<LanguageModel> {
+                                    return std::make_unique<Llama>(parse_llama_config(config));
+                                  },
+                                  .prefix = "model.",
+                                  .unread_buffers = {"**.rotary_emb.inv_freq"}};
   return family;
 }
 

@@ -50,7 +50,10 @@ std::string ModelConfig::to_json(DType dtype, std::string_view original) const {
 }
 
 std::unique_ptr<LanguageModel> ModelConfig::build() const {
-  return definition().build(JsonField::parse(settings_, family));
+  const ModelFamily& builder = definition();
+  nlohmann::json settings = parse_for_editing(settings_);
+  settings[kBalanceWeightKey] = balance_weight;
+  return builder.build(JsonField::parse(settings.dump(), family));
 }
 
 std::vector<TensorSpec> ModelConfig::tensors(DType dtype) const {

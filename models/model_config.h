@@ -21,6 +21,9 @@ struct ModelTraits {
   int64_t max_positions = 0;  ///< The longest sequence that the model is meant for.
   /// Whether it has a table with a row for each of these positions, so that it can't take a longer document at all.
   bool learns_positions = false;
+  int64_t experts = 0;  ///< In each sparse layer; 0 for a dense model.
+  /// Of the experts' balancing loss. It is a setting of training, which may be changed before `build`.
+  float balance_weight = 0;
   std::optional<std::string> training_notice;  ///< How training it here differs from what the config asks for.
   std::optional<std::string> export_problem;   ///< Why transformers would refuse to load it, with the way out.
 };
@@ -43,6 +46,7 @@ class ModelConfig : public ModelTraits {
   /// The model's parameters, by their paths in it. A tied head isn't one.
   std::vector<TensorSpec> tensors(DType dtype = DType::f32) const;
   int64_t parameter_count() const { return outline_->parameter_count(); }
+  int64_t active_parameter_count() const { return outline_->active_parameter_count(); }
   double flops_per_token(int64_t seq) const { return outline_->flops_per_token(seq); }
 
   const detail::ModelFamily& definition() const;

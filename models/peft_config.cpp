@@ -68,7 +68,8 @@ void check_list_covers(const JsonField& targets, const std::vector<std::string>&
   }
 }
 
-/// The modules' last names, which is what people and servers expect, unless those would choose more modules.
+/// The modules' last names, which is what people and servers expect, unless those would choose more modules. To PEFT,
+/// the last names of a dense MLP's layers would choose the experts too.
 std::set<std::string> target_modules_of(const ModelConfig& config, const AdapterConfig& adapter) {
   std::set<std::string> last_names;
   for (const std::string& module : adapter.modules) last_names.insert(last_name_of(module));
@@ -76,7 +77,9 @@ std::set<std::string> target_modules_of(const ModelConfig& config, const Adapter
   const auto is_chosen_wrongly = [&](const PeftModule& module) {
     return last_names.contains(last_name_of(module.name)) && !names.contains(module.name);
   };
-  return std::ranges::any_of(peft_modules(config), is_chosen_wrongly) ? names : last_names;
+  const auto is_in_mlp = [](const std::string& name) { return path_matches("**.mlp.*", name); };
+  const bool chooses_experts = config.experts > 0 && std::ranges::any_of(names, is_in_mlp);
+  return chooses_experts || std::ranges::any_of(peft_modules(config), is_chosen_wrongly) ? names : last_names;
 }
 
 }  // namespace

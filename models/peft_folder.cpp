@@ -78,7 +78,13 @@ AdapterSource open_adapter(const std::string& folder, const ModelConfig& config)
   const SafetensorsFile file(weights_path);
   AdapterSource source{.weights = TensorStore(weights_path)};
   TensorStore& store = source.weights;
-  for (const auto& [name, entry] : file.entries) store.add(file, name);
+  for (const auto& [name, entry] : file.entries) {
+    check(config.experts == 0 || !(path_matches("**.experts.**", name) || path_matches("**.gate.**", name)),
+          "{} has the tensor \"{}\", but weft has no adapters on experts or their routers. Merge this one with PEFT's "
+          "merge_and_unload, and train the result.",
+          weights_path, name);
+    store.add(file, name);
+  }
 
   std::vector<PeftModule> modules = peft_modules(config);
   std::erase_if(modules, [&](const PeftModule& module) { return !store.contains(peft_key(module, Linear::kLoraA)); });

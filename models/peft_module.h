@@ -27,7 +27,7 @@ struct PeftModule {
   std::vector<Part> parts;
 };
 
-/// All of them, in the model's order.
+/// All of them, in the model's order. A router of experts is not one.
 std::vector<PeftModule> peft_modules(const ModelConfig& config);
 /// Those that `adapter` names. Throws if the model lacks one.
 std::vector<PeftModule> peft_modules(const ModelConfig& config, const AdapterConfig& adapter);

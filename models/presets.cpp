@@ -22,6 +22,13 @@ constexpr const char* kQwen2 =
 constexpr const char* kGemma3 =
     R"("model_type": "gemma3_text", "max_position_embeddings": 32768, "sliding_window": 512, "pad_token_id": 0, )"
     R"("bos_token_id": 2, "eos_token_id": 1)";
+constexpr const char* kSmallMoe =
+    R"("model_type": "qwen3_moe", "rms_norm_eps": 1e-5, "max_position_embeddings": 8192, "num_experts": 32, )"
+    R"("num_experts_per_tok": 4, "moe_intermediate_size": 352, "norm_topk_prob": true)";
+constexpr const char* kQwen3Moe =
+    R"("model_type": "qwen3_moe", "max_position_embeddings": 40960, "rope_theta": 1e6, "head_dim": 128, )"
+    R"("num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": true, )"
+    R"("bos_token_id": 151643, "eos_token_id": 151645)";
 constexpr const char* kGpt2 =
     R"("model_type": "gpt2", "embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0, "bos_token_id": 50256, )"
     R"("eos_token_id": 50256)";
@@ -29,10 +36,12 @@ constexpr const char* kGpt2 =
 constexpr Preset kPresets[] = {
     {"tiny", 256, 128, 384, 4, 4, 2, kPlainLlama},
     {"small", 8192, 512, 1408, 6, 8, 4, kPlainLlama},
+    {"small-moe", 8192, 512, 1408, 6, 8, 4, kSmallMoe},
     {"medium", 32000, 768, 2048, 12, 12, 4, kPlainLlama},
     {"large", 128256, 2048, 8192, 16, 32, 8, kPlainLlama},
     {"qwen2.5-0.5b", 151936, 896, 4864, 24, 14, 2, kQwen2},
     {"qwen2.5-1.5b", 151936, 1536, 8960, 28, 12, 2, kQwen2},
+    {"qwen3-30b-a3b", 151936, 2048, 6144, 48, 32, 4, kQwen3Moe},
     {"llama3-8b", 128256, 4096, 14336, 32, 32, 8, kLlama3},
     {"llama3-70b", 128256, 8192, 28672, 80, 64, 8, kLlama3},
     {"llama3-405b", 128256, 16384, 53248, 126, 128, 8, kLlama3},

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "weft/nn/layers.h"
+#include "weft/nn/experts.h"
 #include "weft/nn/parameter_state.h"
 #include "weft/pipeline/balance.h"
 #include "weft/pipeline/crossings.h"
@@ -18,12 +18,23 @@ namespace {
 
 using Modules = std::vector<Named<Module*>>;
 
-/// Matrix work goes with the number of weights. A table is only looked up, but it has to be updated.
-double cost_of(const Module& module) {
-  constexpr double kLookupShare = 1.0 / 16;
+double count_weights(const Module& module) {
   double weights = 0;
   for (const Parameter& parameter : module.own_parameters()) weights += static_cast<double>(product(parameter.shape()));
-  return dynamic_cast<const Embedding*>(&module) ? weights * kLookupShare : weights;
+  return weights;
+}
+
+/// Matrix work goes with the number of weights that a token meets. A table is only looked up, and most experts are
+/// passed over, but all of them have to be updated.
+double cost_of(const Module& module) {
+  constexpr double kUpdateShare = 1.0 / 16;
+  double cost = count_weights(module);
+  if (dynamic_cast<const Embedding*>(&module) || dynamic_cast<const Experts*>(&module)) return cost * kUpdateShare;
+  if (const auto* mixture = dynamic_cast<const MixtureOfExperts*>(&module)) {
+    const ExpertOptions& options = mixture->options;
+    cost += count_weights(mixture->experts) * static_cast<double>(options.top_k) / static_cast<double>(options.experts);
+  }
+  return cost;
 }
 
 /// As indices into `modules`, like those of `named_cuts`.

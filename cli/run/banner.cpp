@@ -49,6 +49,10 @@ void show_banner(Console& console, const RunSetup& setup, const Course& course,
   console.say(fmt::format("{}: {} parameters in {} on {} ({})", options.model, setup.source.config.parameter_count(),
                           name_of(setup.dtype), setup.launch.device == DeviceKind::cuda ? "cuda" : "cpu",
                           to_string(setup.mesh)));
+  if (const ModelConfig& model = setup.source.config; model.experts > 0) {
+    console.say(fmt::format("Of those, {} are active for each token. The experts' balancing loss has a weight of {}.",
+                            model.active_parameter_count(), model.balance_weight));
+  }
   if (start) {
     console.say(fmt::format("Resuming from step {} in {}.", start->step(),
                             options.parent.empty() ? options.out : options.parent));

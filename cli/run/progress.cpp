@@ -95,6 +95,8 @@ StringMap run_attributes(const RunSetup& setup, const Course& course) {
                      {"dtype", name_of(setup.dtype)},
                      {"mesh", to_string(setup.mesh)}});
   setup.tuning.add_attributes(attributes);
+  if (const ModelConfig& model = setup.source.config; model.experts > 0)
+    attributes["router-aux"] = fmt::format("{}", model.balance_weight);
   if (options.mask_documents) attributes["mask-documents"] = "true";
   return attributes;
 }

@@ -191,20 +191,25 @@ std::optional<StepReport> RankRun::train_step() {
 Record RankRun::record_of(const StepReport& report) const {
   const double flops = setup_.source.config.flops_per_token(options_.seq) + setup_.tuning.extra_flops_per_token;
   const auto targets = static_cast<double>(report.result.count), tokens = static_cast<double>(report.tokens);
-  return {report.step,
-          {{"loss", report.result.loss},
-           {"grad_norm", report.result.grad_norm},
-           {"lr", course_.schedule.at(report.step)},
-           {"step_seconds", report.seconds},
-           {"tokens_per_second", tokens / report.seconds},
-           {"peak_bytes", static_cast<double>(report.peak_bytes)},
-           {"targets", targets},
-           {"tokens_seen", static_cast<double>(progress_.tokens)},
-           {kWallSecondsKey, (results_ ? results_->logs().earlier_seconds() : 0) + seconds_since(started_)},
-           // Masks skip a share of the products that no rank knows, so there is no honest count of them.
-           setup_.has_positions ? std::pair("tokens", tokens)
-                                : std::pair("flops_per_second", tokens * flops / report.seconds)},
-          has_bad_gradient(report.result)};
+  Record record{report.step,
+                {{"loss", report.result.loss},
+                 {"grad_norm", report.result.grad_norm},
+                 {"lr", course_.schedule.at(report.step)},
+                 {"step_seconds", report.seconds},
+                 {"tokens_per_second", tokens / report.seconds},
+                 {"peak_bytes", static_cast<double>(report.peak_bytes)},
+                 {"targets", targets},
+                 {"tokens_seen", static_cast<double>(progress_.tokens)},
+                 {kWallSecondsKey, (results_ ? results_->logs().earlier_seconds() : 0) + seconds_since(started_)},
+                 // Masks skip a share of the products that no rank knows, so there is no honest count of them.
+                 setup_.has_positions ? std::pair("tokens", tokens)
+                                      : std::pair("flops_per_second", tokens * flops / report.seconds)},
+                has_bad_gradient(report.result)};
+  if (const Metrics& metrics = report.result.metrics; metrics.contains(MixtureOfExperts::kBalance)) {
+    record.values.emplace_back("balance_loss", metrics[MixtureOfExperts::kBalance]);
+    record.values.emplace_back("expert_imbalance", metrics[MixtureOfExperts::kImbalance]);
+  }
+  return record;
 }
 
 Standing RankRun::standing() {

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import experts
 import suites
 import timings
 import training
@@ -41,6 +42,7 @@ LIMITS: dict[Callable[[Stage], None], float] = {
     timings.steps: 140,
     training.nccl: 160,
     tuning.tuning: 180,
+    experts.experts: 120,
     suites.suite: 160,
     timings.kernels: 80,
     timings.ops: 80,

@@ -76,6 +76,12 @@ def check_against_one_gpu(
         stage.check(f"{title}, {name}, against one GPU", partial(compare, name))
 
 
+def describe_rate(stage: Stage, label: str, options: Command) -> str:
+    steps = train(stage, label, [*ON_GPU, *options], seconds=40)
+    rate = statistics.median(positive(step["tokens_per_second"], "tokens_per_second") for step in steps)
+    return f"{rate:,.0f} tokens/s"
+
+
 def first_run(stage: Stage, linear: str) -> str:
     steps = train(stage, f"tiny {linear}", [*ON_GPU, "--linear", linear, "--steps", 30])
     detail = f"the loss went from {steps[0]['loss']:.3f} to {steps[-1]['loss']:.3f} in {len(steps)} steps"
@@ -160,13 +166,15 @@ def kill_a_rank(stage: Stage) -> str:
     return survivor.log.read_text(errors="replace").strip().splitlines()[-1][:200]
 
 
+def over_nccl(stage: Stage, mesh: str, count: int) -> dict[str, tuple[Command, Command]]:
+    """A run for `check_against_one_gpu`, with a process for each rank."""
+    launcher = [stage.bin / "weft", "launch", "--nproc-per-node", count, "--", *AS_SEPARATE_HOSTS]
+    return {mesh: ([*ON_GPU, "--mesh", mesh], launcher)}
+
+
 def nccl(stage: Stage) -> None:
     """Real NCCL between processes on one GPU, with even and uneven shards, two axes, and a rank that is killed."""
-
-    def processes(mesh: str, count: int) -> dict[str, tuple[Command, Command]]:
-        launcher = [stage.bin / "weft", "launch", "--nproc-per-node", count, "--", *AS_SEPARATE_HOSTS]
-        return {mesh: ([*ON_GPU, "--mesh", mesh], launcher)}
-
+    processes = partial(over_nccl, stage)
     check_against_one_gpu(stage, "f32", processes("dp=2", 2) | processes("dp=3", 3))
     check_against_one_gpu(stage, "bf16", processes("tp=2", 2) | processes("pp=2", 2))
     check_against_one_gpu(stage, "bf16", processes("cp=2", 2), "long context", LONG_CONTEXT)

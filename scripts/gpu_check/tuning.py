@@ -2,14 +2,13 @@
 
 import json
 import random
-import statistics
 import tempfile
 from functools import partial
 from pathlib import Path
 
-from stage import ROOT, Command, Stage, positive
+from stage import ROOT, Command, Stage
 from timings import LARGE
-from training import FAKE_DEVICES, ON_GPU, OUR_KERNELS, check_against_one_gpu, train
+from training import FAKE_DEVICES, ON_GPU, OUR_KERNELS, check_against_one_gpu, describe_rate
 
 NO_LABEL = -100
 METHODS: dict[str, Command] = {"documents": [], "documents with LoRA": ["--lora", 8]}
@@ -29,10 +28,8 @@ def write_documents(path: Path, count: int, longest: int) -> Path:
 
 
 def describe_speed(stage: Stage, method: str, data: Path) -> str:
-    options = [*ON_GPU, "--model", LARGE.model, "--batch", LARGE.batch, "--seq", LARGE.seq, "--data", data]
-    steps = train(stage, f"{LARGE.model}, {method}", [*options, *METHODS[method]], seconds=40)
-    rate = statistics.median(positive(step["tokens_per_second"], "tokens_per_second") for step in steps)
-    return f"{rate:,.0f} tokens/s"
+    options = ["--model", LARGE.model, "--batch", LARGE.batch, "--seq", LARGE.seq, "--data", data]
+    return describe_rate(stage, f"{LARGE.model}, {method}", [*options, *METHODS[method]])
 
 
 def tuning(stage: Stage) -> None:

@@ -85,6 +85,13 @@ TEST(PlanCommand, NamesWhatTakesTheMemoryAndWhatWouldFit) {
   EXPECT_TRUE(refuses("plan --devices 1 --seq 16384 --model " + wide_model(scratch, 2), {"a step ", "With --seq "}));
 }
 
+TEST(PlanCommand, SearchesAndVerifiesOverEpAndCp) {
+  const std::string model = " --model tests/fixtures/qwen3_moe --batch 2 --seq 16 ";
+  EXPECT_THAT(output_of("plan --devices 4 --top 100" + model),
+              ::testing::AllOf(HasSubstr("M active)"), HasSubstr("dp=1,ep=4"), HasSubstr("dp=1,ep=2,cp=2")));
+  EXPECT_THAT(output_of("verify --device cpu --mesh ep=2,cp=2,tp=2 --threads 1" + model), HasSubstr("agrees"));
+}
+
 TEST(PlanCommand, ASearchEndsWithACommandThatRuns) {
   const Scratch scratch;
   const std::string rates = scratch.write("rates.json", R"({"benchmarks": [

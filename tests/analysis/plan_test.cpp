@@ -43,6 +43,28 @@ TEST_P(PlannedMemory, IsWhatEveryRankAllocatesForRandomModelsMeshesAndOptions) {
   });
 }
 
+// On cp=4, every rank has shards of the same shapes, but the middle two read two KV heads.
+TEST(Plan, IsExactOverEpAndCpThoughAllTokensChooseTheSameExperts) {
+  const Workload workload = sparse_workload(2, 64);
+  for (const MeshShape& shape : {MeshShape{{"cp", 4}}, MeshShape{{"ep", 2}, {"cp", 2}}}) {
+    const Plan plan = plan_step(shape, workload);
+    EXPECT_EQ(plan.problem, "");
+    launch(shape, {.device = DeviceKind::cpu}, [&](const DeviceMesh& launched) {
+      const DeviceMesh mesh = without_workspace(launched);
+      workload(mesh, [&](Trainer& trainer, const Batch& batch) {
+        EXPECT_DOUBLE_EQ(trainer.step(batch).metrics["imbalance"], 5.0 / 2);
+        EXPECT_EQ(plan[mesh.rank()].memory.total(), mesh.device().peak_bytes()) << "rank " << mesh.rank();
+      });
+    });
+  }
+}
+
+TEST(Plan, CountsTheFlopsOfEachTokensOwnExpertsOnAnyMesh) {
+  const double weights = 32 * (2 * 96 + 2 * 24 + 5 + 2 * 3 * 16 + 64), attention = 16 * 96;
+  for (const MeshShape& shape : {MeshShape{{"dp", 1}}, MeshShape{{"ep", 3}, {"tp", 2}}})
+    EXPECT_NEAR(plan_step(shape, sparse_workload(6, 16)).flops() / (6 * 16 * 6 * (weights + attention)), 1, 0.01);
+}
+
 /// Every shard of it is a whole number of alignments, on up to four ranks.
 LlamaRun even_run() {
   LlamaRun run{.batch = 8, .seq = 16};

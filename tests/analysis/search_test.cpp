@@ -53,6 +53,17 @@ TEST(Estimate, UsesTheNetworkOnlyForAxesThatCrossHosts) {
   EXPECT_EQ(estimate_step(plan, hardware).communication, 0);
 }
 
+TEST(Estimate, GivesEachRankOfAnAllToAllOnlyItsOwnShareOfTheNetwork) {
+  Hardware hardware = plain_hardware();
+  hardware.between_hosts.bytes_per_second = 1e6;
+  const Plan plan = plan_step({{"cp", 4}}, sparse_workload(1, 16));
+  // A ring has the adapters of both ranks on a host. In an all-to-all, two of a rank's three peers are on the other.
+  double seconds = 0;
+  for (const CollectiveTotal& total : plan[0].collectives())
+    seconds += total.bytes / 1e6 * (total.kind == "all_to_all" ? 2.0 / 3 : 1.0 / 2);
+  EXPECT_NEAR(estimate_step(plan, hardware).communication, seconds, 1e-9);
+}
+
 TEST(Search, TakesTheLargestMicroBatchThatFitsAndRecomputesOnlyToGoFurther) {
   const MeshShape mesh{{"dp", 2}};
   const size_t memory = bytes_of_choice({mesh, 16, 2}) + 4096;
@@ -111,6 +122,25 @@ TEST(Search, ListsMeshesThatKeepTensorParallelWithinAHost) {
   for (const MeshShape& mesh : list_meshes(4, 2)) names.push_back(to_string(mesh));
   EXPECT_THAT(names, ::testing::UnorderedElementsAre("dp=4", "replicate=2,dp=2", "replicate=4,dp=1", "pp=2,dp=2",
                                                      "dp=2,tp=2", "replicate=2,dp=1,tp=2", "pp=2,dp=1,tp=2"));
+}
+
+TEST(Search, ListsEpOnlyForExpertsAndCpOnlyForLongOrFewSequences) {
+  const auto with_axis = [](const char* axis, int devices, const JobShape& job) {
+    std::vector<std::string> names;
+    for (const MeshShape& mesh : list_meshes(devices, 4, job)) {
+      EXPECT_EQ(rank_count(mesh), devices);
+      if (std::ranges::count(mesh, axis, &MeshAxis::name) > 0) names.push_back(to_string(mesh));
+    }
+    return names;
+  };
+  EXPECT_THAT(with_axis("ep", 8, {.experts = 7}), ::testing::IsSupersetOf({"dp=2,ep=4", "pp=2,dp=1,ep=2,tp=2"}));
+  EXPECT_THAT(with_axis("ep", 8, {.experts = 2}), Each(::testing::HasSubstr("ep=2")));
+  EXPECT_THAT(with_axis("ep", 8, {.batch = 1, .seq = 1 << 20}), ::testing::IsEmpty());
+  EXPECT_THAT(with_axis("cp", 8, {.batch = 8, .seq = 8192, .experts = 7}), ::testing::IsEmpty());
+  EXPECT_THAT(with_axis("cp", 4, {.batch = 2, .seq = 64}), ::testing::ElementsAre("dp=2,cp=2"));
+  EXPECT_THAT(with_axis("cp", 6, {.batch = 64, .seq = 1 << 20}), ::testing::Contains("dp=1,cp=6"));
+  EXPECT_LT(list_meshes(16384, 8, {.batch = 4096, .seq = 1 << 17, .experts = 128}).size(),
+            3 * list_meshes(16384, 8).size());
 }
 
 TEST(Hardware, ComesFromTheBenchmarksFiles) {

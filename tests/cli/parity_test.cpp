@@ -50,7 +50,10 @@ class Transformers : public DeviceTest {
     ASSERT_TRUE(
         succeeds(fmt::format("{} {} --dtype {} --steps {} --no-shuffle --schedule constant --warmup 0 --metrics {} {}",
                              train_command(model), backend(), tolerance.dtype, steps(), metrics, options)));
-    for (const auto& [key, relative] : {std::pair{"loss", tolerance.loss}, {"grad_norm", tolerance.grad_norm}}) {
+    for (const auto& [key, relative] : {std::pair{"loss", tolerance.loss},
+                                        {"grad_norm", tolerance.grad_norm},
+                                        {"balance_loss", tolerance.grad_norm}}) {
+      if (!expected_of(model)[key]) continue;
       const std::vector<double> actual = metric(metrics, key);
       const std::vector<JsonField> expected = expected_of(model)[key].elements();
       ASSERT_EQ(actual.size(), steps());
@@ -105,6 +108,20 @@ TEST_P(Transformers, AgreesOnQwen3) {
 }
 TEST_P(Transformers, AgreesOnGpt2) { expect_family_to_agree("gpt2", "--mesh dp=2,tp=2"); }
 TEST_P(Transformers, AgreesOnGemma3) { expect_family_to_agree("gemma3", "--mesh dp=2,tp=2"); }
+
+TEST_P(Transformers, AgreesOnQwen3MoeWithItsBalancingLoss) { expect_family_to_agree("qwen3_moe", "--mesh ep=3"); }
+TEST_P(Transformers, AgreesOnMixtralWithFusedExperts) { expect_family_to_agree("mixtral", "--mesh dp=2,ep=2,tp=2"); }
+
+class Mixtures : public Transformers {};
+INSTANTIATE_TEST_SUITE_P(, Mixtures, ::testing::Values(kBackends[0]), ::testing::PrintToStringParamName());
+
+TEST_P(Mixtures, AgreeOnOneRankWithMicroBatches) { expect_agreement("qwen3_moe", kF32, "--micro-batch 3"); }
+TEST_P(Mixtures, AgreeInAPipelineWithRecompute) {
+  expect_agreement("qwen3_moe", kF32, "--mesh pp=2,ep=2 --recompute block");
+}
+TEST_P(Mixtures, AgreeWithContextParallel) {
+  expect_agreement("qwen3_moe", kF32, "--mesh ep=2,cp=3 --recompute cheap");
+}
 
 TEST_P(Transformers, AgreesOnGpt2AndGemma3InBf16) {
   expect_agreement("gpt2", kBf16, "--mesh pp=2,cp=2 --recompute cheap");

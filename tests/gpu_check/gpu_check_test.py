@@ -117,6 +117,11 @@ class GpuCheck(unittest.TestCase):
         }
         self.check("smoke training learning --text README.md", faults, failures)
 
+    def test_a_fault_in_expert_parallel_fails_only_its_own_row(self) -> None:
+        failures = {"experts: 7 experts, f32, ep=3, against one GPU": "gradient norm within"}
+        rows = self.check("experts", {"ep=3": "wrong"}, failures)
+        self.assertEqual(rows["experts: small-moe, 32 x 1024"], ("measured", "2,000 tokens/s"))
+
     def test_a_fault_with_adapters_or_in_one_form_of_attention_fails_only_its_own_row(self) -> None:
         faults = {"--lora.*f32.*pp=2": "wrong", "window_attention": "fall back"}
         failures = {

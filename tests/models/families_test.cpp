@@ -8,6 +8,7 @@
 #include "weft/models/export.h"
 #include "weft/models/gemma3.h"
 #include "weft/models/parallelize.h"
+#include "weft/models/sparse_llama.h"
 #include "weft/nn/materialize.h"
 #include "weft/train/checkpoint/state.h"
 #include "weft/train/trainer.h"
@@ -25,6 +26,13 @@ ModelConfig config_with(const std::string& type, const std::string& settings = "
   return config;
 }
 
+const std::string kSparseShape =
+    R"("vocab_size": 9, "hidden_size": 32, "intermediate_size": 6, "num_hidden_layers": 6, "num_attention_heads": 8, )";
+
+SparseLlamaConfig sparse_with(const std::string& type, const std::string& settings) {
+  return dynamic_cast<const SparseLlama&>(*config_with(type, kSparseShape + settings).build()).config;
+}
+
 Gemma3Config gemma_with(const std::string& settings) {
   return dynamic_cast<const Gemma3&>(*config_with("gemma3_text", settings).build()).config;
 }
@@ -34,6 +42,12 @@ TEST(Families, PresetsHaveTheirPublishedSizes) {
   EXPECT_EQ(open_model("gemma3-270m").config.parameter_count(), 268'098'176);
   EXPECT_EQ(open_model("gemma3-1b").config.parameter_count(), 999'885'952);
   EXPECT_EQ(open_model("gpt2").config.flops_per_token(1024), 6.0 * (12 * 768 * (12 * 768 + 1024) + 768 * 50257));
+
+  const ModelConfig sparse = open_model("qwen3-30b-a3b").config;
+  EXPECT_EQ(sparse.parameter_count(), 30'532'122'624);
+  EXPECT_EQ(sparse.active_parameter_count(), 3'353'032'704);
+  EXPECT_EQ(sparse.flops_per_token(64),
+            6.0 * (48 * (2048 * (2 * 4096 + 2 * 512 + 128 + 8 * 3 * 768) + 64 * 4096) + 2048.0 * 151936));
 }
 
 TEST(Families, WhatIsNotImplementedIsRefusedByName) {
@@ -42,6 +56,10 @@ TEST(Families, WhatIsNotImplementedIsRefusedByName) {
            {"gpt2", R"("activation_function": "relu")", "activation_function"},
            {"gpt2", R"("n_head": 7)", "n_head"},
            {"gpt2", R"("quantization_config": {})", "quantization_config"},
+           {"mixtral", kSparseShape + R"("num_experts": 1)", "num_experts_per_tok"},
+           {"mixtral", kSparseShape + R"("num_experts": 4, "num_local_experts": 5)", "num_local_experts"},
+           {"qwen3_moe", kSparseShape + R"("decoder_sparse_step": 0)", "decoder_sparse_step"},
+           {"qwen3_moe", kSparseShape + R"("router_aux_loss_coef": -1)", "router_aux_loss_coef"},
            {"gemma3", R"("text_config": {})", "language_model.save_pretrained"},
            {"gemma3_text", R"("final_logit_softcapping": 30)", "final_logit_softcapping"},
            {"gemma3_text", R"("attn_logit_softcapping": 50)", "attn_logit_softcapping"},
@@ -82,6 +100,24 @@ TEST(Gemma3Config, OldAndNewSpellingsAgree) {
               ::testing::ElementsAre(4096, 4096, 4096, 4096, 4096, 0, 4096));
 }
 
+TEST(SparseLlamaConfig, IsReadAsTransformersReadsIt) {
+  const SparseLlamaConfig qwen = sparse_with("qwen3_moe", R"("decoder_sparse_step": 2, "mlp_only_layers": [3, 40],
+      "num_local_experts": 9, "use_sliding_window": true, "sliding_window": 4, "max_window_layers": 5)");
+  EXPECT_THAT(qwen.dense_layers, ::testing::ElementsAre(0, 2, 3, 4));
+  EXPECT_THAT(qwen.decoder.windows, ::testing::ElementsAre(4, 4, 4, 4, 4, 4));
+  EXPECT_EQ(std::tuple(qwen.experts, qwen.top_k, qwen.expert_width, qwen.normalize, qwen.balance_weight),
+            std::tuple(9, 8, 768, false, 0.001F));
+
+  const SparseLlamaConfig mixtral = sparse_with("mixtral", R"("num_experts": 5, "router_aux_loss_coef": 0.5)");
+  EXPECT_EQ(std::tuple(mixtral.experts, mixtral.top_k, mixtral.expert_width, mixtral.normalize, mixtral.balance_weight),
+            std::tuple(5, 2, 6, true, 0.5F));
+  EXPECT_EQ(std::tuple(mixtral.decoder.rope_theta, mixtral.decoder.norm_epsilon, mixtral.decoder.window(0)),
+            std::tuple(1e6, 1e-5F, 0));
+  EXPECT_THAT(config_with("mixtral", kSparseShape + R"("router_jitter_noise": 0.01)").training_notice.value_or(""),
+              ::testing::HasSubstr("router_jitter_noise"));
+  EXPECT_EQ(config_with("qwen3_moe", kSparseShape + R"("decoder_sparse_step": 7)").experts, 0);
+}
+
 /// Every tensor in a folder's model.safetensors, by its name there.
 std::map<std::string, std::pair<Shape, std::vector<float>>> stored_tensors(const std::string& folder) {
   const SafetensorsFile file(folder + "/" + kWeightsFile);
@@ -96,17 +132,49 @@ std::map<std::string, std::pair<Shape, std::vector<float>>> stored_tensors(const
   return tensors;
 }
 
-TEST(Gpt2Weights, FusedAndTransposedTensorsComeBackAsTheyWereFromAnyShards) {
+/// Loads a model on a mesh, and returns the tensors of its export from there.
+auto through_mesh(const std::string& folder, const MeshShape& shape) {
   const Scratch scratch;
-  const ModelSource source = open_model("tests/fixtures/gpt2");
-  launch({{"dp", 2}, {"tp", 3}}, {.device = DeviceKind::cpu}, [&](const DeviceMesh& mesh) {
+  const ModelSource source = open_model(folder);
+  launch(shape, {.device = DeviceKind::cpu}, [&](const DeviceMesh& mesh) {
     const std::unique_ptr<LanguageModel> model = source.config.build();
     parallelize_model(*model, mesh);
     materialize(*model, mesh, {.initialize = false});
     load_state(*source.weights, model->state_dict());
     export_model(source.config, model->state_dict(), scratch.path(), {.dtype = DType::f32});
   });
-  EXPECT_TRUE(stored_tensors(scratch.path()) == stored_tensors("tests/fixtures/gpt2"));
+  return stored_tensors(scratch.path());
+}
+
+TEST(Gpt2Weights, FusedAndTransposedTensorsComeBackAsTheyWereFromAnyShards) {
+  EXPECT_TRUE(through_mesh("tests/fixtures/gpt2", {{"dp", 2}, {"tp", 3}}) == stored_tensors("tests/fixtures/gpt2"));
+}
+
+TEST(ExpertWeights, BothLayoutsAreReadAndEachExpertIsWrittenByItself) {
+  const MeshShape mesh{{"dp", 2}, {"ep", 2}, {"tp", 2}};
+  EXPECT_TRUE(through_mesh("tests/fixtures/qwen3_moe", mesh) == stored_tensors("tests/fixtures/qwen3_moe"));
+
+  const auto exported = through_mesh("tests/fixtures/mixtral", mesh), fused = stored_tensors("tests/fixtures/mixtral");
+  std::vector<float> gate_up, down;
+  for (int expert = 0; expert < 4; ++expert) {
+    for (const int matrix : {1, 3, 2}) {
+      const std::string name = fmt::format("model.layers.1.block_sparse_moe.experts.{}.w{}.weight", expert, matrix);
+      std::ranges::copy(exported.at(name).second, std::back_inserter(matrix == 2 ? down : gate_up));
+    }
+  }
+  EXPECT_TRUE(gate_up == fused.at("model.layers.1.mlp.experts.gate_up_proj").second);
+  EXPECT_TRUE(down == fused.at("model.layers.1.mlp.experts.down_proj").second);
+}
+
+TEST(ExpertWeights, LargeOnesPassThroughASmallBufferInOrder) {
+  const Region stack{{1, 3}, {2, 7}, {0, 4}};
+  int64_t next = 0;
+  for (const Region& part : split_region(stack, 8)) {
+    EXPECT_LE(product(shape_of(part)), 8);
+    EXPECT_EQ(span_within(part, stack), (Range{next, next + product(shape_of(part))}));
+    next += product(shape_of(part));
+  }
+  EXPECT_EQ(next, 40);
 }
 
 TEST(Gpt2Weights, OldFilesWithNoPrefixAndWithMasksLoad) {
@@ -166,7 +234,7 @@ StepResult step_on_documents(const std::string& family, const MeshShape& shape, 
 }
 
 TEST(Families, PackedDocumentsGiveWhatTheyGiveOneAtATime) {
-  for (const char* family : {"mistral", "gpt2", "gemma3"}) {
+  for (const char* family : {"mistral", "gpt2", "gemma3", "qwen3_moe"}) {
     const StepResult alone = step_on_documents(family, {{"dp", 1}}, /*packed=*/false);
     for (const MeshShape& mesh : {MeshShape{{"dp", 2}, {"tp", 2}}, MeshShape{{"pp", 2}, {"dp", 1}}}) {
       SCOPED_TRACE(fmt::format("{} on {}", family, to_string(mesh)));

@@ -26,12 +26,25 @@ Region intersection(const Region& a, const Region& b) {
   return shared;
 }
 
+Region stacked_at(int64_t index, Region region) {
+  region.insert(region.begin(), {index, index + 1});
+  return region;
+}
+
 std::vector<Region> split_region(const Region& region, int64_t elements) {
   if (region.empty()) return {region};
   const int64_t size = product(shape_of(region));
   if (size == 0) return {};
-  const int64_t rows = std::max<int64_t>(1, elements / (size / region[0].size()));
   std::vector<Region> parts;
+  const int64_t row_size = size / region[0].size();
+  if (row_size > elements && region.size() > 2) {
+    const std::vector<Region> within = split_region({region.begin() + 1, region.end()}, elements);
+    for (int64_t index = region[0].begin; index < region[0].end; ++index) {
+      for (const Region& part : within) parts.push_back(stacked_at(index, part));
+    }
+    return parts;
+  }
+  const int64_t rows = std::max<int64_t>(1, elements / row_size);
   for (int64_t row = region[0].begin; row < region[0].end; row += rows) {
     parts.push_back(region);
     parts.back()[0] = {row, std::min(row + rows, region[0].end)};

@@ -14,9 +14,11 @@ using Region = std::vector<Range>;
 Region whole_region(const Shape& shape);
 Shape shape_of(const Region& region);
 Region intersection(const Region& a, const Region& b);
+/// `region` of the tensor that has this index in a stack, as a region of the stack.
+Region stacked_at(int64_t index, Region region);
 
 /// Cuts `region` along its first dimension into parts of about `elements` each, so that a tensor of any size can pass
-/// through a small buffer. Gives nothing for an empty region.
+/// through a small buffer. A stack of larger matrices is cut within each. Gives nothing for an empty region.
 std::vector<Region> split_region(const Region& region, int64_t elements = 1 << 18);
 
 /// From the first to the last element of `part`, which isn't empty, in the storage of `outer`, which contains it.

@@ -63,11 +63,33 @@ void TensorStore::add_rows(const std::string& name, const std::string& from, Ran
     stored.transposed = !stored.transposed;
   }
   const int64_t missing = product(stored.shape) - stored.elements_held;
-  stored.shape.at(0) = rows.size();
+  const size_t dim = row_dim(stored.shape.size());
+  stored.shape.at(dim) = rows.size();
   stored.elements_held = product(stored.shape) - missing;
   stored.origin.resize(stored.shape.size());
-  stored.origin[stored.transposed ? 1 : 0] += rows.begin;
+  stored.origin[stored.transposed ? 1 : dim] += rows.begin;
   tensors_[name] = std::move(stored);
+}
+
+void TensorStore::add_stack(const std::string& name, const std::vector<std::string>& parts) {
+  const Stored first = find(parts.at(0));
+  std::vector<Piece> pieces;
+  for (int64_t index = 0; index < std::ssize(parts); ++index) {
+    const Stored& part = find(parts[index]);
+    check(part.origin.empty(), "\"{}\" is only some rows of a tensor, so it can't be stacked.", parts[index]);
+    check(part.shape == first.shape && part.type == first.type,
+          R"({}: "{}" is {} {} and "{}" is {} {}; save them again with one shape and type.)", source_, parts[0],
+          first.type, to_string(first.shape), parts[index], part.type, to_string(part.shape));
+    for (const Piece& piece : *part.pieces) {
+      const auto find_part = [locate = piece.find, own = part.first_name](const std::string& /*stack*/) {
+        return locate(own);
+      };
+      pieces.push_back({stacked_at(index, piece.region), find_part});
+    }
+  }
+  Shape shape = first.shape;
+  shape.insert(shape.begin(), std::ssize(parts));
+  add({name}, shape, first.type, std::move(pieces));
 }
 
 void TensorStore::update(const TensorStore& other) {

@@ -31,8 +31,12 @@ class TensorStore {
            std::vector<Piece> pieces);
   /// Adds the entry `name` of `file` as a whole tensor.
   void add(const SafetensorsFile& file, const std::string& name);
-  /// Adds, or replaces, `name` as some rows of the tensor `from` or of its transpose. Nothing is read.
+  /// Adds, or replaces, `name` as some rows of the tensor `from` or of its transpose. In a stack of matrices, they are
+  /// rows of each. Nothing is read.
   void add_rows(const std::string& name, const std::string& from, Range rows, bool transposed);
+  /// Adds, or replaces, `name` as a stack of these tensors along a new first dimension. They must have one shape and
+  /// type, and not come from `add_rows`. Nothing is read.
+  void add_stack(const std::string& name, const std::vector<std::string>& parts);
   /// Adds all the tensors of `other`, in place of any with the same names.
   void update(const TensorStore& other);
   void rename(const std::string& from, const std::string& to);
@@ -80,5 +84,10 @@ class TensorStore {
   std::string source_;
   std::map<std::string, Stored> tensors_;
 };
+
+namespace detail {
+/// The dimension that counts the rows of a vector, a matrix, or each matrix in a stack.
+inline size_t row_dim(size_t ndim) { return ndim < 2 ? 0 : ndim - 2; }
+}  // namespace detail
 
 }  // namespace weft
