@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
 #include <numeric>
 
 #include "weft/analysis/cuts.h"
@@ -70,7 +71,14 @@ Plan plan_step(const MeshShape& mesh, const Workload& workload, const PlanOption
   if (options.every_rank) std::iota(firsts.begin(), firsts.end(), 0);
 
   plan.recording_of.resize(firsts.size());
+  std::map<std::pair<int, uint64_t>, int> first_in_role;
   for (int rank = 1; rank < std::ssize(firsts); ++rank) {
+    // The optimizer may give different work to ranks that are otherwise alike.
+    if (const int first = firsts[rank]; first != rank) {
+      const std::vector<uint64_t>& roles = plan[first].roles;
+      if (!roles.empty() && roles[rank] != roles[first])
+        firsts[rank] = first_in_role.try_emplace({first, roles[rank]}, rank).first->second;
+    }
     if (firsts[rank] == rank) plan.recorded.push_back(record(mesh, rank, workload, options.platform, nullptr));
     // Ranks' programs can be held against each other only if they are of the same micro-batches.
     if (plan.recorded.back().micro_batches_left_out != plan.recorded[0].micro_batches_left_out)

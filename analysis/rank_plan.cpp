@@ -52,6 +52,7 @@ RecordedStep record_step(const MeshShape& mesh, int rank, const Workload& worklo
     const size_t bytes_of_short_batch = dry.device().allocated_bytes() - bytes_before;
 
     trainer.step(batch);
+    plan.roles = trainer.optimizer().roles();
     plan.memory = classify_memory(trainer, batch);
     plan.memory.inputs -= bytes_of_short_batch;
     const std::vector<Trainer::Segment>& segments = trainer.segments(batch);

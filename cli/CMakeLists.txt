@@ -8,7 +8,7 @@ target_sources(weft_cli PRIVATE run/assessment.cpp run/banner.cpp run/events.cpp
                                 run/interruptions.cpp run/logs.cpp run/metrics_file.cpp run/outputs.cpp run/progress.cpp
                                 run/rank_run.cpp run/results.cpp run/run_file.cpp run/saver.cpp run/validation.cpp)
 target_sources(weft_cli PRIVATE tuning.cpp run/export_contents.cpp)
-target_sources(weft_cli PRIVATE advice.cpp rope_change.cpp)
+target_sources(weft_cli PRIVATE advice.cpp optimizer.cpp rope_change.cpp)
 target_sources(weft_cli PRIVATE launcher/child.cpp launcher/supervisor.cpp)
 set_target_properties(weft_cli PROPERTIES OUTPUT_NAME weft)
 target_link_libraries(weft_cli PRIVATE weft::weft CLI11::CLI11)

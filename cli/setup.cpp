@@ -6,6 +6,7 @@
 #include "weft/cli/data_files.h"
 #include "weft/cli/documents.h"
 #include "weft/cli/model_source.h"
+#include "weft/cli/optimizer.h"
 #include "weft/mesh/axis_roles.h"
 #include "weft/models/parallelize.h"
 #include "weft/nn/materialize.h"
@@ -202,6 +203,7 @@ OptionValues RunSetup::resolved_options(const Course& course) const {
   resolve("seq", options.seq);
   resolve("seed", options.seed);
   resolve("dtype", name_of(dtype));
+  resolve("optimizer", name_of(options.optimizer));
   resolve("lr", lr);
   resolve("schedule", name_of(options.schedule));
   resolve("betas", options.betas[0], options.betas[1]);
@@ -221,16 +223,11 @@ OptionValues RunSetup::resolved_options(const Course& course) const {
 
 RankTrainer::RankTrainer(const RunSetup& setup, const DeviceMesh& mesh, const std::optional<TensorStore>& checkpoint)
     : built(setup.source.config.build()),
-      trainer(spread(model, setup, mesh, /*initialize=*/!checkpoint && !setup.source.weights), mesh,
-              AdamW{.lr = setup.lr,
-                    .beta1 = setup.options.betas[0],
-                    .beta2 = setup.options.betas[1],
-                    .epsilon = setup.options.eps,
-                    .weight_decay = setup.options.weight_decay},
-              [this](const Batch& batch) { return model.loss(batch); },
+      model(spread(*built, setup, mesh, /*initialize=*/!checkpoint && !setup.source.weights)),
+      trainer(model, mesh, main_rule(setup), [this](const Batch& batch) { return model.loss(batch); },
               {.dtype = setup.dtype,
                .seed = setup.options.seed,
-               .optimizer = {.clip = setup.options.clip > 0 ? setup.options.clip : INFINITY},
+               .optimizer = optimizer_options(setup, model),
                .micro_batch = setup.options.micro_batch,
                .reduce_every_micro_batch = !setup.options.reduce_once,
                .async_tp = setup.options.async_tp}) {

@@ -66,7 +66,7 @@ struct RankTrainer {
   StateDict state() const;
 
   const std::unique_ptr<LanguageModel> built;
-  LanguageModel& model = *built;
+  LanguageModel& model;
   Trainer trainer;
   bool saves_frozen = true;  ///< Otherwise the base model's files have the frozen weights.
 };

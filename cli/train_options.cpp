@@ -130,6 +130,9 @@ void add_parallelism(CLI::App& command, TrainOptions& options) {
 }
 
 void add_optimizer(CLI::App& command, TrainOptions& options) {
+  add_choice<OptimizerKind>(command, "--optimizer", options.optimizer,
+                            {{"adamw", OptimizerKind::adamw}, {"muon", OptimizerKind::muon}},
+                            "With muon, Muon takes the blocks' projections and AdamW the rest (adamw)");
   add_real(command, "--lr", options.lr, 0, 1e30,
            "The peak learning rate (6e-4 for fresh weights, 2e-4 for adapters, else 2e-5)");
   add_integer(command, "--warmup", options.warmup, 0, kMostSteps,
@@ -138,10 +141,10 @@ void add_optimizer(CLI::App& command, TrainOptions& options) {
   add_integer(command, "--decay-steps", options.decay_steps, 1, kMostSteps, "The step where the decay ends (the last)");
   add_integer(command, "--cooldown", options.cooldown, 0, kMostSteps, "The steps that wsd's decay takes (a fifth)");
   add_real(command, "--min-lr", options.min_lr, 0, 1e30, "The rate that the decay ends at (cosine: a tenth; else 0)");
-  add_real(command, "--betas", options.betas, 0, 0.9999999, "The two decay rates of the moments (0.9 0.95)")
+  add_real(command, "--betas", options.betas, 0, 0.9999999, "The two decay rates of AdamW's moments (0.9 0.95)")
       ->expected(2)
       ->allow_extra_args(false);
-  add_real(command, "--eps", options.eps, 1e-30, 1e6, "What is added to the denominator (1e-8)");
+  add_real(command, "--eps", options.eps, 1e-30, 1e6, "What is added to AdamW's denominator (1e-8)");
   add_real(command, "--weight-decay", options.weight_decay, 0, 1e6, "On tensors of two or more dimensions (0.1)");
   add_real(command, "--clip", options.clip, 0, INFINITY, "The largest global gradient norm; 0 for no limit (1)");
 }
@@ -201,7 +204,7 @@ void add_train_options(CLI::App& command, TrainOptions& options) {
   add_tuning(command, options);
   command.option_defaults()->group("Devices");
   add_parallelism(command, options);
-  command.option_defaults()->group("AdamW");
+  command.option_defaults()->group("Optimizer");
   add_optimizer(command, options);
   command.option_defaults()->group("Results");
   add_results(command, options);

@@ -1,6 +1,27 @@
 #include "weft/mesh/segments.h"
 
+#include <algorithm>
+
 namespace weft::detail {
+namespace {
+
+/// A piece is read where its sender's previous one ends, and written where its receiver's previous one does.
+void add_all_pairs(const Transfer& transfer, size_t index, int size, std::vector<TransferSegment>& segments) {
+  const int64_t width = size_of(transfer.dtype), first = std::ssize(segments);
+  for (int from = 0; from < size; ++from) {
+    int64_t read_at = 0;
+    for (int to = 0; to < size; ++to) {
+      const int64_t count = transfer.counts[static_cast<size_t>(from) * size + to];
+      const TransferSegment before = from > 0 ? segments[segments.size() - size] : TransferSegment{};
+      segments.push_back({index, from, to, count, read_at, before.output_offset + before.count * width});
+      read_at += count * width;
+    }
+  }
+  const auto is_empty = [](const TransferSegment& segment) { return segment.count == 0; };
+  segments.erase(std::remove_if(segments.begin() + first, segments.end(), is_empty), segments.end());
+}
+
+}  // namespace
 
 void find_segments(const Collective& collective, int rank, int size, std::vector<TransferSegment>& segments) {
   using Kind = Collective::Kind;
@@ -21,15 +42,7 @@ void find_segments(const Collective& collective, int rank, int size, std::vector
       case Kind::reduce_scatter:
         for (int to = 0; to < size; before += counts[to++]) add(kAll, to, counts[to], before);
         break;
-      case Kind::all_to_all:
-        for (int pair = 0; pair < size * size; ++pair) {
-          const int from = pair / size, to = pair % size;
-          before = to == 0 ? 0 : before + counts[pair - 1];
-          int64_t received = 0;
-          for (int earlier = to; earlier < pair; earlier += size) received += counts[earlier];
-          add(from, to, counts[pair], before, received);
-        }
-        break;
+      case Kind::all_to_all: add_all_pairs(transfer, index, size, segments); break;
       case Kind::all_reduce: add(kAll, kAll, counts[0]); break;
       case Kind::broadcast: add(collective.peer, kAll, counts[0]); break;
       case Kind::send: add(rank, collective.peer, counts[0]); break;

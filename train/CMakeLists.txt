@@ -1,6 +1,7 @@
 weft_library(train
   SOURCES allowances.cpp assignments.cpp batch.cpp kernel_choice.cpp memory_check.cpp micro_batches.cpp optimizer.cpp schedule.cpp
           fused_rules.cpp metrics.cpp step_recorder.cpp tally.cpp update_rule.cpp
+          matrix_owners.cpp muon.cpp newton_schulz.cpp
           separable.cpp shared_error.cpp trainer.cpp
           checkpoint/checkpoint.cpp checkpoint/checkpointer.cpp checkpoint/manifest.cpp checkpoint/piece_index.cpp checkpoint/run_folder.cpp
           checkpoint/snapshot.cpp checkpoint/state.cpp

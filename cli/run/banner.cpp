@@ -78,6 +78,8 @@ void show_banner(Console& console, const RunSetup& setup, const Course& course,
   console.say(fmt::format("{} x {} tokens a step, to step {}, at a learning rate of up to {} ({}, warm-up {})",
                           options.batch, options.seq, course.steps, schedule.peak, name_of(schedule.kind),
                           schedule.warmup));
+  if (options.optimizer == OptimizerKind::muon)
+    console.say("Muon trains the matrices of the blocks' projections, and AdamW the rest.");
   if (schedule.warmup > course.steps)
     console.say("The run ends before its warm-up does, so it never reaches that rate.");
   if (options.steps > course.steps)

@@ -81,6 +81,16 @@ std::string model_difference(const Checkpoint& checkpoint, const RunSetup& setup
   return checkpoint.attribute("weights") == setup.weights_fingerprint ? "" : "its model started from other weights";
 }
 
+/// One optimizer's state is of no use to another.
+void check_same_optimizer(const Checkpoint& checkpoint, const RunSetup& setup) {
+  const std::string saved =
+      checkpoint.has_attribute("optimizer") ? checkpoint.attribute("optimizer") : name_of(OptimizerKind::adamw);
+  check(saved == name_of(setup.options.optimizer),
+        "{0} has the state of --optimizer {1}, and can't go on with {2}. Give --optimizer {1}, or start a new run from "
+        "its weights alone, with --model {3} and a new --out.",
+        checkpoint.folder(), saved, name_of(setup.options.optimizer), shell_word(checkpoint.folder()));
+}
+
 }  // namespace
 
 StringMap run_attributes(const RunSetup& setup, const Course& course) {
@@ -88,6 +98,7 @@ StringMap run_attributes(const RunSetup& setup, const Course& course) {
   StringMap attributes = identity_of(setup);
   attributes.insert({{"batch", std::to_string(options.batch)},
                      {"schedule", describe_schedule(course.schedule, options)},
+                     {"optimizer", name_of(options.optimizer)},
                      {"betas", fmt::format("{}", fmt::join(options.betas, " "))},
                      {"eps", fmt::format("{}", options.eps)},
                      {"weight-decay", fmt::format("{}", options.weight_decay)},
@@ -125,6 +136,7 @@ Progress resumed_progress(const Checkpoint& checkpoint, const RunSetup& setup) {
         "a new --out.",
         setup.options.out, describe_rope(saved), checkpoint.folder());
   }
+  check_same_optimizer(checkpoint, setup);
   // A run of no steps reads no training data, so it may score or export any checkpoint of its model.
   for (const auto& [key, value] : setup.options.trains() ? identity_of(setup) : StringMap{}) {
     check(
@@ -142,6 +154,7 @@ Progress branched_progress(const Checkpoint& checkpoint, const RunSetup& setup) 
   const std::string difference = model_difference(checkpoint, setup);
   check(difference.empty(), "--resume-from {} doesn't go with --model: {}. Leave --model out.", checkpoint.folder(),
         difference);
+  check_same_optimizer(checkpoint, setup);
   const StringMap identity = identity_of(setup);
   const auto same = [&](const char* key) { return checkpoint.attribute(key) == identity.at(key); };
   // Under a new --seq, a set goes on after as many tokens as it had given.

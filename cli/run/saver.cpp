@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "weft/cli/model_source.h"
+#include "weft/cli/optimizer.h"
 #include "weft/cli/run/outputs.h"
 #include "weft/cli/stop_signals.h"
 #include "weft/mesh/host_exchange.h"
@@ -74,10 +75,10 @@ std::optional<Checkpoint> Saver::latest() {
 int64_t Saver::bytes_needed(Range steps) const {
   const TrainOptions& options = setup_.options;
   if (steps.size() == 0 && saved_step_) return 0;
-  // What trains is a weight and two moments, in f32.
+  // What trains is saved in f32.
   const Tuning& tuning = setup_.tuning;
-  int64_t bytes =
-      12 * tuning.trained_parameters + (tuning.base.empty() ? tuning.frozen_parameters * size_of(setup_.dtype) : 0);
+  int64_t bytes = 4 * tuning.trained_parameters + optimizer_bytes(setup_) +
+                  (tuning.base.empty() ? tuning.frozen_parameters * size_of(setup_.dtype) : 0);
   for (const auto& [name, contents] : setup_.source.files) bytes += std::ssize(contents);
 
   // Nothing tells yet how often the clock will strike. An old checkpoint goes only once the new one is whole.

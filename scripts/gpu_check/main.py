@@ -43,6 +43,7 @@ LIMITS: dict[Callable[[Stage], None], float] = {
     training.nccl: 160,
     tuning.tuning: 180,
     experts.experts: 120,
+    training.muon: 120,
     suites.suite: 160,
     timings.kernels: 80,
     timings.ops: 80,

@@ -82,6 +82,11 @@ def describe_rate(stage: Stage, label: str, options: Command) -> str:
     return f"{rate:,.0f} tokens/s"
 
 
+def as_processes(stage: Stage, count: int) -> Command:
+    """A launcher for ranks that share the GPU and talk over real NCCL."""
+    return [stage.bin / "weft", "launch", "--nproc-per-node", count, "--", *AS_SEPARATE_HOSTS]
+
+
 def first_run(stage: Stage, linear: str) -> str:
     steps = train(stage, f"tiny {linear}", [*ON_GPU, "--linear", linear, "--steps", 30])
     detail = f"the loss went from {steps[0]['loss']:.3f} to {steps[-1]['loss']:.3f} in {len(steps)} steps"
@@ -107,6 +112,18 @@ def training(stage: Stage) -> None:
         return compare_runs(first, second, (0, 0))
 
     stage.check("bf16, --deterministic, twice", repeat)
+
+
+def muon(stage: Stage) -> None:
+    """Muon on one GPU against the CPU, fake devices, our own kernels and real NCCL."""
+    runs: dict[str, tuple[Command, Command]] = {
+        "the CPU": (["--device", "cpu"], ()),
+        "fake replicate=2,dp=2": ([*ON_GPU, "--mesh", "replicate=2,dp=2"], ()),
+        "our kernels on fake dp=2,tp=2": ([*FAKE_DEVICES, *OUR_KERNELS], ()),
+        "NCCL on dp=2": ([*ON_GPU, "--mesh", "dp=2"], as_processes(stage, 2)),
+    }
+    for dtype in ("bf16", "f32"):
+        check_against_one_gpu(stage, dtype, runs, "Muon", ["--optimizer", "muon"])
 
 
 def learning(stage: Stage) -> None:
@@ -168,8 +185,7 @@ def kill_a_rank(stage: Stage) -> str:
 
 def over_nccl(stage: Stage, mesh: str, count: int) -> dict[str, tuple[Command, Command]]:
     """A run for `check_against_one_gpu`, with a process for each rank."""
-    launcher = [stage.bin / "weft", "launch", "--nproc-per-node", count, "--", *AS_SEPARATE_HOSTS]
-    return {mesh: ([*ON_GPU, "--mesh", mesh], launcher)}
+    return {mesh: ([*ON_GPU, "--mesh", mesh], as_processes(stage, count))}
 
 
 def nccl(stage: Stage) -> None:

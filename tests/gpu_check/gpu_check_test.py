@@ -134,6 +134,10 @@ class GpuCheck(unittest.TestCase):
         self.assertEqual(rows["ops: documents_attention/seq2048"], ("measured", "1 ms"))
         self.assertEqual(rows["ops: topk_8"], ("measured", "1 ms"))
 
+    def test_a_fault_in_muon_fails_only_its_own_row(self) -> None:
+        failures = {"muon: Muon, f32, fake replicate=2,dp=2, against one GPU": "gradient norm within"}
+        self.check("muon", {"--optimizer muon.*f32.*replicate": "wrong"}, failures)
+
     def test_tests_that_fail_or_all_skip_fail(self) -> None:
         failures = {
             "suite: kernels_test, default kernels": "no test ran on a GPU",

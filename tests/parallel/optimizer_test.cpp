@@ -192,7 +192,7 @@ TEST(OwnRuleOnCpu, MistakesAreNamed) {
   });
 }
 
-/// A Llama with tied embeddings, whose parameters are shared among three rules.
+/// A Llama with tied embeddings, whose parameters are shared among four rules.
 struct MixedRules {
   static LlamaConfig config() {
     LlamaConfig config = small_llama();
@@ -209,6 +209,7 @@ struct MixedRules {
       : data(data_mesh(mesh)),
         trainer(planned(model, mesh), mesh, Lamb{}, [this](const Batch& b) { return model.loss(b.tokens, b.targets); },
                 {.optimizer = {.groups = {{.pattern = "**.mlp.*.weight", .rule = OwnedMatrices{}},
+                                          {.pattern = "**.self_attn.*.weight", .rule = Muon{.lr = 0.01}},
                                           {.pattern = "**.*norm.weight", .rule = AdamW{.lr = 0.01, .epsilon = 0.01}}}},
                  .poison_memory = true}) {}
 
