@@ -50,7 +50,8 @@ void classify_arena(const Executable& executable, Allocations weights, Allocatio
   for (size_t i = 0; i < program.size(); ++i) {
     for (const Use& use : program[i].uses) {
       const Allocation* allocation = use.allocation.get();
-      if (!allocation || !allocation->in_arena() || !alive.insert(allocation).second) continue;
+      if (!allocation || !allocation->in_arena() || executable.memory_plan().slots.at(allocation).lender) continue;
+      if (!alive.insert(allocation).second) continue;
       bytes_like(allocation) += Device::footprint(allocation->bytes);
     }
     if (live.arena() > fullest.arena()) fullest = live;

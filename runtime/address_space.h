@@ -12,6 +12,9 @@ class AddressSpace {
  public:
   size_t size() const { return size_; }
 
+  /// Whether `take` would find room without growing.
+  bool has_gap_for(size_t bytes) const { return !by_size_.empty() && by_size_.rbegin()->first >= bytes; }
+
   size_t take(size_t bytes) {
     if (const auto fit = by_size_.lower_bound({bytes, 0}); fit != by_size_.end()) {
       const auto [gap_bytes, offset] = *fit;

@@ -11,9 +11,10 @@ constexpr std::byte kNanInEveryType{0xff};
 
 }  // namespace
 
-Executable::Executable(Device& device, Program program) : device_(device.shared_from_this()) {
+Executable::Executable(Device& device, Program program, std::span<const Allocation* const> lenders)
+    : device_(device.shared_from_this()) {
   optimize(program);
-  plan_ = plan_memory(program);
+  plan_ = plan_memory(program, lenders);
   for (const Instruction& instruction : program) {
     for (const Use& use : instruction.uses) {
       if (use.allocation && use.allocation->refresh) copies_.insert(use.allocation.get());
@@ -27,14 +28,10 @@ void Executable::bind(std::shared_ptr<std::byte> arena, bool poison) {
   poison_ = poison;
   replay_ = nullptr;
   if (!arena_) return;
-  const auto address = [&](const Allocation* allocation) -> std::byte* {
-    if (allocation == nullptr) return nullptr;
-    return allocation->in_arena() ? arena_.get() + plan_.slots.at(allocation).offset : allocation->memory.get();
-  };
   views_.clear();
   for (const Instruction& instruction : program()) {
     auto& views = views_.emplace_back();
-    for (const Use& use : instruction.uses) views.push_back(use.view_at(address(use.allocation.get())));
+    for (const Use& use : instruction.uses) views.push_back(use.view_at(address_of(use.allocation.get())));
   }
   replay_ = device_->make_replay([this] { queue_instructions(); });
 }
@@ -56,6 +53,13 @@ void Executable::run() {
   }
 }
 
+std::byte* Executable::address_of(const Allocation* allocation) const {
+  if (allocation == nullptr) return nullptr;
+  if (!allocation->in_arena()) return allocation->memory.get();
+  const MemoryPlan::Slot& slot = plan_.slots.at(allocation);
+  return (slot.lender != nullptr ? slot.lender->memory : arena_).get() + slot.offset;
+}
+
 void Executable::queue_instructions() const {
   if (poison_) device_->fill(arena_.get(), kNanInEveryType, plan_.bytes);
   for (size_t i = 0; i < program().size(); ++i) {
@@ -69,7 +73,7 @@ void Executable::queue_instructions() const {
     for (const Use& use : program()[i].uses) {
       const auto slot = plan_.slots.find(use.allocation.get());
       if (slot == plan_.slots.end() || slot->second.last_use != i) continue;
-      device_->fill(arena_.get() + slot->second.offset, kNanInEveryType, use.allocation->bytes);
+      device_->fill(address_of(slot->first), kNanInEveryType, use.allocation->bytes);
     }
   }
 }

@@ -14,7 +14,8 @@ namespace weft::detail {
 /// A recorded program, optimised, verified and planned, that replays without allocating.
 class Executable {
  public:
-  Executable(Device& device, Program program);
+  /// For `lenders`, see `plan_memory`.
+  Executable(Device& device, Program program, std::span<const Allocation* const> lenders = {});
   Executable(const Executable&) = delete;
   Executable& operator=(const Executable&) = delete;
 
@@ -33,6 +34,7 @@ class Executable {
   void run();
 
  private:
+  std::byte* address_of(const Allocation* allocation) const;
   void queue_instructions() const;
 
   std::shared_ptr<Device> device_;

@@ -1,40 +1,109 @@
 #include "weft/runtime/planner.h"
 
 #include <algorithm>
+#include <map>
 
 #include "weft/runtime/address_space.h"
 #include "weft/runtime/device.h"
+#include "weft/runtime/extent.h"
 
 namespace weft::detail {
 namespace {
 
 size_t footprint(const Allocation* allocation) { return Device::footprint(allocation->bytes); }
 
-}  // namespace
+/// The temporaries that each instruction is the first to use, and those that it is the last to use.
+struct Lifetimes {
+  std::vector<std::vector<const Allocation*>> born, dying;
+};
 
-MemoryPlan plan_memory(const Program& program) {
-  MemoryPlan plan;
-  std::vector<std::vector<const Allocation*>> born(program.size()), dying(program.size());
+Lifetimes find_lifetimes(const Program& program, MemoryPlan& plan) {
+  Lifetimes lifetimes;
+  lifetimes.born.resize(program.size());
+  lifetimes.dying.resize(program.size());
   for (size_t i = 0; i < program.size(); ++i) {
     for (const Use& use : program[i].uses) {
       if (!use.allocation || !use.allocation->in_arena()) continue;
       const auto [slot, is_new] = plan.slots.try_emplace(use.allocation.get());
       slot->second.last_use = i;
-      if (is_new) born[i].push_back(slot->first);
+      if (is_new) lifetimes.born[i].push_back(slot->first);
     }
   }
+  for (const auto& born : lifetimes.born) {
+    for (const Allocation* allocation : born) lifetimes.dying[plan.slots[allocation].last_use].push_back(allocation);
+  }
+  return lifetimes;
+}
+
+/// For each instruction, the aligned parts of `lender` that it overwrites and that nothing has used before.
+std::vector<std::vector<Extent>> find_first_writes(const Program& program, const Allocation* lender) {
+  std::map<size_t, size_t> used;  // Disjoint runs of bytes: from the end of each to its start.
+  const auto is_first_use = [&](Extent extent) {
+    const size_t runs = used.size();
+    for (auto run = used.upper_bound(extent.begin); run != used.end() && run->second < extent.end;) {
+      extent.begin = std::min(extent.begin, run->second);
+      extent.end = std::max(extent.end, run->first);
+      run = used.erase(run);
+    }
+    used.emplace(extent.end, extent.begin);
+    return used.size() > runs;
+  };
+  std::vector<std::vector<Extent>> writes(program.size());
+  for (size_t i = 0; i < program.size(); ++i) {
+    // An instruction's reads come before its writes.
+    for (const bool overwrites : {false, true}) {
+      for (const Use& use : program[i].uses) {
+        Extent extent(use);
+        if (use.allocation.get() != lender || (use.access == Access::write) != overwrites || extent.empty()) continue;
+        if (!is_first_use(extent) || !overwrites || (use.view.rows > 1 && use.view.stride != use.view.cols)) continue;
+        extent.begin = round_up(extent.begin, Device::kAlignment);
+        extent.end -= extent.end % Device::kAlignment;
+        if (extent.begin < extent.end) writes[i].push_back(extent);
+      }
+    }
+  }
+  return writes;
+}
+
+/// Goes through the program backward. Each part of the lender then comes free at its first write, and stays so.
+void borrow_memory(const Program& program, const Lifetimes& lifetimes, const Allocation* lender, MemoryPlan& plan) {
+  const std::vector<std::vector<Extent>> first_writes = find_first_writes(program, lender);
+  AddressSpace space;
+  for (size_t i = program.size(); i-- > 0;) {
+    for (const Allocation* allocation : lifetimes.dying[i]) {
+      MemoryPlan::Slot& slot = plan.slots[allocation];
+      if (slot.lender != nullptr || !space.has_gap_for(footprint(allocation))) continue;
+      slot.offset = space.take(footprint(allocation));
+      slot.lender = lender;
+    }
+    for (const Allocation* allocation : lifetimes.born[i]) {
+      const MemoryPlan::Slot& slot = plan.slots[allocation];
+      if (slot.lender == lender) space.give_back(slot.offset, footprint(allocation));
+    }
+    for (const Extent& extent : first_writes[i]) space.give_back(extent.begin, extent.end - extent.begin);
+  }
+}
+
+}  // namespace
+
+MemoryPlan plan_memory(const Program& program, std::span<const Allocation* const> lenders) {
+  MemoryPlan plan;
+  const Lifetimes lifetimes = find_lifetimes(program, plan);
+  for (const Allocation* lender : lenders) borrow_memory(program, lifetimes, lender, plan);
 
   AddressSpace space;
   size_t live = 0;
   for (size_t i = 0; i < program.size(); ++i) {
-    for (const Allocation* allocation : born[i]) {
+    for (const Allocation* allocation : lifetimes.born[i]) {
       MemoryPlan::Slot& slot = plan.slots[allocation];
+      if (slot.lender != nullptr) continue;
       slot.offset = space.take(footprint(allocation));
-      dying[slot.last_use].push_back(allocation);
       plan.live_bytes = std::max(plan.live_bytes, live += footprint(allocation));
     }
-    for (const Allocation* allocation : dying[i]) {
-      space.give_back(plan.slots[allocation].offset, footprint(allocation));
+    for (const Allocation* allocation : lifetimes.dying[i]) {
+      const MemoryPlan::Slot& slot = plan.slots[allocation];
+      if (slot.lender != nullptr) continue;
+      space.give_back(slot.offset, footprint(allocation));
       live -= footprint(allocation);
     }
   }

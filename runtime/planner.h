@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <unordered_map>
 #include <vector>
 
@@ -11,7 +12,8 @@ namespace weft::detail {
 struct MemoryPlan {
   struct Slot {
     size_t offset = 0;
-    size_t last_use = 0;  ///< An index into the program.
+    size_t last_use = 0;                 ///< An index into the program.
+    const Allocation* lender = nullptr;  ///< If it is set, `offset` counts from there and not from the arena's start.
   };
 
   std::unordered_map<const Allocation*, Slot> slots;
@@ -20,6 +22,9 @@ struct MemoryPlan {
 };
 
 /// Takes O(n log n) time in the number of allocations.
-MemoryPlan plan_memory(const Program& program);
+///
+/// `lenders` are lasting memory, such as the gradients. Where the program overwrites a part of one before it reads it,
+/// that part is idle until then, and holds temporaries that would otherwise be in the arena.
+MemoryPlan plan_memory(const Program& program, std::span<const Allocation* const> lenders = {});
 
 }  // namespace weft::detail

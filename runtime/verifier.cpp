@@ -4,6 +4,7 @@
 #include <map>
 
 #include "weft/runtime/error.h"
+#include "weft/runtime/extent.h"
 #include "weft/runtime/hash.h"
 
 namespace weft::detail {
@@ -14,19 +15,6 @@ template <class... Args>
   fail("the recorded program is not safe to run: {}. This is a fault in weft, so please report it.",
        fmt::format(problem, args...));
 }
-
-/// The bytes of an allocation from an operand's first element to its last.
-struct Extent {
-  explicit Extent(const Use& use) : begin(use.byte_offset), end(begin) {
-    const View& view = use.view;
-    if (view.size() > 0) end += ((view.rows - 1) * view.stride + view.cols) * size_of(view.dtype);
-  }
-
-  bool empty() const { return begin == end; }
-  bool overlaps(const Extent& other) const { return std::max(begin, other.begin) < std::min(end, other.end); }
-
-  size_t begin, end;
-};
 
 /// For each run of bytes in one allocation, a hash of the writes that made its contents.
 class WriteHistory {

@@ -11,6 +11,19 @@
 #include "weft/train/micro_batches.h"
 
 namespace weft::detail {
+namespace {
+
+std::vector<const Allocation*> gradient_memory(const Module& model) {
+  std::vector<const Allocation*> slabs;
+  for (const auto& [name, parameter] : model.named_parameters()) {
+    if (parameter.frozen()) continue;
+    const Allocation* slab = parameter.state().slabs->grad.buffer()->allocation.get();
+    if (std::ranges::find(slabs, slab) == slabs.end()) slabs.push_back(slab);
+  }
+  return slabs;
+}
+
+}  // namespace
 
 Loss call_loss(const LossFunction& loss, const Batch& batch,
                const std::function<void(const Parameter&, const DTensor&)>& assign) {
@@ -169,8 +182,12 @@ Program StepRecorder::record_program(const std::function<void()>& body) const {
 }
 
 Trainer::Segment StepRecorder::segment(std::string name, Program program, std::vector<Batch> inputs) const {
+  // Activations wait for the backward pass where the gradients are going to be. A later micro-batch would find
+  // gradients there, and need the whole arena anyway.
+  std::vector<const Allocation*> lenders;
+  if (optimizer && !model.schedule() && sizes.size() == 1 && !inputs.empty()) lenders = gradient_memory(model);
   return {std::move(name), std::move(inputs), 1,
-          std::make_unique<Executable>(batch.mesh().device(), std::move(program))};
+          std::make_unique<Executable>(batch.mesh().device(), std::move(program), lenders)};
 }
 
 }  // namespace weft::detail

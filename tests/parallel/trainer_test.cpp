@@ -211,6 +211,17 @@ TEST(Recordings, NeedLessMemoryTheMoreIsRecomputed) {
   });
 }
 
+TEST(Recordings, KeepActivationsWhereTheGradientsAreGoingToBe) {
+  launch({{"dp", 1}}, {.device = DeviceKind::cpu}, [](const DeviceMesh& mesh) {
+    LlamaRun run{.seq = 16};
+    run.config.layers = 12;
+    LlamaRank rank(run, mesh);
+    const detail::Executable& step = *rank.trainer.segments(rank.batch(0))[0].executable;
+    const size_t gradients = rank.trainer.optimizer().moments()[0].item.buffer()->bytes;
+    EXPECT_LT(step.arena_bytes() + gradients / 2, detail::plan_memory(step.program()).bytes);
+  });
+}
+
 TEST(Parameters, MaterializedModuleByModuleHaveTheirOwnValuesAndState) {
   launch({{"x", 1}}, {.device = DeviceKind::cpu}, [](const DeviceMesh& mesh) {
     Probe at_once, in_parts;

@@ -96,11 +96,42 @@ TEST_F(Programs, ThePlannerSharesMemoryOnlyBetweenLifetimesThatNeverMeet) {
     EXPECT_LE(begin + born->bytes, plan.bytes);
     for (size_t j = 0; j < i; ++j) {
       const Allocation* older = program[j].uses[1].allocation.get();
-      const auto [offset, last_use] = plan.slots.at(older);
+      const auto [offset, last_use, lender] = plan.slots.at(older);
       EXPECT_TRUE(last_use < i || offset >= begin + born->bytes || offset + older->bytes <= begin) << i << " " << j;
     }
   }
   EXPECT_LT(plan.bytes, total / 10);
+}
+
+TEST_F(Programs, TemporariesBorrowOnlyMemoryThatIsAboutToBeOverwritten) {
+  constexpr int64_t kPart = Device::kAlignment / sizeof(float);
+  const Tensor zero = constant(0), lasting = Tensor::zeros(*device, {8 * kPart}, DType::f32);
+  const auto part = [&](int64_t index) { return lasting.slice({index * kPart, (index + 1) * kPart}); };
+  const Tensor strided = lasting.slice({4 * kPart, 8 * kPart}).reshape({2, 2 * kPart}).columns({0, kPart});
+  const Program program = recorder.record([&] {
+    std::vector saved{zero};
+    while (saved.size() < 8) saved.push_back(increment("forward", saved.back()));
+    increment("read first", part(0), part(0));
+    increment("write", saved[7], part(1));
+    increment("write", saved[6], part(2));
+    recorder.emit({"add", [](std::span<const View>) {}}, std::vector<Operand>{saved[5], add_to(part(3))});
+    increment("write with gaps", saved[4], strided);
+    for (const size_t index : {3, 2, 1}) increment("write again", saved[index], part(1));
+  });
+  const std::vector<const Allocation*> lenders{lasting.buffer()->allocation.get()};
+  Executable executable(*device, program, lenders);
+  // Only the last temporary is dead before a part is overwritten, and that is part 2.
+  for (size_t i = 0; i < 7; ++i) {
+    const MemoryPlan::Slot slot = executable.memory_plan().slots.at(program[i].uses[1].allocation.get());
+    EXPECT_EQ(slot.lender, i == 6 ? lenders[0] : nullptr) << i;
+    EXPECT_TRUE(i < 6 || slot.offset == part(2).byte_offset());
+  }
+  EXPECT_EQ(executable.arena_bytes(), plan_memory(program).bytes - Device::kAlignment);
+  executable.bind(device->allocate(executable.arena_bytes()), /*poison=*/true);
+  executable.run();
+  EXPECT_EQ(part(0).values()[0], 1);
+  EXPECT_EQ(part(1).values()[0], 2);
+  EXPECT_EQ(part(2).values()[0], 7);
 }
 
 TEST_F(Programs, AnEvictedBufferIsFreedAndThenRefilledByOnlyTheStepsThatItNeeds) {
