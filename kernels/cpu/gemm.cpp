@@ -13,11 +13,13 @@ namespace weft::detail::cpu {
 namespace {
 
 constexpr int64_t kBand = 64;  ///< Rows of the left factor that are packed at once.
+constexpr int64_t kWidestBlock = 1024;
+constexpr int64_t kLinesToFetch = 768;  ///< About as many cache lines as can arrive while a strip is multiplied.
 
 /// How many columns of the right factor fill half of the L2 cache.
 int64_t block_width(int64_t steps) {
   static const int64_t bytes = std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE) / 2, 256 << 10, 1 << 20);
-  return std::min<int64_t>(bytes / (std::max<int64_t>(steps, 1) * kCacheLine) * kPanel, 1024);
+  return std::min<int64_t>(bytes / (std::max<int64_t>(steps, 1) * kCacheLine) * kPanel, kWidestBlock);
 }
 
 /// An operand of a GEMM, by lines and depth.
@@ -50,9 +52,7 @@ class Gemm {
         out_(out),
         dtype_(factor_type(left.view.dtype)),
         threads_(threads),
-        // A left factor that must be packed for each block is better off with blocks that are shallow and wide.
-        depth_parts_(
-            std::max<int64_t>(1, ceil_div<int64_t>(steps_in(left.depth(), dtype_), reads_in_place() ? 512 : 256))),
+        depth_parts_(std::max<int64_t>(1, ceil_div(steps_in(left.depth(), dtype_), most_steps()))),
         tiling_(out, left.depth(), 2048, block_width(steps_in(deepest(), dtype_)), threads) {}
 
   int64_t tasks() const { return tiling_.tasks(); }
@@ -60,7 +60,7 @@ class Gemm {
   Buffers lay_out(Scratch& scratch) const {
     const int64_t cols = tiling_.widest();
     return {Factor::packed(scratch, kBand, deepest(), dtype_), Factor::packed(scratch, cols, deepest(), dtype_),
-            scratch.matrix(keeps_sums() ? tiling_.tallest() : kStrip, cols), scratch.matrix(1, cols)};
+            scratch.matrix(keeps_sums() ? tiling_.tallest() : strip_, cols), scratch.matrix(1, cols)};
   }
 
   void run(int64_t task, const Buffers& buffers) const {
@@ -83,6 +83,16 @@ class Gemm {
     Range rows_from(int64_t first, int64_t count) const { return {first, std::min(rows.end, first + count)}; }
   };
 
+  /// The depth of a block.
+  int64_t most_steps() const {
+    // A left factor that must be packed for each block is better off with blocks that are shallow and wide.
+    const int64_t steps = reads_in_place() ? 512 : 256;
+    if (right_.lines_are_rows || out_.dtype != DType::f32) return steps;
+    // With few rows, as in an adapter's gradient, reading the right factor takes as long as multiplying it. The two
+    // overlap only if a block is small enough for the strips before it to fetch.
+    const int64_t panels = ceil_div(std::min(out_.cols, kWidestBlock), kPanel);
+    return std::clamp(ceil_div(out_.rows, kStrip) * kLinesToFetch / panels, kDepthGrain, steps);
+  }
   int64_t deepest() const { return round_up(ceil_div(left_.depth(), depth_parts_), kDepthGrain); }
   bool reads_in_place() const { return left_.lines_are_rows && left_.view.dtype == dtype_; }
   /// Whether sums over part of the depth wait in scratch memory, because `out` would round them.
@@ -96,6 +106,10 @@ class Gemm {
   Factor left_factor(Range rows, Range depth, const Factor& buffer) const {
     if (reads_in_place() && rows.size() % kStrip == 0 && depth.size() % 2 == 0) {
       return Factor::in_place(left_.block(rows, depth));
+    }
+    if (left_.lines_are_rows && left_.view.dtype != dtype_ && rows.size() % kStrip == 0) {
+      // Rows that need only be widened can stay rows, which saves transposing them.
+      return Factor::in_place(load(left_.block(rows, depth), {buffer.data, rows.size(), depth.size(), depth.size()}));
     }
     left_.pack(rows, depth, buffer);
     return buffer;
@@ -119,15 +133,15 @@ class Gemm {
       const View next_left = band.end < block.rows.end
                                  ? left_.block(block.rows_from(band.end, kBand), block.depth)
                                  : left_.block(next.rows_from(next.rows.begin, kBand), next.depth);
-      for_pieces(band, kStrip, [&](Range strip) {
-        const Range next_strip = block.rows_from(strip.end, kStrip);
+      for_pieces(band, strip_, [&](Range strip) {
+        const Range next_strip = block.rows_from(strip.end, strip_);
         Lookahead lookahead;
         if (stores) lookahead.add(rows_of(out, next_strip));
         if (keeps_sums()) lookahead.add(sums_of(next_strip));
-        lookahead.add(next_left, (strip.begin - band.begin) / kStrip, ceil_div(band.size(), kStrip));
-        lookahead.add(next_right, (strip.begin - block.rows.begin) / kStrip, ceil_div(block.rows.size(), kStrip));
+        lookahead.add(next_left, (strip.begin - band.begin) / strip_, ceil_div(band.size(), strip_));
+        lookahead.add(next_right, (strip.begin - block.rows.begin) / strip_, ceil_div(block.rows.size(), strip_));
 
-        const bool direct = out.dtype == DType::f32 && strip.size() == kStrip && out.cols % kPanel == 0;
+        const bool direct = out.dtype == DType::f32 && strip.size() % kStrip == 0 && out.cols % kPanel == 0;
         const View sums = direct ? rows_of(out, strip) : sums_of(strip);
         multiply(left.after_lines(strip.begin - band.begin), buffers.right, block.depth.size(), sums,
                  lookahead.lines());
@@ -143,6 +157,7 @@ class Gemm {
   View out_;
   DType dtype_;
   int64_t threads_;
+  int64_t strip_ = lines_at_once();
   int64_t depth_parts_;
   Tiling tiling_;
 };

@@ -11,26 +11,27 @@
 namespace weft::detail::cpu {
 namespace {
 
-/// A tile of the product, kept in registers, is kRows lines of the left factor by up to three vectors of the right.
-template <int kVectorLanes, int kTileRows>
+/// A tile of the product, kept in registers, is kRows lines of the left factor by up to kMostVectors of the right.
+template <int kVectorLanes, int kTileRows, int kTileVectors = 3>
 struct FloatTile {
   static constexpr int kLanes = kVectorLanes;
   static constexpr int kRows = kTileRows;
+  static constexpr int kMostVectors = kTileVectors;
   using Vector [[gnu::vector_size(kLanes * kStepBytes)]] = float;
+  /// A Vector among the floats of a matrix. With memcpy in its place, GCC passes the sums through the stack.
+  struct [[gnu::packed, gnu::may_alias]] Stored {
+    Vector values;
+  };
 
   static void add_product(Vector& sum, float left, const Vector& right) { sum += left * right; }
 };
 
 #ifdef __x86_64__
-using BaselineTile = FloatTile<8, 4>;
-
 struct PairTile : FloatTile<16, 8> {
   [[WEFT_AVX512_BF16]] static void add_product(Vector& sum, float left, const Vector& right) {
     sum = _mm512_dpbf16_ps(sum, (__m512bh)right, (__m512bh)_mm512_set1_ps(left));
   }
 };
-#else
-using BaselineTile = FloatTile<4, 8>;
 #endif
 
 /// A product, and how far it has got.
@@ -40,16 +41,21 @@ struct Progress {
   View out;
   int64_t steps;
   int64_t col;
-  Addresses upcoming;
+  Addresses::iterator upcoming, upcoming_end;
   int64_t pause_mask;  ///< A step prefetches if its offset has none of these bits.
 };
 
 template <class Tile, int kVectors>
 void multiply_tile(Progress& at) {
   using Vector = typename Tile::Vector;
+  using Stored = typename Tile::Stored;
   const std::byte* columns[kVectors];
 #pragma GCC unroll 3
-  for (int j = 0; j < kVectors; ++j) columns[j] = at.right.address(at.col + j * Tile::kLanes);
+  for (int j = 0; j < kVectors; ++j) {
+    // This is Factor::address for a packed factor, in the few instructions that a shallow product can spare.
+    const uint64_t col = at.col + j * Tile::kLanes, lane = Tile::kLanes == kPanel ? 0 : col % kPanel;
+    columns[j] = at.right.data + col / kPanel * at.right.panel_stride + lane * kStepBytes;
+  }
 
   Vector sums[Tile::kRows][kVectors] = {};
   const auto for_sums = [&](auto body) {
@@ -58,15 +64,15 @@ void multiply_tile(Progress& at) {
 #pragma GCC unroll 8
     for (int i = 0; i < Tile::kRows; ++i, row += stride) {
 #pragma GCC unroll 3
-      for (int j = 0; j < kVectors; ++j) body(sums[i][j], row + j * Tile::kLanes);
+      for (int j = 0; j < kVectors; ++j) body(sums[i][j], reinterpret_cast<Stored*>(row)[j]);
     }
   };
-  if (at.out.accumulate) for_sums([](Vector& sum, const float* out) { std::memcpy(&sum, out, sizeof sum); });
+  if (at.out.accumulate) for_sums([](Vector& sum, const Stored& out) { sum = out.values; });
 
   const std::byte* left = at.left.data;
-  auto upcoming = at.upcoming.begin();
+  auto upcoming = at.upcoming;
   for (int64_t offset = 0; offset < at.steps * kCacheLine; offset += kCacheLine, left += at.left.step_stride) {
-    if ((offset & at.pause_mask) == 0 && upcoming != at.upcoming.end()) __builtin_prefetch(*upcoming++, 0, 2);
+    if ((offset & at.pause_mask) == 0 && upcoming != at.upcoming_end) __builtin_prefetch(*upcoming++, 0, 2);
     Vector b[kVectors];
 #pragma GCC unroll 3
     for (int j = 0; j < kVectors; ++j) std::memcpy(&b[j], columns[j] + offset, sizeof(Vector));
@@ -79,48 +85,83 @@ void multiply_tile(Progress& at) {
     }
   }
 
-  for_sums([](const Vector& sum, float* out) { std::memcpy(out, &sum, sizeof sum); });
-  at.upcoming = {upcoming, at.upcoming.end()};
+  at.upcoming = upcoming;
+  for_sums([](const Vector& sum, Stored& out) { out.values = sum; });
   at.col += kVectors * Tile::kLanes;
 }
 
-/// `call` runs its argument with the tile's instructions. A function for each tile keeps its addresses in registers.
+/// Multiplies one row of tiles. `call` runs its argument with the tile's instructions. A function for each tile keeps
+/// its addresses in registers.
 template <class Tile, class Call>
-void multiply_tiles(Progress at, Call call) {
-  const Factor left = at.left;
-  const View out = at.out;
-  for (int64_t row = 0; row < out.rows; row += Tile::kRows) {
-    at.left.data = left.address(row);
-    at.out.data = out.row<float>(row);
-    for (at.col = 0; at.col < out.cols;) {
-      // A single vector can't keep the multipliers busy, so four go as two and two.
-      switch (ceil_div<int64_t>(out.cols - at.col, Tile::kLanes)) {
-        case 1: call([&] { multiply_tile<Tile, 1>(at); }); break;
-        case 2:
-        case 4: call([&] { multiply_tile<Tile, 2>(at); }); break;
-        default: call([&] { multiply_tile<Tile, 3>(at); });
-      }
+void multiply_row(Progress& at, Call call) {
+  for (at.col = 0; at.col < at.out.cols;) {
+    // A single vector can't keep the multipliers busy, so four go as two and two.
+    const int64_t vectors = ceil_div<int64_t>(at.out.cols - at.col, Tile::kLanes);
+    if (vectors == 1) {
+      call([&] { multiply_tile<Tile, 1>(at); });
+    } else if (vectors == 2 || vectors == 4) {
+      call([&] { multiply_tile<Tile, 2>(at); });
+    } else {
+      call([&] { multiply_tile<Tile, Tile::kMostVectors>(at); });
     }
   }
+  at.left.data += Tile::kRows * at.left.line_stride;
+  at.out.data = at.out.row<float>(Tile::kRows);
 }
+
+/// Calls body(rows) for each panel of the left factor, with `at` on its first row.
+template <class Body>
+void for_left_panels(Progress& at, const Body& body) {
+  const Factor left = at.left;
+  for_pieces({0, at.out.rows}, kPanel, [&](Range rows) {
+    at.left.data = left.address(rows.begin);
+    body(rows.size());
+  });
+}
+
+template <class Tile, class Call>
+void multiply_tiles(Progress& at, Call call) {
+  for_left_panels(at, [&](int64_t rows) {
+    for (; rows > 0; rows -= Tile::kRows) multiply_row<Tile>(at, call);
+  });
+}
+
+#ifdef __x86_64__
+/// Sixteen registers hold a tile of 4 by 24, which the L2 cache can hardly feed, or one of 6 by 16, which reads half as
+/// many of its lines but doesn't divide a panel. So a panel takes two rows of the second and one of the first.
+void multiply_with_avx2(Progress& at) {
+  const auto call = [](auto tile) { on_baseline(tile); };
+  for_left_panels(at, [&](int64_t rows) {
+    if (rows > kStrip) {
+      for (int i = 0; i < 2; ++i, rows -= 6) multiply_row<FloatTile<8, 6, 2>>(at, call);
+    }
+    for (; rows > 0; rows -= 4) multiply_row<FloatTile<8, 4>>(at, call);
+  });
+}
+#endif
 
 }  // namespace
 
 DType factor_type(DType dtype) { return isa() == Isa::avx512_bf16 ? dtype : DType::f32; }
 
+int64_t lines_at_once() { return isa() == Isa::baseline ? kPanel : kStrip; }
+
 void multiply(const Factor& left, const Factor& right, int64_t depth, const View& out, Addresses upcoming) {
-  Progress start{left, right, out, steps_in(depth, right.dtype), 0, upcoming, 0};
+  Progress at{left, right, out, steps_in(depth, right.dtype), 0, upcoming.begin(), upcoming.end(), 0};
   if (!upcoming.empty()) {
     // In a burst, prefetches would hold up the tiles' own loads from the L2 cache.
-    const uint64_t steps = start.steps * ceil_div(out.rows, kStrip) * ceil_div(out.cols, 3 * kPanel);
+    const int64_t narrower = isa() == Isa::baseline ? 4 : 1;
+    const uint64_t steps = at.steps * ceil_div(out.rows, kStrip) * ceil_div(narrower * out.cols, 3 * kPanel);
     const auto interval = static_cast<int64_t>(std::bit_floor(std::clamp<uint64_t>(steps / upcoming.size(), 1, 8)));
-    start.pause_mask = (interval - 1) * kCacheLine;
+    at.pause_mask = (interval - 1) * kCacheLine;
   }
 #ifdef __x86_64__
-  if (right.dtype == DType::bf16) return multiply_tiles<PairTile>(start, [](auto tile) { on_avx512_bf16(tile); });
-  if (isa() != Isa::baseline) return multiply_tiles<FloatTile<16, 8>>(start, [](auto tile) { on_avx512(tile); });
+  if (right.dtype == DType::bf16) return multiply_tiles<PairTile>(at, [](auto tile) { on_avx512_bf16(tile); });
+  if (isa() != Isa::baseline) return multiply_tiles<FloatTile<16, 8>>(at, [](auto tile) { on_avx512(tile); });
+  multiply_with_avx2(at);
+#else
+  multiply_tiles<FloatTile<4, 8>>(at, [](auto tile) { on_baseline(tile); });
 #endif
-  multiply_tiles<BaselineTile>(start, [](auto tile) { on_baseline(tile); });
 }
 
 }  // namespace weft::detail::cpu

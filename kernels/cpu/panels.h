@@ -18,6 +18,9 @@ inline constexpr int64_t kStepBytes = 4;
 /// The type in which this CPU multiplies operands of `dtype`.
 DType factor_type(DType dtype);
 
+/// How many lines of a left factor `multiply` needs in one call to be at its fastest: a strip, or on AVX2 a panel.
+int64_t lines_at_once();
+
 using Addresses = std::span<const void* const>;
 
 inline int64_t steps_in(int64_t depth, DType dtype) { return ceil_div(depth * size_of(dtype), kStepBytes); }

@@ -83,6 +83,14 @@ TEST_P(GemmKernel, CoversTallAndWideOutputs) {
   });
 }
 
+TEST_P(GemmKernel, CoversTheThinProductsOfAdapters) {
+  for_each_rig(launch_options(), [](Rig& rig) {
+    expect_gemm(rig, {40, 16, 77}, kForward, rig.dtype);
+    expect_gemm(rig, {44, 90, 16}, kInputGradient, rig.dtype);
+    expect_gemm(rig, {8, 400, 70}, kWeightGradient, DType::f32, true);
+  });
+}
+
 // Hopper's kernel takes these. The first goes round its ring of stages, and in the last a block takes several tiles.
 TEST_P(GemmKernel, CoversAlignedProductsOfManyTiles) {
   launch({{"x", 1}}, launch_options(), [](const DeviceMesh& mesh) {
