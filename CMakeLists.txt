@@ -31,11 +31,12 @@ add_subdirectory(train)
 add_subdirectory(pipeline)
 add_subdirectory(analysis)
 add_subdirectory(models)
+add_subdirectory(rpc)
 
 # What users link, and <weft/weft.h>.
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/weft.h ${WEFT_INCLUDE_DIR}/weft/weft.h SYMBOLIC)
 add_library(weft INTERFACE)
-target_link_libraries(weft INTERFACE weft_analysis weft_models)
+target_link_libraries(weft INTERFACE weft_analysis weft_models weft_rpc)
 add_library(weft::weft ALIAS weft)
 
 if(WEFT_CLI OR WEFT_TESTS)

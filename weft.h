@@ -1,6 +1,6 @@
 #pragma once
 
-// The whole public API.
+// The whole public API, but for remote calls, which are in <weft/rpc/rpc.h>.
 
 #include "weft/analysis/json.h"
 #include "weft/analysis/report.h"

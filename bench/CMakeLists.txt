@@ -20,3 +20,7 @@ weft_mesh_benchmark(step --mesh dp=2,tp=2 --model tiny --batch 2 --seq 16 --step
 weft_mesh_benchmark(files --model tiny --seq 16 --rounds 1)
 weft_mesh_benchmark(models --mesh dp=2,tp=1 --model tiny --batch 2 --seq 16 --steps 1)
 target_link_libraries(models_bench PRIVATE weft_gpt2)
+
+add_executable(rpc_bench rpc_bench.cpp)
+target_link_libraries(rpc_bench PRIVATE weft_rpc)
+add_test(NAME bench.rpc COMMAND rpc_bench --quick)

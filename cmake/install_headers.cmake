@@ -30,6 +30,7 @@ set(headers
   models/adapter.h models/rope_scaling.h
   models/export.h models/hugging_face.h models/language_model.h models/llama.h models/llama_config.h models/llama_plan.h
   models/model_config.h models/parallelize.h models/gemma3.h models/gpt2.h models/sparse_llama.h
+  rpc/autograd.h rpc/function.h rpc/future.h rpc/launch.h rpc/payload.h rpc/remote_module.h rpc/rpc.h rpc/worker.h
   analysis/dry_mesh.h analysis/estimate.h analysis/hardware.h analysis/json.h analysis/memory.h analysis/plan.h
   analysis/rank_plan.h analysis/report.h analysis/search.h analysis/trace.h analysis/verify.h analysis/workload.h)
 

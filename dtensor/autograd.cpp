@@ -1,8 +1,8 @@
 #include "weft/dtensor/autograd.h"
 
 #include <algorithm>
-#include <map>
 
+#include "weft/dtensor/backward_pass.h"
 #include "weft/dtensor/emit.h"
 #include "weft/dtensor/relocate.h"
 #include "weft/runtime/error.h"
@@ -76,31 +76,35 @@ Node::~Node() {
   }
 }
 
-void run_backward(Recorder& recorder, const std::vector<Edge>& roots) {
-  std::map<uint64_t, std::shared_ptr<Node>, std::greater<>> pending;
-  for (const Edge& root : roots) pending.emplace(root.node->serial, root.node);
-  while (!pending.empty()) {
-    const std::shared_ptr<Node> node = std::move(pending.extract(pending.begin()).mapped());
-    if (!node->backward) continue;
-    const auto& [name, read_at, assigned_at] = recorder.overwritten();
-    check(node->inputs.empty() || node->serial < read_at || node->serial > assigned_at,
-          "backward: \"{}\" has changed since the forward pass read it; assign to it after the backward pass.", name);
-    for (const Edge& input : node->inputs) {
-      if (!input) continue;
-      check(!input.node->spent, "backward: the tape behind this {} has been run already; compute its input again.",
-            node->name);
-      pending.emplace(input.node->serial, input.node);
-    }
-    if (!std::ranges::all_of(node->outputs, &Gradient::empty)) {
-      const ContextGuard context(recorder, node->context.scope, node->context.source);
-      node->backward(*node);
-    }
-    if (node->inputs.empty()) continue;
-    node->inputs.clear();
-    node->backward = nullptr;
-    for (Gradient& gradient : node->outputs) gradient = Gradient({}, {}, gradient.dtype());
-    node->spent = true;
+void BackwardPass::add(const Edge& edge) { pending_.emplace(edge.node->serial, edge.node); }
+
+void BackwardPass::run_next() {
+  const std::shared_ptr<Node> node = std::move(pending_.extract(pending_.begin()).mapped());
+  if (!node->backward) return;
+  const auto& [name, read_at, assigned_at] = recorder_.overwritten();
+  check(node->inputs.empty() || node->serial < read_at || node->serial > assigned_at,
+        "backward: \"{}\" has changed since the forward pass read it; assign to it after the backward pass.", name);
+  for (const Edge& input : node->inputs) {
+    if (!input) continue;
+    check(!input.node->spent, "backward: the tape behind this {} has been run already; compute its input again.",
+          node->name);
+    add(input);
   }
+  if (!std::ranges::all_of(node->outputs, &Gradient::empty)) {
+    const ContextGuard context(recorder_, node->context.scope, node->context.source);
+    node->backward(*node);
+  }
+  if (node->inputs.empty()) return;
+  node->inputs.clear();
+  node->backward = nullptr;
+  for (Gradient& gradient : node->outputs) gradient = Gradient({}, {}, gradient.dtype());
+  node->spent = true;
+}
+
+void run_backward(Recorder& recorder, const std::vector<Edge>& roots) {
+  BackwardPass pass(recorder);
+  for (const Edge& root : roots) pass.add(root);
+  while (pass.next()) pass.run_next();
   recorder.begin_forward_pass();
 }
 

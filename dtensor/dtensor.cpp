@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "weft/dtensor/backward_pass.h"
 #include "weft/dtensor/emit.h"
 #include "weft/dtensor/relocate.h"
 #include "weft/dtensor/route.h"
@@ -201,7 +202,7 @@ DTensor DTensor::grad() const {
 
 void DTensor::backward(const DTensor& gradient) const { weft::backward({{*this, gradient}}); }
 
-void backward(const std::vector<BackwardRoot>& roots) {
+std::vector<Edge> detail::seed_gradients(const std::vector<BackwardRoot>& roots) {
   check(!roots.empty(), "backward: it needs at least one tensor to start from.");
   const DeviceMesh& mesh = roots[0].value.mesh();
   Recorder& recorder = mesh.device().recorder();
@@ -229,7 +230,12 @@ void backward(const std::vector<BackwardRoot>& roots) {
       emit_map(mesh, "seed", formulas::Fill{1}, {seeded.destination({value.layout().dims})});
     }
   }
-  run_backward(recorder, edges);
+  return edges;
+}
+
+void backward(const std::vector<BackwardRoot>& roots) {
+  const std::vector<Edge> edges = seed_gradients(roots);
+  run_backward(roots[0].value.mesh().device().recorder(), edges);
 }
 
 std::string detail::describe_input(size_t index, const DTensor& input) {

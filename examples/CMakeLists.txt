@@ -14,6 +14,12 @@ weft_example(mesh_tour)
 weft_example(own_communicator)
 weft_example(pipeline)
 
+foreach(name rpc_actors rpc_batching rpc_ddp_embedding rpc_parameter_server)
+  weft_example(${name})
+  # They spend their time in the library, and optimising them would double the time to build them.
+  target_compile_options(${name} PRIVATE -O0)
+endforeach()
+
 add_subdirectory(gpt2)
 weft_example(train_gpt2)
 target_link_libraries(train_gpt2 PRIVATE weft_gpt2)

@@ -5,6 +5,7 @@
 
 #include "weft/launch/connect.h"
 #include "weft/launch/membership.h"
+#include "weft/launch/rank_context.h"
 #include "weft/mesh/cuda/backends.h"
 #include "weft/mesh/threads/thread_world.h"
 #include "weft/runtime/error.h"
@@ -17,8 +18,6 @@ using namespace detail;
 namespace {
 
 static_assert(kMaxThreadRanks <= CopyEngine::kMaxSummands);
-
-using Body = std::function<void(DeviceMesh)>;
 
 /// Gives a rank its device and its world communicator. Called on that rank's thread.
 using Connector = std::function<RankResources(int rank)>;
@@ -58,8 +57,9 @@ Connector connect_threads(const std::shared_ptr<Job>& job, const LaunchOptions& 
 }
 
 /// Runs one rank from beginning to end. An error is recorded in `job`, not thrown.
-void run_rank(int rank, Job& job, const Connector& connect, const MeshShape& shape, const LaunchOptions& options,
-              const Body& body) {
+void run_rank(int rank, const RankContext& context, const Connector& connect, const MeshShape& shape,
+              const LaunchOptions& options, const RankBody& body) {
+  Job& job = *context.job;
   // The mesh outlives the catch block, so that peers learn of an error before this rank's connections close.
   DeviceMesh mesh;
   try {
@@ -71,7 +71,7 @@ void run_rank(int rank, Job& job, const Connector& connect, const MeshShape& sha
     resources.kernels = make_kernels(*resources.device, options.kernels);
     resources.timeout = options.timeout;
     mesh = DeviceMesh(shape, std::move(resources));
-    body(mesh);
+    body(mesh, context);
     mesh.device().synchronize();
     mesh.communicator().close(mesh.deadline());
     job.mark_returned(rank);
@@ -81,18 +81,18 @@ void run_rank(int rank, Job& job, const Connector& connect, const MeshShape& sha
 }
 
 void run_as_process(const process::Assignment& assignment, const MeshShape& shape, LaunchOptions options,
-                    const Body& body) {
+                    const RankBody& body) {
   const DeviceKind device = options.device ? *options.device : gpu_count() > 0 ? DeviceKind::cuda : DeviceKind::cpu;
   const std::shared_ptr<process::ProcessGroup> group = process::Membership::take_group(assignment, options.timeout);
   options.kernels = share_cores(options.kernels, group->ranks_on_these_cores());
   const auto connect = [&](int /*rank*/) { return process::connect(*group, shape, device); };
-  run_rank(group->rank(), *group->job(), connect, shape, options, body);
+  run_rank(group->rank(), {group->job(), group.get(), options.kernels.spin}, connect, shape, options, body);
   group->leave();
 }
 
 }  // namespace
 
-void launch(const MeshShape& shape, const LaunchOptions& options, const Body& body) {
+void detail::launch_ranks(const MeshShape& shape, const LaunchOptions& options, const RankBody& body) {
   const int size = rank_count(shape);
   check(options.timeout.count() > 0, "the timeout must be positive, not {} s.", options.timeout.count());
   check(options.kernels.threads >= 0, "a rank can't have {} threads.", options.kernels.threads);
@@ -104,16 +104,21 @@ void launch(const MeshShape& shape, const LaunchOptions& options, const Body& bo
   resolved.kernels = share_cores(options.kernels, size);
   const auto job = std::make_shared<Job>(size);
   const Connector connect = connect_threads(job, resolved);
+  const RankContext context{job, nullptr, resolved.kernels.spin};
   std::vector<std::jthread> threads;
   try {
     for (int rank = 0; rank < size; ++rank) {
-      threads.emplace_back([&, rank] { run_rank(rank, *job, connect, shape, resolved, body); });
+      threads.emplace_back([&, rank] { run_rank(rank, context, connect, shape, resolved, body); });
     }
   } catch (const std::system_error& error) {
     job->throw_error(fmt::format("the system refused a thread for rank {}: {}.", threads.size(), error.what()));
   }
   threads.clear();
   job->rethrow();
+}
+
+void launch(const MeshShape& shape, const LaunchOptions& options, const std::function<void(DeviceMesh)>& body) {
+  launch_ranks(shape, options, [&](const DeviceMesh& mesh, const RankContext& /*context*/) { body(mesh); });
 }
 
 }  // namespace weft

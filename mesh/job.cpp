@@ -3,7 +3,6 @@
 #include "weft/runtime/error.h"
 
 namespace weft::detail {
-namespace {
 
 std::string message_of(const std::exception_ptr& error) {
   try {
@@ -14,8 +13,6 @@ std::string message_of(const std::exception_ptr& error) {
     return "a rank threw something that is not a std::exception.";
   }
 }
-
-}  // namespace
 
 void Job::record(const std::exception_ptr& error, bool takes_context) {
   const std::string message = message_of(error);

@@ -12,6 +12,9 @@
 
 namespace weft::detail {
 
+/// The `what()` of an exception, or a sentence for one that has none.
+std::string message_of(const std::exception_ptr& error);
+
 /// What this process knows about the ranks of one launch: whether any has failed, and which have returned. Every wait
 /// for a peer looks here, so that one rank's error ends them all. Any thread may call it.
 class Job {

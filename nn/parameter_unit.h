@@ -34,7 +34,7 @@ class ParameterUnit : public std::enable_shared_from_this<ParameterUnit> {
   /// Lets go of the values. The next use acquires them again.
   virtual void release() { values_.clear(); }
 
-  DTensor value(const ParameterState& member);
+  virtual DTensor value(const ParameterState& member);
   /// The member as it is stored, on the tape like its value but never gathered.
   DTensor stored_value(const ParameterState& member);
 

@@ -1,10 +1,15 @@
-# Every build compiles this, which keeps it up to date.
-add_library(readers_fuzz OBJECT readers_fuzz.cpp)
-target_link_libraries(readers_fuzz PUBLIC weft_models)
+# weft_fuzz_target(<name> <library>). Every build compiles <name>_fuzz.cpp, which keeps it up to date, and scripts/fuzz
+# links it with libFuzzer.
+function(weft_fuzz_target name library)
+  add_library(${name}_fuzz OBJECT ${name}_fuzz.cpp)
+  target_link_libraries(${name}_fuzz PUBLIC ${library})
+  target_compile_options(${name}_fuzz PRIVATE -O0)
+  if(WEFT_SANITIZE MATCHES fuzzer)
+    add_executable(${name}_fuzzer)
+    target_link_libraries(${name}_fuzzer PRIVATE ${name}_fuzz)
+    target_link_options(${name}_fuzzer PRIVATE -fsanitize=fuzzer)
+  endif()
+endfunction()
 
-# scripts/fuzz links it with libFuzzer.
-if(WEFT_SANITIZE MATCHES fuzzer)
-  add_executable(readers_fuzzer)
-  target_link_libraries(readers_fuzzer PRIVATE readers_fuzz)
-  target_link_options(readers_fuzzer PRIVATE -fsanitize=fuzzer)
-endif()
+weft_fuzz_target(readers weft_models)
+weft_fuzz_target(messages weft_rpc)
