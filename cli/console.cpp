@@ -74,8 +74,10 @@ void Console::show(const StepReport& report) {
   const int64_t left = std::llround(mean_seconds_ * static_cast<double>(report.last_step - report.step));
   const bool gibibytes = report.peak_bytes >= size_t{1} << 30;
   fmt::memory_buffer buffer;
-  fmt::format_to(fmt::appender(buffer), "step {}/{}  loss {:.4f}  {:.0f} tokens/s  {:.1f} {}/rank  {}:{:02}:{:02} left",
-                 report.step, report.last_step, report.result.loss, static_cast<double>(report.tokens) / mean_seconds_,
+  fmt::format_to(fmt::appender(buffer), "step {}/{}  loss {}  {:.0f} tokens/s  {:.1f} {}/rank  {}:{:02}:{:02} left",
+                 report.step, report.last_step,
+                 report.result.count > 0 ? fmt::format("{:.4f}", report.result.loss) : "none",
+                 static_cast<double>(report.tokens) / mean_seconds_,
                  static_cast<double>(report.peak_bytes) / (gibibytes ? 0x1p30 : 0x1p20), gibibytes ? "GiB" : "MiB",
                  left / 3600, left / 60 % 60, left % 60);
   if (const Metrics& metrics = report.result.metrics; metrics.contains(MixtureOfExperts::kBalance)) {

@@ -8,6 +8,7 @@
 #include "weft/cli/tokenizer.h"
 #include "weft/models/config_json.h"
 #include "weft/runtime/error.h"
+#include "weft/runtime/words.h"
 
 namespace weft::cli {
 
@@ -28,7 +29,7 @@ std::vector<JsonField> notes_of(const DataSet& set) {
 
 int64_t total_of(const DataSet& set, const char* key) {
   int64_t total = 0;
-  for (const JsonField& notes : notes_of(set)) total += notes[key].integer(0, INT64_MAX >> 20);
+  for (const JsonField& notes : notes_of(set)) total += notes[key] ? notes[key].integer(0, INT64_MAX >> 20) : 0;
   return total;
 }
 
@@ -101,8 +102,8 @@ void check_has_labels(const DataSet& set, const TrainOptions& options) {
   if (!set.tokens.has_documents() || options.too_long != TooLong::cut) return;
   const Packing packing(set.tokens.document_groups(), options.seq, options.too_long);
   check(labels_in_rows(set, packing) != 0,
-        "no token of {} has a label once its documents are cut to {} tokens. Raise --seq, or give --too-long split.",
-        set.tokens.name(), options.seq);
+        "no token of {} has a label once its documents are cut to {}. Raise --seq, or give --too-long split.",
+        set.tokens.name(), counted(options.seq, "token"));
 }
 
 }  // namespace
@@ -180,10 +181,9 @@ std::vector<std::string> describe_documents(const DataSet& set, const TrainOptio
   const Packing packing(tokens.document_groups(), options.seq, options.too_long);
   const double filled = static_cast<double>(packing.tokens()) / static_cast<double>(packing.rows() * options.seq);
   std::vector<std::string> lines{fmt::format(
-      "{}: {} documents of up to {} tokens, {} tokens in all and {} with a label, in {} rows that are {:.1f}% "
-      "full",
-      tokens.name(), tokens.documents(), tokens.longest_document(), tokens.size(), total_of(set, "targets"),
-      packing.rows(), 100 * filled)};
+      "{}: {} of up to {} tokens, {} tokens in all and {} with a label, in {} that {} {:.1f}% full", tokens.name(),
+      counted(tokens.documents(), "document"), tokens.longest_document(), tokens.size(), total_of(set, "targets"),
+      counted(packing.rows(), "row"), packing.rows() == 1 ? "is" : "are", 100 * filled)};
   if (packing.too_long() > 0) {
     const TooLong fate = options.too_long;
     const std::optional<int64_t> labels = fate == TooLong::split ? std::nullopt : labels_in_rows(set, packing);
@@ -192,10 +192,17 @@ std::vector<std::string> describe_documents(const DataSet& set, const TrainOptio
                                 : fate == TooLong::cut ? "cut"
                                                        : "dropped",
                                 packing.too_long(),
-                                labels ? fmt::format(" That leaves {} tokens with a label.", *labels) : ""));
+                                labels ? fmt::format(" That leaves {} with a label.", counted(*labels, "token")) : ""));
   }
   if (const int64_t left_out = total_of(set, "left_out"); left_out > 0)
     lines.push_back(fmt::format("Documents that have no label, and are left out: {}.", left_out));
+  if (const int64_t lost = total_of(set, "reasoning_left_out"); lost > 0) {
+    lines.push_back(
+        fmt::format("Replies whose reasoning the chat template leaves out: {}. To train on it, give --chat-template a "
+                    "template that "
+                    "keeps it.",
+                    lost));
+  }
   return lines;
 }
 

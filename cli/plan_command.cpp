@@ -9,6 +9,7 @@
 #include "weft/runtime/bytes.h"
 #include "weft/runtime/error.h"
 #include "weft/runtime/host.h"
+#include "weft/runtime/words.h"
 #include "weft/train/checkpoint/checkpoint.h"
 #include "weft/train/io/file.h"
 
@@ -136,17 +137,18 @@ void show_search(const RunSetup& setup, const PlanCommandOptions& options) {
     RunSetup leanest = setup;
     leanest.mesh = {{kShardAxis, options.devices}};
     const Workload workload = dry_workloads(setup)({leanest.mesh, setup.options.batch, 1, Recompute::block});
-    fail("{} fits on no mesh of {} device{} with {} each.\n{}", setup.options.model, options.devices,
-         options.devices > 1 ? "s" : "", format_bytes(hardware.memory_bytes),
+    fail("{} fits on no mesh of {} with {} each.\n{}", setup.options.model, counted(options.devices, "device"),
+         format_bytes(hardware.memory_bytes),
          advise(leanest, hardware, plan_rank(leanest.mesh, 0, workload, {hardware.device}).memory));
   }
 
   const StepWork work = work_of(setup, options, hardware, options.devices);
   const std::string command = train_command(setup, options, candidates[0].choice);
   if (options.json) return fmt::print("{}", to_json(candidates, command, work));
-  fmt::print("{}\n{} choices fit on {} devices of {}, {} on each host. Times are estimates for {}.\n\n{}\n",
-             describe_work(setup), candidates.size(), options.devices, format_bytes(hardware.memory_bytes), per_host,
-             hardware.name, list_candidates(candidates, options.top, work));
+  fmt::print("{}\n{} {} on {} of {}, {} on each host. Times are estimates for {}.\n\n{}\n", describe_work(setup),
+             counted(std::ssize(candidates), "choice"), candidates.size() == 1 ? "fits" : "fit",
+             counted(options.devices, "device"), format_bytes(hardware.memory_bytes), per_host, hardware.name,
+             list_candidates(candidates, options.top, work));
   if (per_host == options.devices) return fmt::print("To run the first:\n\n  {}\n", command);
   fmt::print("To run the first, start this once for each device, with srun, torchrun or `weft launch`:\n\n  {}\n",
              command);

@@ -135,10 +135,11 @@ RunSetup::RunSetup(TrainOptions given)
   count_all_samples(validation, options);
   notices = files.finish(data.empty() ? nullptr : &data[0].tokens);
   if (options.rope) notices.push_back(fmt::format("RoPE has {}.", describe_rope(source.config)));
-  if (tuning.adapter) apply_adapter_defaults(options);
+  const bool has_examples = std::ranges::any_of(data, &TokenStream::has_documents, &DataSet::tokens);
+  apply_fine_tuning_defaults(options, tuning.adapter.has_value(), has_examples);
   adopt_chat_format(*this);
   if (options.mask_documents) document_ends = cli::document_ends(*this);
-  has_positions = options.mask_documents || std::ranges::any_of(data, &TokenStream::has_documents, &DataSet::tokens);
+  has_positions = options.mask_documents || has_examples;
   if (data.empty()) return;
 
   const bool is_text = data[0].tokens.is_text();

@@ -5,6 +5,7 @@
 #include "weft/mesh/axis_roles.h"
 #include "weft/models/peft_config.h"
 #include "weft/models/tensor_map.h"
+#include "weft/runtime/words.h"
 #include "weft/train/io/checksum.h"
 #include "weft/train/io/json.h"
 
@@ -40,8 +41,8 @@ std::string frozen_attribute(const std::set<std::string>& frozen) {
 
 std::string describe_adapter(const std::optional<AdapterConfig>& adapter) {
   if (!adapter) return "no adapters";
-  return fmt::format("adapters of rank {} and alpha {} on {} layers", adapter->lora.rank,
-                     adapter->lora.alpha_or_default(), adapter->modules.size());
+  return fmt::format("adapters of rank {} and alpha {} on {}", adapter->lora.rank, adapter->lora.alpha_or_default(),
+                     counted(std::ssize(adapter->modules), "layer"));
 }
 
 /// A pattern may leave out the start of a path, and may name a module for all its parameters.
@@ -81,7 +82,7 @@ std::optional<AdapterConfig> asked_adapter(const TrainOptions& options, const Mo
 
 /// Takes the settings and the weights of --adapter.
 void start_from_adapter(const TrainOptions& options, Tuning& tuning, ModelSource& source) {
-  const AdapterSource opened = open_adapter(options.adapter, source.config);
+  const AdapterSource opened = open_adapter(options.adapter, source.config, source.weights.value_or(TensorStore{}));
   const bool only_plans = options.data.empty() && options.validation.empty() && options.export_folder.empty();
   check(source.weights.has_value() || only_plans,
         "--adapter needs the weights that it was trained on, and --model gives only a shape.");
@@ -232,8 +233,11 @@ Tuning open_tuning(const TrainOptions& options, const std::optional<Checkpoint>&
   return tuning;
 }
 
-void apply_adapter_defaults(TrainOptions& options) {
-  if (!options.values.contains("recompute")) options.recompute = Recompute::cheap;
+void apply_fine_tuning_defaults(TrainOptions& options, bool has_adapter, bool has_examples) {
+  // A cut may lie inside a block, which then can't be recomputed.
+  if ((has_adapter || has_examples) && !options.values.contains("recompute") && options.cuts.empty())
+    options.recompute = Recompute::cheap;
+  if (!has_adapter) return;
   const int64_t share = ceil_div<int64_t>(options.batch, rank_count(data_axes(options.mesh)));
   const int64_t rows = std::max<int64_t>(1, kAdapterMicroBatchTokens / options.seq);
   // A pipeline cuts the batch by itself.

@@ -53,8 +53,8 @@ std::string fingerprint_of(const TensorStore& weights, const ModelConfig& config
 /// has every weight that the run starts from, an adapter's too, or if the run resumes at least the frozen ones.
 Tuning open_tuning(const TrainOptions& options, const std::optional<Checkpoint>& checkpoint, ModelSource& source);
 
-/// Adapters are for fitting a large model in little memory, so by default a run with them takes few tokens at a time,
-/// and recomputes what is cheap.
-void apply_adapter_defaults(TrainOptions& options);
+/// Fine-tuning is more often short of memory than of time. So by default a run with adapters or on examples recomputes
+/// what is cheap, and one with adapters also takes few tokens at a time.
+void apply_fine_tuning_defaults(TrainOptions& options, bool has_adapter, bool has_examples);
 
 }  // namespace weft::cli

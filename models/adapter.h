@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -42,7 +43,11 @@ struct AdapterSource {
 
 /// Opens a folder that PEFT or weft has saved. A setting or a tensor that would change the result, and that weft
 /// doesn't implement, is refused by name.
-AdapterSource open_adapter(const std::string& folder, const ModelConfig& config);
+///
+/// Beside an adapter on the head, PEFT saves the head's own weight. Such a folder needs the model's weights as `base`,
+/// which must have the same values. An empty `base` stands for a model that is only a shape, and accepts any.
+AdapterSource open_adapter(const std::string& folder, const ModelConfig& config,
+                           const std::optional<TensorStore>& base = std::nullopt);
 
 struct AdapterExportOptions {
   DType dtype = DType::f32;

@@ -33,6 +33,32 @@ StringMap files_beside_an_adapter(StringMap files) {
   return files;
 }
 
+/// PEFT would put the saved weight `key` in the place of the head's, so it may be passed over only if the two are
+/// equal.
+void check_is_the_models_head(const TensorStore& saved, const std::string& key, const ModelConfig& config,
+                              const std::optional<TensorStore>& base) {
+  check(base.has_value(), "{} also holds the model's own \"{}\"; give open_adapter the model's weights to compare.",
+        saved.source(), key);
+  const std::unique_ptr<LanguageModel> model = config.build();
+  const std::vector<Named<Parameter>> parameters = model->named_parameters();
+  const auto& [name, head] = *std::ranges::find(parameters, model->lm_head.weight, &Named<Parameter>::item);
+  saved.require({key, head.shape()});
+  if (base->names().empty()) return;
+  // A model that was loaded in bf16 saves its weight so.
+  const DType dtype = saved.holds_f32(key) ? DType::f32 : DType::bf16;
+  std::vector<std::byte> original;
+  saved.read_in_parts(key, whole_region(head.shape()), dtype,
+                      [&, &own = name](const Region& part, std::span<const std::byte> values) {
+                        original.resize(values.size());
+                        base->read(own, part, original.data(), dtype);
+                        check(std::ranges::equal(values, original),
+                              "{} has other values in \"{}\" than the model has. Give the model that the adapter was "
+                              "trained on, or merge "
+                              "it with PEFT's merge_and_unload.",
+                              saved.source(), key);
+                      });
+}
+
 void write_adapter(const ModelConfig& config, const AdapterConfig& adapter, const HostAdapter& host,
                    const std::string& folder, const AdapterExportOptions& options) {
   prepare_adapter_folder(folder);
@@ -69,7 +95,8 @@ void write_adapter(const ModelConfig& config, const AdapterConfig& adapter, cons
 
 }  // namespace
 
-AdapterSource open_adapter(const std::string& folder, const ModelConfig& config) {
+AdapterSource open_adapter(const std::string& folder, const ModelConfig& config,
+                           const std::optional<TensorStore>& base) {
   const std::string config_path = folder + "/" + kAdapterConfigFile, weights_path = folder + "/" + kAdapterWeightsFile;
   check(is_file(config_path), "{} is not a PEFT adapter's folder, with an {}. `weft export` makes one from a run.",
         folder, kAdapterConfigFile);
@@ -103,12 +130,13 @@ AdapterSource open_adapter(const std::string& folder, const ModelConfig& config)
     for (const PeftModule::Part& part : module.parts) store.add_rows(part.b_name(), b, part.rows, /*transposed=*/false);
     store.erase(b);
     used.insert({a, b});
+    if (const std::string own = peft_key(module, "base_layer"); store.contains(own) && module.name == "lm_head") {
+      check_is_the_models_head(store, own, config, base);
+      store.erase(own);
+      used.insert(own);
+    }
   }
   for (const auto& [name, entry] : file.entries) {
-    check(!name.ends_with(".base_layer.weight"),
-          "{} also holds the model's own \"{}\". Save the adapter with save_embedding_layers=False, or merge it with "
-          "PEFT's merge_and_unload.",
-          weights_path, name);
     check(used.contains(name),
           "{} has the tensor \"{}\", which is no LoRA matrix of this model's linear layers. Give the model that the "
           "adapter was trained on, or merge it with PEFT's merge_and_unload.",

@@ -110,9 +110,12 @@ def write_examples(args: argparse.Namespace, corpus: Corpus, examples: Iterable[
         sample = labeller.show(writer.first)
         writer.finish(labeller.notes() | {"sample": sample})
         writer.commit(labeller.record(writer.largest_used))
-    print(f"{writer.documents:,} documents of {writer.counts[0]:,} tokens, {writer.targets:,} trained, in {args.out}")
+    documents = f"{writer.documents:,} document" + "s" * (writer.documents != 1)
+    print(f"{documents} of {writer.counts[0]:,} tokens, {writer.targets:,} trained, in {args.out}")
     if writer.left_out:
         print(f"Documents that have no label, and are left out: {writer.left_out:,}")
+    if labeller.reasoning_left_out:
+        print(f"Replies whose reasoning the chat template leaves out: {labeller.reasoning_left_out:,}")
     if not args.no_sample:
         print(f"The first document:\n{sample}")
 

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "weft/cli/loss_plot.h"
@@ -191,9 +192,10 @@ std::optional<StepReport> RankRun::train_step() {
 Record RankRun::record_of(const StepReport& report) const {
   const double flops = setup_.source.config.flops_per_token(options_.seq) + setup_.tuning.extra_flops_per_token;
   const auto targets = static_cast<double>(report.result.count), tokens = static_cast<double>(report.tokens);
+  // A mean over no targets is not a number, and the logs say so.
   Record record{report.step,
-                {{"loss", report.result.loss},
-                 {"grad_norm", report.result.grad_norm},
+                {{"loss", targets > 0 ? report.result.loss : NAN},
+                 {"grad_norm", targets > 0 ? report.result.grad_norm : NAN},
                  {"lr", course_.schedule.at(report.step)},
                  {"step_seconds", report.seconds},
                  {"tokens_per_second", tokens / report.seconds},
@@ -204,7 +206,7 @@ Record RankRun::record_of(const StepReport& report) const {
                  // Masks skip a share of the products that no rank knows, so there is no honest count of them.
                  setup_.has_positions ? std::pair("tokens", tokens)
                                       : std::pair("flops_per_second", tokens * flops / report.seconds)},
-                has_bad_gradient(report.result)};
+                !report.result.updated};
   if (const Metrics& metrics = report.result.metrics; metrics.contains(MixtureOfExperts::kBalance)) {
     record.values.emplace_back("balance_loss", metrics[MixtureOfExperts::kBalance]);
     record.values.emplace_back("expert_imbalance", metrics[MixtureOfExperts::kImbalance]);

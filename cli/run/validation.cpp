@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "weft/models/parallelize.h"
+#include "weft/runtime/words.h"
 
 namespace weft::cli {
 namespace {
@@ -57,8 +58,8 @@ void validate(const RunSetup& setup, const DeviceMesh& mesh, Trainer& trainer, I
     record.values.insert(record.values.end(), {{"validation_loss" + suffix, loss},
                                                {"validation_perplexity" + suffix, std::exp(loss)},
                                                {"validation_tokens" + suffix, static_cast<double>(tokens)}});
-    console.say(fmt::format("step {}  validation loss {:.6f}  perplexity {:.3f}  over {} tokens{}", record.step, loss,
-                            std::exp(loss), tokens, name.empty() ? "" : " of " + name));
+    console.say(fmt::format("step {}  validation loss {:.6f}  perplexity {:.3f}  over {}{}", record.step, loss,
+                            std::exp(loss), detail::counted(tokens, "token"), name.empty() ? "" : " of " + name));
   }
 }
 

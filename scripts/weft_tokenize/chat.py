@@ -18,6 +18,7 @@ from .examples import Conversation, Message
 
 GENERATION_TAG = re.compile(r"(\{%[-+]?)\s*(?:end)?generation\s*([-+]?%\})")
 MARK = "\ufdd0weft\ufdd1"  # Unicode keeps these two characters out of all text.
+REASONING_KEYS = ["reasoning_content", "reasoning", "thinking"]
 WAY_OUT = "give --chat-template a template that"
 
 
@@ -28,6 +29,18 @@ class Draft:
     text: str
     spans: list[tuple[int, int]]  # The characters to train on.
     ends_turns: bool = True  # Whether each span ends where a reply does.
+
+
+def count_lost_reasoning(chat: Conversation, drafts: list[Draft], train_on_all: bool) -> int:
+    """How many of the messages to train on have reasoning that is in none of the drafts."""
+    messages = chat.messages if train_on_all else [chat.messages[index] for index in chat.replies]
+    return sum(
+        any(
+            isinstance(text := message.get(key), str) and all(text.strip() not in draft.text for draft in drafts)
+            for key in REASONING_KEYS
+        )
+        for message in messages
+    )
 
 
 class ChatTemplate:

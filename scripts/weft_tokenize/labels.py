@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from . import InputError
-from .chat import ChatTemplate, Draft
+from .chat import ChatTemplate, Draft, count_lost_reasoning
 from .examples import IGNORED, Completion, Example, Tokens
 from .tokenizer import Tokenizer
 
@@ -42,6 +42,7 @@ class Labeller:
         self.tokenizer: Tokenizer | None = None
         self.template: ChatTemplate | None = None
         self.wrote_bytes = False
+        self.reasoning_left_out = 0
         self.stops: set[int] = set()  # The special tokens that end replies.
 
     def need_tokenizer(self, what: str) -> Tokenizer:
@@ -62,7 +63,9 @@ class Labeller:
             return Prepared([example])
         if not isinstance(example, Completion):
             self.template = self.template or ChatTemplate(self.need_tokenizer("a conversation").auto)
-            return Prepared([*self.template.drafts(example, self.train_on_all)])
+            drafts = self.template.drafts(example, self.train_on_all)
+            self.reasoning_left_out += count_lost_reasoning(example, drafts, self.train_on_all)
+            return Prepared([*drafts])
         text, context = example.prompt + example.completion, "" if self.train_on_all else example.prompt
         encoded = text.encode()
         if self.as_bytes:
@@ -136,10 +139,11 @@ class Labeller:
         return self.tokenizer.record(largest_used) if self.tokenizer else {"bytes": True} if self.wrote_bytes else None
 
     def notes(self) -> dict[str, Any]:
-        """What `weft train` needs to give an export the same template, and to make it stop where replies do."""
+        """What `weft train` needs to give an export the same template, to make it stop, and for its notices."""
         template = self.template.auto.chat_template if self.template else None
         return {
             "train_on": "all" if self.train_on_all else "replies",
             "chat_template": template if isinstance(template, str) else None,
             "stops": sorted(self.stops),
+            "reasoning_left_out": self.reasoning_left_out,
         }

@@ -43,7 +43,8 @@ TEST_F(Examples, AnyPackingOfAllTheDocumentsGivesTheSameSteps) {
   const std::string all = "--data examples.jsonl --validation examples.jsonl --batch 7 --epochs 2 ";
   const Outcome one_row = run(all + "--out a");
   ASSERT_TRUE(ok(one_row));
-  EXPECT_THAT(one_row.out, HasSubstr("7 documents of up to 9 tokens, 42 tokens in all and 28 with a label, in 1 rows"));
+  EXPECT_THAT(one_row.out,
+              HasSubstr("7 documents of up to 9 tokens, 42 tokens in all and 28 with a label, in 1 row that is"));
   EXPECT_THAT(one_row.out, HasSubstr("context | 9 10\n  trained | 11\n"));
   ASSERT_TRUE(ok(run(all + "--out b --seq 8 --mesh dp=2")));
   EXPECT_THAT(logged("b", "targets"), ElementsAre(28, 28));
@@ -57,6 +58,25 @@ TEST_F(Examples, CuttingSaysHowManyLabelsAreLeftAndIsRefusedIfNoneAre) {
   const std::string cut = "--data examples.jsonl --too-long cut --steps 1 --seq ";
   EXPECT_THAT(run(cut + "4").out, HasSubstr("are cut: 4. That leaves 18 tokens with a label."));
   EXPECT_TRUE(is_refusal(run(cut + "1"), {"no token of examples.jsonl has a label", "--seq"}));
+}
+
+TEST_F(Examples, RecomputeWhatIsCheapUnlessToldOtherwise) {
+  const std::string rows = "--data examples.jsonl --seq 256 --steps 1 ";
+  ASSERT_TRUE(ok(run(rows + "--out plain")));
+  ASSERT_TRUE(ok(run(rows + "--out kept --recompute none")));
+  EXPECT_LT(logged("plain", "peak_bytes"), logged("kept", "peak_bytes"));
+  EXPECT_EQ(logged("plain", "grad_norm"), logged("kept", "grad_norm"));
+}
+
+TEST_F(Examples, AStepWithNoLabelHasNoLoss) {
+  scratch.write("one.jsonl", R"({"input_ids": [3, 4, 5, 6, 7], "labels": [-100, -100, -100, 6, 7]})");
+  const Outcome outcome = run("--data one.jsonl --seq 2 --too-long split --no-shuffle --batch 1 --epochs 1 --out a");
+  ASSERT_TRUE(ok(outcome));
+  EXPECT_THAT(outcome.out, HasSubstr("1 document of"));
+  EXPECT_THAT(outcome.out, HasSubstr("step 1/2  loss none"));
+  const std::string log = contents_of(scratch / "a/metrics.jsonl");
+  EXPECT_THAT(log, ::testing::StartsWith(R"({"step": 1, "loss": null, "grad_norm": null,)"));
+  EXPECT_THAT(log, ::testing::ContainsRegex("\"skipped\": true.\n.\"step\": 2, \"loss\": [1-9]"));
 }
 
 TEST_F(Examples, AResumeTakesTheSameRowsAndRefusesOthers) {
@@ -87,12 +107,15 @@ TEST_F(Examples, AnExportHasTheTemplateOfItsDataAndStopsWhereRepliesEnd) {
   const size_t notes_start = file.find(R"({"targets")");
   const std::string notes =
       R"({"targets": 6, "left_out": 0, "digest": "", "largest": 12, "largest_record": 1, "sample": "",
-                                "train_on": "replies", "chat_template": "{{ a }}\n", "stops": [12]})";
+                                "train_on": "replies", "chat_template": "{{ a }}\n", "stops": [12],
+                                "reasoning_left_out": 2})";
   file.replace(notes_start, std::string::npos, notes).replace(40, 8, bytes_of<int64_t>({std::ssize(notes)}));
   file.replace(file.find(bytes_of<int32_t>({70000})), 4, bytes_of<int32_t>({12}));
   scratch.write("chats.bin", file);
 
-  ASSERT_TRUE(ok(run("--data chats.bin --steps 1 --export tuned")));
+  const Outcome tuned = run("--data chats.bin --steps 1 --export tuned");
+  ASSERT_TRUE(ok(tuned));
+  EXPECT_THAT(tuned.out, HasSubstr("reasoning the chat template leaves out: 2."));
   EXPECT_EQ(contents_of(scratch / "tuned/chat_template.jinja"), "{{ a }}\n");
   const std::vector<JsonField> stops = json("tuned/generation_config.json")["eos_token_id"].elements();
   ASSERT_EQ(stops.size(), 2U);

@@ -161,6 +161,17 @@ class Examples(unittest.TestCase):
         turns = [f"<user>{q}<end> <assistant>[{a}<end> ]" for q, a in (("a", "(1)b"), ("c", "()b"), ("e", "()f"))]
         self.assertEqual(self.marked({"messages": messages}), ["<s>" + "".join(turns)])
 
+    def test_reasoning_that_the_template_leaves_out_is_counted(self) -> None:
+        messages = chat("a", "b", "c", "d", "e", "f")
+        messages[1]["reasoning_content"], messages[3]["thinking"], messages[5]["reasoning"] = " 1\n", "2", ""
+        self.marked({"messages": messages})
+        self.assertEqual(self.notes["reasoning_left_out"], 2)
+        self.use(template("{{ m.reasoning_content | trim if loop.last }}{{ m.thinking }}{{ m.content }}"))
+        self.marked({"messages": messages})
+        self.assertEqual(self.notes["reasoning_left_out"], 0)
+        self.marked({"messages": messages}, "--train-on", "all")
+        self.assertEqual(self.notes["reasoning_left_out"], 1)
+
     def test_each_reply_gets_its_own_prompt_where_the_template_moves_the_system_message(self) -> None:
         system = "{{ messages[0].content if loop.last and (m.role, messages[0].role) == ('user', 'system') }}"
         self.use(template(system + "{{ m.content }}").replace("in messages", "in messages if m.role != 'system'"))

@@ -166,6 +166,33 @@ TEST_F(Adapters, WhatPeftWouldComputeDifferentlyIsRefusedByName) {
   EXPECT_THAT(with(R"("lora_dropout": 0.0)", R"("lora_dropout": 0.1)").out, ::testing::HasSubstr("trains without"));
 }
 
+TEST_F(Adapters, TheHeadThatPeftSavesBesideItsAdapterMustBeTheModels) {
+  copy_fixture("qwen2", "tied");
+  const std::string weights = "head/adapter_model.safetensors", own = "base_model.model.lm_head.base_layer.weight";
+  ASSERT_TRUE(ok(tune("--model tied --lora 2 --lora-targets lm_head --steps 1 --export head")));
+  ASSERT_TRUE(ok(tune("--model tied --adapter head --steps 1 --out without")));
+  const TensorStore adapter = store_of(scratch / weights);
+  std::map<std::string, std::vector<float>> values{
+      {own, values_in("tied/model.safetensors", "model.embed_tokens.weight")}};
+  std::vector<TensorSpec> specs{{own, store_of(scratch / "tied/model.safetensors").shape("model.embed_tokens.weight")}};
+  for (const std::string& name : adapter.names()) {
+    values[name] = values_in(weights, name);
+    specs.push_back({name, adapter.shape(name)});
+  }
+  const auto save = [&] {
+    std::string file = detail::safetensors_header(specs);
+    for (const TensorSpec& spec : specs) file.append(reinterpret_cast<char*>(values[spec.name].data()), spec.bytes());
+    scratch.write(weights, file);
+  };
+  save();
+  ASSERT_TRUE(ok(tune("--model tied --adapter head --steps 1 --out with")));
+  EXPECT_EQ(logged("with", "loss"), logged("without", "loss"));
+  EXPECT_TRUE(ok(weft("plan --model tied --adapter head --seq 16")));
+  values[own][values[own].size() / 2] += 1e-4F;
+  save();
+  EXPECT_TRUE(is_refusal(tune("--model tied --adapter head --steps 1"), {own, "other values"}));
+}
+
 TEST_F(Adapters, MistakesAreRefusedAndLoseNothing) {
   EXPECT_TRUE(is_refusal(tune("--lora 2 --lora-targets query"), {"\"query\"", "q_proj"}));
   EXPECT_TRUE(is_refusal(tune("--lora-alpha 2"), {"--lora RANK"}));

@@ -5,6 +5,7 @@
 
 #include "weft/dtensor/ops/loss.h"
 #include "weft/runtime/error.h"
+#include "weft/runtime/words.h"
 #include "weft/train/data/permutation.h"
 
 namespace weft {
@@ -22,9 +23,10 @@ MixOrder order_of(const std::vector<WeightedStream>& mix) {
 Packing pack(const TokenStream& tokens, int64_t seq, TooLong too_long) {
   Packing packing(tokens.document_groups(), seq, too_long);
   check(packing.rows() > 0 && (packing.too_long() == 0 || too_long != TooLong::refuse),
-        "{} of the {} documents in {} don't fit in a row of {} tokens, and the longest has {}. Give --seq {} or more, "
+        "{} of the {} in {} {} fit in a row of {}, and the longest has {}. Give --seq {} or more, "
         "or say what to do with them: --too-long {}.",
-        packing.too_long(), tokens.documents(), tokens.name(), seq, tokens.longest_document(),
+        packing.too_long(), counted(tokens.documents(), "document"), tokens.name(),
+        packing.too_long() == 1 ? "doesn't" : "don't", counted(seq, "token"), tokens.longest_document(),
         tokens.longest_document() - 1, packing.rows() > 0 ? "split, cut or drop" : "split or cut");
   return packing;
 }
@@ -34,8 +36,8 @@ Packing pack(const TokenStream& tokens, int64_t seq, TooLong too_long) {
 int64_t count_samples(const TokenStream& tokens, int64_t seq, TooLong too_long) {
   if (tokens.has_documents()) return pack(tokens, seq, too_long).rows();
   check(seq > 0, "a sequence needs at least one token, not {}.", seq);
-  check(tokens.size() > seq, "{} has {} tokens, and one sequence of {} needs {}; give more data or shorter sequences.",
-        tokens.name(), tokens.size(), seq, seq + 1);
+  check(tokens.size() > seq, "{} has {}, and one sequence of {} needs {}; give more data or shorter sequences.",
+        tokens.name(), counted(tokens.size(), "token"), seq, seq + 1);
   return (tokens.size() - 1) / seq;
 }
 
