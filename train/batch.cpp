@@ -6,6 +6,7 @@
 
 #include "weft/mesh/host_exchange.h"
 #include "weft/runtime/error.h"
+#include "weft/runtime/words.h"
 
 namespace weft {
 
@@ -27,10 +28,9 @@ const DTensor& Batch::find(std::string_view name) const {
 
 const DTensor& Batch::operator[](std::string_view name) const {
   if (const DTensor& found = find(name)) return found;
-  std::string names;
-  for_each(
-      [&](std::string_view own, const DTensor&) { names += fmt::format("{}\"{}\"", names.empty() ? "" : ", ", own); });
-  fail("the batch has no tensor \"{}\"; it has {}.", name, names.empty() ? "none" : names);
+  std::vector<std::string_view> names;
+  for_each([&](std::string_view own, const DTensor&) { names.push_back(own); });
+  fail("the batch has no tensor \"{}\"; it has {}.", name, detail::quoted_list(names));
 }
 
 const DTensor& Batch::first() const {

@@ -1,6 +1,7 @@
 #include "weft/train/metrics.h"
 
 #include "weft/runtime/error.h"
+#include "weft/runtime/words.h"
 
 namespace weft {
 
@@ -11,9 +12,9 @@ const Metrics::Values& Metrics::values() const {
 
 double Metrics::operator[](std::string_view name) const {
   if (const auto found = values().find(name); found != end()) return found->second;
-  std::string names;
-  for (const auto& [own, value] : values()) names += fmt::format("{}\"{}\"", names.empty() ? "" : ", ", own);
-  fail("the step has no metric \"{}\"; it has {}.", name, names.empty() ? "none" : names);
+  std::vector<std::string_view> names;
+  for (const auto& [own, value] : values()) names.push_back(own);
+  fail("the step has no metric \"{}\"; it has {}.", name, detail::quoted_list(names));
 }
 
 }  // namespace weft
