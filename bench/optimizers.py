@@ -137,10 +137,10 @@ def main() -> None:
     parser.add_argument("--bin", type=Path, default=BUILD / "bin")
     parser.add_argument("--out", type=Path, default=BUILD / "optimizers", help="for the runs' metrics and optimizers.svg")
     parser.add_argument("--dtype", choices=("f32", "bf16"), default="f32")
-    parser.add_argument("--steps", type=int, default=200, help="of AdamW")
+    parser.add_argument("--steps", type=int, default=300, help="of AdamW")
     parser.add_argument("--timed-steps", type=int, default=5)
-    parser.add_argument("--adamw-rates", type=float, nargs="+", default=[2e-3, 4e-3, 8e-3])
-    parser.add_argument("--muon-rates", type=float, nargs="+", default=[4e-3, 8e-3, 1.6e-2])
+    parser.add_argument("--adamw-rates", type=float, nargs="+", default=[1e-3, 2e-3, 3e-3, 4e-3, 8e-3])
+    parser.add_argument("--muon-rates", type=float, nargs="+", default=[4e-3, 8e-3, 1.6e-2, 3.2e-2])
     args = parser.parse_args()
 
     split_text(args.text, args.out)
