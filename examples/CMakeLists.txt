@@ -19,6 +19,8 @@ foreach(name rpc_actors rpc_batching rpc_ddp_embedding rpc_parameter_server)
   # They spend their time in the library, and optimising them would double the time to build them.
   target_compile_options(${name} PRIVATE -O0)
 endforeach()
+add_test(NAME example.rpc_ddp_embedding.processes
+         COMMAND weft_cli launch --nproc-per-node 4 -- $<TARGET_FILE:rpc_ddp_embedding>)
 
 add_subdirectory(gpt2)
 weft_example(train_gpt2)

@@ -60,8 +60,9 @@ void run(rpc::Worker& worker) {
   if (worker.role() != "server") return;
   const auto server = worker.make_rref<Server>(worker);
   std::vector<rpc::Future<void>> clients;
-  for (const std::string& name : worker.workers("client"))
+  for (const std::string& name : worker.workers("client")) {
     clients.push_back(worker.rpc_async(name, run_client, server));
+  }
   rpc::wait_all(clients);
 
   const int batches = server.local_value().batches;

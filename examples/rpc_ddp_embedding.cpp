@@ -1,5 +1,5 @@
-// Data parallelism combined with remote calls. An embedding table lives on a server. Two trainers look up their own
-// tokens in it, and share a dense head by DDP. At each step their gradients are compared with those of one process.
+// Data parallelism combined with remote calls. An embedding table lives in a server's host memory. Two trainers look up
+// their own tokens in it, and share a dense head by DDP. Each step's gradients are compared with those of one process.
 
 #include <weft/fsdp/replicate.h>
 #include <weft/nn/layers.h>
@@ -90,7 +90,8 @@ void run(rpc::Worker& worker) {
 }  // namespace
 
 int main() try {
-  rpc::launch({{"trainer", weft::MeshShape{{"replicate", 2}}}, {"server"}, {"master"}}, {make_table, train}, run);
+  const rpc::Role trainers("trainer", weft::MeshShape{{"replicate", 2}});
+  rpc::launch({trainers, rpc::Role("server").on_cpu(), {"master"}}, {make_table, train}, run);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

@@ -86,7 +86,7 @@ void run_as_process(const process::Assignment& assignment, const MeshShape& shap
   const std::shared_ptr<process::ProcessGroup> group = process::Membership::take_group(assignment, options.timeout);
   options.kernels = share_cores(options.kernels, group->ranks_on_these_cores());
   const auto connect = [&](int /*rank*/) { return process::connect(*group, shape, device); };
-  run_rank(group->rank(), {group->job(), group.get(), options.kernels.spin}, connect, shape, options, body);
+  run_rank(group->rank(), {group->job(), group.get(), options.kernels}, connect, shape, options, body);
   group->leave();
 }
 
@@ -104,7 +104,7 @@ void detail::launch_ranks(const MeshShape& shape, const LaunchOptions& options, 
   resolved.kernels = share_cores(options.kernels, size);
   const auto job = std::make_shared<Job>(size);
   const Connector connect = connect_threads(job, resolved);
-  const RankContext context{job, nullptr, resolved.kernels.spin};
+  const RankContext context{job, nullptr, resolved.kernels};
   std::vector<std::jthread> threads;
   try {
     for (int rank = 0; rank < size; ++rank) {

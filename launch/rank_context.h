@@ -13,7 +13,7 @@ class ProcessGroup;
 struct RankContext {
   std::shared_ptr<Job> job;
   const process::ProcessGroup* group = nullptr;  ///< Null if the ranks are threads.
-  bool spin = false;                             ///< Whether the rank has a core to itself, and so may poll.
+  KernelOptions kernels;  ///< With its share of the cores. `spin` says whether it has one to itself, and so may poll.
 };
 
 using RankBody = std::function<void(const DeviceMesh&, const RankContext&)>;

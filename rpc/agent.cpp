@@ -11,11 +11,6 @@ namespace {
 using weft::detail::format_bytes;
 using weft::detail::ScopeExit;
 
-/// A task that waits runs other tasks on top of its own stack. Once this many are waiting, only those of a higher level
-/// than the innermost may start. That bounds the stack, and can't deadlock: a task waits for calls of a higher level
-/// than its own, so the highest of all can always start.
-constexpr int kMaxUnrelatedTasks = 64;
-
 /// How long `poll` goes on while calls keep arriving.
 constexpr Seconds kLongestPoll(0.1);
 
@@ -35,6 +30,7 @@ Agent::Agent(AgentSetup setup)
 }
 
 Agent::~Agent() {
+  scheduler_.cancel();
   // A callback may hold the very future that it waits for.
   for (const auto& [id, call] : calls_) std::exchange(call.reply->callbacks, {});
 }
@@ -74,7 +70,8 @@ void Agent::check_usable() const {
 }
 
 void Agent::send(int receiver, Message message) {
-  if (is_lost(receiver)) return;
+  // The failure of a cancelled task could reach its caller before the error that has ended the job, and hide that.
+  if (is_lost(receiver) || scheduler_.cancelled()) return;
   has_sent_ = true;
   transport().send(receiver, std::move(message));
 }
@@ -108,11 +105,13 @@ FutureState::Pointer Agent::call(Message::Kind kind, const Destination& to, cons
   const Seconds timeout = to.timeout.value_or(setup_.timeout);
   check(timeout.count() > 0, "the timeout of a call must be positive, not {} s.", timeout.count());
   const uint64_t id = next_id();
+  const uint32_t level = scheduler_.level() + 1;
+  const Deadline deadline = deadline_after(timeout);
   FutureState::Pointer reply = FutureState::pending(worker_);
-  reply->deadline = deadline_after(timeout);
-  send(callee, {kind, level_ + 1, id}, std::move(arguments));
-  calls_.emplace(id, PendingCall{callee, function, timeout, decode, reply, level_ + 1});
-  deadlines_.emplace(reply->deadline, id);
+  reply->is_reply = true;
+  send(callee, {kind, level, id}, std::move(arguments));
+  calls_.emplace(id, PendingCall{callee, function, timeout, deadline, decode, reply, level});
+  deadlines_.emplace(deadline, id);
   if (is_lost(callee)) fail_call(id, CallError::Cause::worker_lost, peers_[callee].loss);
   return reply;
 }
@@ -133,12 +132,12 @@ void Agent::complete(Message& reply) {
 
 void Agent::finish_call(uint64_t id, Value value, std::exception_ptr error) {
   const PendingCall call = std::move(calls_.extract(id).mapped());
-  deadlines_.erase({call.reply->deadline, id});
+  deadlines_.erase({call.deadline, id});
   // The callbacks are the user's code, so they become a task.
   std::vector<FutureState::Callback> callbacks = std::exchange(call.reply->callbacks, {});
   call.reply->finish(std::move(value), std::move(error));
   if (callbacks.empty()) return;
-  tasks_.emplace(call.level, [reply = call.reply, callbacks = std::move(callbacks)] {
+  scheduler_.add(call.level, [reply = call.reply, callbacks = std::move(callbacks)] {
     for (const FutureState::Callback& callback : callbacks) callback(*reply);
   });
 }
@@ -178,59 +177,50 @@ void Agent::handle(Message message) {
   }
 }
 
-bool Agent::run_task() {
-  if (tasks_.empty() || (running_tasks_ >= kMaxUnrelatedTasks && tasks_.begin()->first <= level_)) return false;
-  const auto task = tasks_.extract(tasks_.begin());
-  const ScopeExit leave([this, outer = std::exchange(level_, task.key())] {
-    level_ = outer;
-    --running_tasks_;
-  });
-  ++running_tasks_;
-  transport().copy_lent_memory();
-  task.mapped()();
-  return true;
-}
-
-bool Agent::step(Deadline deadline) {
+void Agent::step() {
   setup_.job->check();
-  if (run_task()) return true;
-  if (!deadlines_.empty()) deadline = std::min(deadline, deadlines_.begin()->first);
-  std::optional<Message> message = transport().receive(deadline);
+  if (scheduler_.can_run()) {
+    transport().copy_lent_memory();
+    return scheduler_.run_one();
+  }
+  const Deadline deadline = deadlines_.empty() ? deadline_after(setup_.timeout) : deadlines_.begin()->first;
+  std::optional<Message> message = transport().receive(scheduler_.first_limit(deadline));
 
   // A reply is judged by when it arrived, and not by when this thread got round to it.
   const Deadline reached = message ? message->arrival : Deadline::clock::now();
-  const bool progress = message || (!deadlines_.empty() && deadlines_.begin()->first <= reached);
   while (!deadlines_.empty() && deadlines_.begin()->first <= reached) {
     const uint64_t id = deadlines_.begin()->second;
     fail_call(id, CallError::Cause::timed_out,
               fmt::format("there was no reply in {:g} s. If it is only slow, give the call a longer timeout.",
                           calls_.at(id).timeout.count()));
   }
+  scheduler_.end_waits(reached, !message);
   if (message) handle(*std::move(message));
-  return progress;
 }
 
-void Agent::wait_for(const FutureState& future) {
+void Agent::give_way(const Wait& wait) {
+  if (scheduler_.in_task()) return scheduler_.suspend();
+  while (!wait.over()) step();
+  transport().copy_lent_memory();
+}
+
+void Agent::wait_for(FutureState& future) {
   check_usable();
   // A call fails by itself at its deadline. This limit is for a Promise that nobody sets.
-  const Deadline start = Deadline::clock::now();
-  const auto allowance = deadline_after(setup_.timeout) - start;
-  const auto limit = [&] { return std::max(start, future.deadline) + allowance; };
-  bool late = false;
-  while (!future.done && !late) {
-    const bool progress = step(limit());
-    late = Deadline::clock::now() >= limit() && (!progress || future.deadline == Deadline());
+  while (!future.done) {
+    Wait wait(scheduler_, deadline_after(setup_.timeout));
+    future.waits.push_back(&wait);
+    const ScopeExit leave([&] { std::erase(future.waits, &wait); });
+    give_way(wait);
+    if (!future.needs_promise()) continue;
+    fail("worker \"{}\" waited {:g} s for a Promise that nothing has set.", name_of(rank()), setup_.timeout.count());
   }
-  transport().copy_lent_memory();
-  check(future.done, "worker \"{}\" waited {:g} s for a Promise that nothing has set.", name_of(rank()),
-        setup_.timeout.count());
 }
 
 void Agent::poll() {
   check_usable();
-  const Deadline end = deadline_after(kLongestPoll);
-  while (step(Deadline()) && Deadline::clock::now() < end) continue;
-  transport().copy_lent_memory();
+  Wait wait(scheduler_, deadline_after(kLongestPoll), /*is_poll=*/true);
+  give_way(wait);
 }
 
 // Shutting down goes in rounds. In each, a worker waits until it has nothing to do, tells all the workers whether it
@@ -238,11 +228,11 @@ void Agent::poll() {
 // round in which nobody has, no message is on its way and nothing can cause another.
 void Agent::shut_down() {
   const auto serve_until = [&](const auto& condition) {
-    while (!condition()) step(deadline_after(setup_.timeout));
+    while (!condition()) step();
   };
   std::optional<int> unfinished_peer;
   for (bool all_quiet = false; !all_quiet;) {
-    serve_until([&] { return calls_.empty() && tasks_.empty(); });
+    serve_until([&] { return calls_.empty() && scheduler_.idle(); });
     const Message idle{.kind = Message::Kind::idle, .id = has_sent_ ? 1U : 0U};
     for (int rank = 0; rank < std::ssize(peers_); ++rank) send(rank, idle);
     has_sent_ = false;

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "weft/rpc/references.h"
+#include "weft/rpc/scheduler.h"
 #include "weft/rpc/transport.h"
 #include "weft/rpc/worker.h"
 
@@ -65,7 +66,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
                             Decoder decode);
   void send(int receiver, Message message);
 
-  void wait_for(const FutureState& future);
+  void wait_for(FutureState& future);
   void poll();
   /// Serves until all the workers have called this and no call is left. Then throws if any worker was lost.
   void shut_down();
@@ -77,6 +78,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
     int callee;
     AnyFunction function;
     Seconds timeout;
+    Deadline deadline;
     Decoder decode;
     FutureState::Pointer reply;
     uint32_t level;
@@ -92,9 +94,10 @@ class Agent : public std::enable_shared_from_this<Agent> {
     std::deque<bool> idle;  ///< Its `idle` messages that are yet to be counted, and whether each was quiet.
   };
 
-  /// Runs one task or takes one message. Returns false if there was neither by the deadline.
-  bool step(Deadline deadline);
-  bool run_task();
+  /// Runs one task, or else takes one message, or else waits for the first deadline.
+  void step();
+  /// Lets other work run until `wait` is over.
+  void give_way(const Wait& wait);
   void handle(Message message);
   Payload unpack(Message& message);
   void send(int receiver, Message message, Payload payload);
@@ -120,10 +123,7 @@ class Agent : public std::enable_shared_from_this<Agent> {
 
   std::unordered_map<uint64_t, PendingCall> calls_;
   std::set<std::pair<Deadline, uint64_t>> deadlines_;
-  /// By the level of the call that each is for, highest first, and in their order of arrival within a level.
-  std::multimap<uint32_t, std::function<void()>, std::greater<>> tasks_;
-  int running_tasks_ = 0;
-  uint32_t level_ = 0;  ///< Of the innermost running task.
+  Scheduler scheduler_{setup_.own_mesh.device().recorder()};
   uint64_t ids_ = 0;
   bool has_sent_ = true;  ///< Since this worker's last `idle` message.
 };

@@ -23,14 +23,28 @@ FutureState::Pointer FutureState::finished(Value value, std::exception_ptr error
   return state;
 }
 
+FutureState::Pointer FutureState::derived() {
+  auto state = std::make_shared<FutureState>();
+  state->is_derived_ = true;
+  return state;
+}
+
+void FutureState::follow(FutureState& source, Callback callback) {
+  if (source.done) return callback(source);
+  agent = source.agent;
+  const auto entry = sources_.insert(sources_.end(), source.weak_from_this());
+  source.on_done([self = shared_from_this(), entry, callback = std::move(callback)](const FutureState& outcome) {
+    self->sources_.erase(entry);
+    callback(outcome);
+  });
+}
+
 FutureState::Pointer FutureState::all_of(const std::vector<Pointer>& parts) {
   if (parts.empty()) return finished(nullptr);
-  auto all = std::make_shared<FutureState>();
+  Pointer all = derived();
   const auto remaining = std::make_shared<size_t>(parts.size());
   for (const Pointer& part : parts) {
-    if (!part->done) all->agent = part->agent;
-    all->deadline = std::max(all->deadline, part->deadline);
-    part->on_done([all, remaining](const FutureState& one) {
+    all->follow(*part, [all, remaining](const FutureState& one) {
       if (!all->done && (one.error || --*remaining == 0)) all->finish(nullptr, one.error);
     });
   }
@@ -42,14 +56,9 @@ void FutureState::finish(Value result, std::exception_ptr failure) {
   done = true;
   value = std::move(result);
   error = std::move(failure);
-  run_callbacks();
-}
-
-void FutureState::run_callbacks() {
-  // A callback may drop the last handle to this state, so they are all given a copy.
-  const std::vector<Callback> due = std::exchange(callbacks, {});
-  const FutureState outcome = *this;
-  for (const Callback& callback : due) callback(outcome);
+  for (Wait* wait : waits) wait->end();
+  const Pointer self = shared_from_this();  // A callback may drop the last handle.
+  for (const Callback& callback : std::exchange(callbacks, {})) callback(*self);
 }
 
 void FutureState::on_done(Callback callback) {
@@ -58,30 +67,36 @@ void FutureState::on_done(Callback callback) {
 }
 
 FutureState::Pointer FutureState::then(std::function<Pointer(const Value&)> next) {
-  auto result = std::make_shared<FutureState>();
-  result->agent = agent;
-  result->deadline = deadline;
-  on_done([result, next = std::move(next)](const FutureState& first) {
+  Pointer result = derived();
+  result->follow(*this, [result, next = std::move(next)](const FutureState& first) {
     Pointer second;
     try {
       second = first.error ? finished(nullptr, first.error) : next(first.value);
     } catch (...) {
       second = finished(nullptr, std::current_exception());
     }
-    if (!second->done) result->agent = second->agent;
-    result->deadline = std::max(result->deadline, second->deadline);
-    second->on_done([result](const FutureState& last) { result->finish(last.value, last.error); });
+    result->follow(*second, [result](const FutureState& last) { result->finish(last.value, last.error); });
   });
   return result;
 }
 
-bool FutureState::poll() const {
-  if (!done) Agent::of(agent).poll();
-  return done;
+bool FutureState::needs_promise() const {
+  if (done || is_reply) return false;
+  // A source that has gone was a Promise that was dropped, or one that depended on such a Promise.
+  return !is_derived_ || std::ranges::any_of(sources_, [](const std::weak_ptr<FutureState>& source) {
+    return source.expired() || source.lock()->needs_promise();
+  });
 }
 
-const Value& FutureState::wait() const {
-  if (!done) Agent::of(agent).wait_for(*this);
+bool FutureState::poll() {
+  const Pointer self = shared_from_this();  // A call that is served meanwhile may drop the last handle.
+  if (!done) Agent::of(agent).poll();
+  return self->done;
+}
+
+Value FutureState::wait() {
+  const Pointer self = shared_from_this();
+  if (!done) Agent::of(agent).wait_for(*self);
   if (error) std::rethrow_exception(error);
   return value;
 }

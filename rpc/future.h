@@ -3,12 +3,12 @@
 #include <chrono>
 #include <exception>
 #include <functional>
+#include <list>
 #include <memory>
 #include <string>
 #include <type_traits>
 #include <vector>
 
-#include "weft/mesh/communicator.h"
 #include "weft/runtime/error.h"
 
 namespace weft::rpc {
@@ -38,12 +38,13 @@ class CallError : public Error {
 namespace detail {
 
 class Agent;
+class Wait;
 
 /// An object whose type is known to the template that made it. Null for void.
 using Value = std::shared_ptr<void>;
 
 /// What the copies of a future share.
-class FutureState {
+class FutureState : public std::enable_shared_from_this<FutureState> {
  public:
   using Pointer = std::shared_ptr<FutureState>;
   using Callback = std::function<void(const FutureState&)>;
@@ -55,20 +56,30 @@ class FutureState {
 
   /// Stores the value or the error, and runs the callbacks.
   void finish(Value result, std::exception_ptr failure = {});
-  void run_callbacks();
   /// Calls `callback`, which must not throw, once this is done. That may be at once.
   void on_done(Callback callback);
   Pointer then(std::function<Pointer(const Value&)> next);
 
-  bool poll() const;
-  const Value& wait() const;
+  bool poll();
+  Value wait();
+  /// Whether it depends on a Promise that is not set. Any other future is done by the deadlines of its calls.
+  bool needs_promise() const;
 
   std::weak_ptr<Agent> agent;
-  Deadline deadline;  ///< Of the call that it waits for, if there is one.
+  bool is_reply = false;  ///< Whether it is the future of a call.
   bool done = false;
   Value value;
   std::exception_ptr error;
   std::vector<Callback> callbacks;
+  std::vector<Wait*> waits;  ///< These end when it is done.
+
+ private:
+  static Pointer derived();
+  /// Like `source.on_done`, for a `callback` on which this future depends.
+  void follow(FutureState& source, Callback callback);
+
+  bool is_derived_ = false;                        ///< Whether it comes from `then` or `all_of`.
+  std::list<std::weak_ptr<FutureState>> sources_;  ///< Those that it is following and has yet to hear from.
 };
 
 template <class T>
@@ -111,7 +122,7 @@ class Future {
 
   /// Serves other workers' calls until this is done, and then returns the value or throws the error.
   T wait() const {
-    [[maybe_unused]] const detail::Value& value = state()->wait();
+    [[maybe_unused]] const detail::Value value = state()->wait();
     if constexpr (!std::is_void_v<T>) return *static_cast<const T*>(value.get());
   }
   /// Serves the calls that have arrived, and says whether `wait` would return at once.

@@ -17,6 +17,8 @@ namespace {
 
 using weft::detail::RankContext;
 
+const MeshShape kOneWorker{{"worker", 1}};
+
 std::vector<WorkerInfo> workers_of(const std::vector<Role>& roles) {
   check(!roles.empty(), "rpc::launch: it needs at least one role.");
   std::vector<WorkerInfo> workers;
@@ -25,6 +27,8 @@ std::vector<WorkerInfo> workers_of(const std::vector<Role>& roles) {
           role.name);
     const int count = role.count.value_or(1);
     check(count > 0 && count <= kMaxMeshRanks, "rpc::launch: the role \"{}\" can't have {} workers.", role.name, count);
+    check(!role.cpu || role.mesh.empty(), "rpc::launch: the role \"{}\" has a mesh, so it must use the job's device.",
+          role.name);
     for (int index = 0; index < count; ++index) {
       workers.push_back({role.count ? role.name + std::to_string(index) : role.name, role.name, index});
     }
@@ -35,8 +39,9 @@ std::vector<WorkerInfo> workers_of(const std::vector<Role>& roles) {
 /// What all the workers must agree on, a line each.
 std::string describe_job(const std::vector<Role>& roles, const Options& options) {
   std::string text;
-  for (const Role& role : roles)
+  for (const Role& role : roles) {
     text += fmt::format("{} {} {}\n", role.name, role.count.value_or(0), to_string(role.mesh));
+  }
   return text +
          fmt::format("max_message_bytes {}\ntimeout {}\n", options.max_message_bytes, options.launch.timeout.count());
 }
@@ -48,14 +53,23 @@ DeviceMesh mesh_within(const DeviceMesh& world, const MeshShape& shape, std::uni
   return {shape, {world.device().shared_from_this(), kernels, std::move(ranks), timeout}};
 }
 
-void make_meshes(AgentSetup& setup, const DeviceMesh& world, const std::vector<Role>& roles, Seconds timeout) {
+DeviceMesh mesh_on_cpu(const KernelOptions& kernels, Seconds timeout) {
+  const std::shared_ptr<Device> device = make_cpu_device();
+  return {kOneWorker, {device, make_kernels(*device, kernels), make_solo_communicator(*device), timeout}};
+}
+
+void make_meshes(AgentSetup& setup, const DeviceMesh& world, const RankContext& context, const std::vector<Role>& roles,
+                 Seconds timeout) {
   const auto role = std::ranges::find(roles, setup.workers[setup.rank].role, &Role::name);
   std::unique_ptr<Communicator> fellows;
   if (std::ranges::any_of(roles, [](const Role& any) { return !any.mesh.empty(); })) {
     const int first_rank = setup.rank - (role->mesh.empty() ? 0 : setup.workers[setup.rank].index);
     fellows = world.communicator().split(first_rank, setup.rank, world.deadline());
   }
-  setup.mesh = setup.own_mesh = mesh_within(world, {{"worker", 1}}, make_solo_communicator(world.device()), timeout);
+  setup.own_mesh = role->cpu && world.device().kind() != DeviceKind::cpu
+                       ? mesh_on_cpu(context.kernels, timeout)
+                       : mesh_within(world, kOneWorker, make_solo_communicator(world.device()), timeout);
+  setup.mesh = setup.own_mesh;
   if (!role->mesh.empty()) setup.mesh = mesh_within(world, role->mesh, std::move(fellows), timeout);
   if (setup.mesh.size() == 1) setup.own_mesh = setup.mesh;
 }
@@ -70,7 +84,7 @@ std::unique_ptr<Transport> connect_processes(const DeviceMesh& world, const Rank
   // Silence is counted from here, so no worker may still be connecting.
   weft::detail::barrier(world, "connecting the workers");
   return make_socket_transport(world.rank(), std::move(sockets),
-                               {options.max_message_bytes, options.launch.timeout, context.spin});
+                               {options.max_message_bytes, options.launch.timeout, context.kernels.spin});
 }
 
 }  // namespace
@@ -104,9 +118,9 @@ void launch(const std::vector<Role>& roles, const std::vector<AnyFunction>& func
         AgentSetup setup = common;
         setup.rank = world.rank();
         setup.job = context.job;
-        make_meshes(setup, world, roles, options.launch.timeout);
+        make_meshes(setup, world, context, roles, options.launch.timeout);
         if (context.group) sockets = connect_processes(world, context, options);
-        setup.transport = context.group ? sockets : inboxes.connect(setup.rank, context.job, context.spin);
+        setup.transport = context.group ? sockets : inboxes.connect(setup.rank, context.job, context.kernels.spin);
 
         const auto agent = std::make_shared<Agent>(std::move(setup));
         body(agent->worker());

@@ -14,9 +14,17 @@ struct Role {
   /// The same for the ranks of a mesh, on which they can use FSDP, DDP or tensor parallelism among themselves.
   Role(std::string name, MeshShape mesh) : name(std::move(name)), count(rank_count(mesh)), mesh(std::move(mesh)) {}
 
+  /// The same role with its workers' tensors in host memory, whatever the job's device. It must have no mesh.
+  Role on_cpu() const {
+    Role role = *this;
+    role.cpu = true;
+    return role;
+  }
+
   std::string name;
   std::optional<int> count;
   MeshShape mesh;
+  bool cpu = false;
 };
 
 struct Options {

@@ -148,6 +148,8 @@ Future<void> Pass::advance() {
       expected_.erase(expected_.begin());
       continue;
     }
+    check(!node->spent, "backward: another pass has just run the tape behind a {}; compute it for each pass.",
+          node->name);
     if (const auto* received = node->backward.target<ReceivedNode>()) {
       weft::detail::Gradient& sum = node->outputs[0];
       const Tensor gradient = sum.empty() ? Tensor() : sum.take(Layout::replicated(received->ndim));

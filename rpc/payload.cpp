@@ -13,6 +13,17 @@ void expect_well_formed(bool condition) {
   check(condition, "a message doesn't hold the values that it should; check that all workers run the same program.");
 }
 
+/// For a tensor in host memory, which no mesh's kernels can reach.
+Blob copy_rows(const Tensor& tensor) {
+  const int64_t element = size_of(tensor.dtype()), row_bytes = tensor.cols() * element;
+  Blob blob = Blob::allocate(tensor.rows() * row_bytes);
+  const std::byte* const data = tensor.data();
+  for (int64_t row = 0; row < tensor.rows(); ++row) {
+    std::copy_n(data + row * tensor.stride() * element, row_bytes, blob.data.get() + row * row_bytes);
+  }
+  return blob;
+}
+
 }  // namespace
 
 Blob Blob::allocate(size_t size) {
@@ -30,9 +41,9 @@ void Payload::read_bytes(void* destination, size_t size) {
   bytes_read_ += bytes.copy(static_cast<char*>(destination), size, bytes_read_);
 }
 
-size_t Payload::read_count() {
+size_t Payload::read_count(size_t least_size) {
   const auto count = read<uint64_t>();
-  expect_well_formed(count <= bytes.size() - bytes_read_);
+  expect_well_formed(count <= (bytes.size() - bytes_read_) / least_size);
   return count;
 }
 
@@ -67,8 +78,11 @@ void Payload::put(const Tensor& tensor) {
   put(static_cast<bool>(tensor));
   if (!tensor) return;
   const DeviceMesh& mesh = agent_.setup().own_mesh;
-  check(&tensor.device() == &mesh.device(), "a tensor that is sent must be on the device of the worker's own mesh.");
   write(std::tuple(tensor.dtype(), tensor.shape()));
+  if (&tensor.device() != &mesh.device()) {
+    check(tensor.device().kind() == DeviceKind::cpu, "a tensor that is sent must be on the CPU or this worker's GPU.");
+    return blobs.push_back(copy_rows(tensor));
+  }
   const Tensor dense = contiguous(mesh, tensor);
   const auto size = static_cast<size_t>(dense.size() * size_of(dense.dtype()));
   std::byte* const data = dense.data();

@@ -32,14 +32,23 @@ inline constexpr bool kIsA = false;
 template <template <class...> class Template, class... Args>
 inline constexpr bool kIsA<Template<Args...>, Template> = true;
 
+/// For a type that has no `fields` of its own, overload this in its namespace.
 template <class T>
-concept HasFields = requires(T& value) { value.fields(); };
+auto fields_of(T& value) -> decltype(value.fields()) {
+  return value.fields();
+}
+
+template <class T>
+concept HasFields = requires(T& value) { fields_of(value); };
 
 /// Travels as its bytes.
 template <class T>
 concept Plain =
     !HasFields<T> && !std::is_same_v<T, bool> &&
     (std::is_arithmetic_v<T> || std::is_enum_v<T> || (std::is_aggregate_v<T> && std::is_trivially_copyable_v<T>));
+
+template <class T>
+concept PlainVector = kIsA<T, std::vector> && Plain<typename T::value_type>;
 
 /// Has a `put` and a `get` of its own in Payload.
 template <class T>
@@ -52,7 +61,7 @@ concept TupleLike = kIsA<T, std::tuple> || kIsA<T, std::pair>;
 template <class T>
 constexpr bool is_sendable() {
   if constexpr (HasFields<T>) {
-    return is_sendable<decltype(std::declval<T&>().fields())>();
+    return is_sendable<decltype(fields_of(std::declval<T&>()))>();
   } else if constexpr (TupleLike<T>) {
     return []<size_t... I>(std::index_sequence<I...>) {
       return (is_sendable<std::decay_t<std::tuple_element_t<I, T>>>() && ...);
@@ -75,7 +84,7 @@ class Payload {
     if constexpr (Primitive<T>) {
       put(value);
     } else if constexpr (HasFields<T>) {
-      write(const_cast<T&>(value).fields());
+      write(fields_of(const_cast<T&>(value)));
     } else if constexpr (Plain<T>) {
       bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
     } else if constexpr (TupleLike<T>) {
@@ -83,6 +92,9 @@ class Payload {
     } else if constexpr (kIsA<T, std::optional>) {
       write(value.has_value());
       if (value) write(*value);
+    } else if constexpr (PlainVector<T>) {
+      write<uint64_t>(value.size());
+      bytes.append(reinterpret_cast<const char*>(value.data()), value.size() * sizeof(typename T::value_type));
     } else {
       write<uint64_t>(value.size());
       for (const auto& element : value) write<typename T::value_type>(element);
@@ -106,7 +118,7 @@ class Payload {
     if constexpr (Primitive<T>) {
       get(value);
     } else if constexpr (HasFields<T>) {
-      auto fields = value.fields();
+      auto fields = fields_of(value);
       read_into(fields);
     } else if constexpr (Plain<T>) {
       read_bytes(&value, sizeof value);
@@ -115,6 +127,9 @@ class Payload {
     } else if constexpr (kIsA<T, std::optional>) {
       value.reset();
       if (read<bool>()) value = read<typename T::value_type>();
+    } else if constexpr (PlainVector<T>) {
+      value.resize(read_count(sizeof(typename T::value_type)));
+      read_bytes(value.data(), value.size() * sizeof(typename T::value_type));
     } else {
       value.clear();
       for (size_t left = read_count(); left > 0; --left) {
@@ -139,8 +154,8 @@ class Payload {
   void get(std::shared_ptr<Reference>& reference);
 
   void read_bytes(void* destination, size_t size);
-  /// A number of elements, each of which takes at least one of the bytes that are left.
-  size_t read_count();
+  /// A number of elements, each of which takes at least `least_size` of the bytes that are left.
+  size_t read_count(size_t least_size = 1);
 
   Agent& agent_;
   size_t bytes_read_ = 0, blobs_read_ = 0, references_read_ = 0;

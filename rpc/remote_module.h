@@ -2,7 +2,18 @@
 
 #include "weft/nn/materialize.h"
 #include "weft/rpc/autograd.h"
+#include "weft/train/muon.h"
 #include "weft/train/optimizer.h"
+
+namespace weft {
+
+/// Lets it be sent in a call.
+inline auto fields_of(Muon& rule) {
+  auto& [lr, momentum, nesterov, steps, epsilon, weight_decay, scale, joined] = rule;
+  return std::tie(lr, momentum, nesterov, steps, epsilon, weight_decay, scale, joined);
+}
+
+}  // namespace weft
 
 namespace weft::rpc {
 

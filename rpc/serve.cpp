@@ -5,8 +5,8 @@
 namespace weft::rpc::detail {
 namespace {
 
-/// Far short of what would overflow a thread's stack.
-constexpr int kMaxNestedTasks = 256;
+/// Ends a recursion that would otherwise take stacks until the system refuses one.
+constexpr size_t kMaxNestedTasks = 256;
 
 }  // namespace
 
@@ -27,7 +27,7 @@ void Agent::accept(Message& call) {
     if (reference->object && !reference->object->done) objects.push_back(reference->object);
   }
   FutureState::all_of(objects)->on_done([this, request, arguments, level = call.level](const FutureState& /*all*/) {
-    tasks_.emplace(level, [this, request, arguments] { serve(request, *arguments); });
+    scheduler_.add(level, [this, request, arguments] { serve(request, *arguments); });
   });
 }
 
@@ -46,7 +46,7 @@ void Agent::serve(const Request& request, Payload& arguments) {
   const Definition* function = nullptr;
   FutureState::Pointer outcome;
   try {
-    check(running_tasks_ <= kMaxNestedTasks,
+    check(scheduler_.depth() <= kMaxNestedTasks,
           "{} calls are waiting inside each other there. Return the future of a nested call, and don't wait for it.",
           kMaxNestedTasks);
     function = &find_function(arguments);

@@ -22,6 +22,7 @@ const Object& owned_object(const Reference& reference) {
     fail(R"(local_value: the object is on "{}", not here on "{}"; use to_here, or call a function on its owner.)",
          agent.name_of(reference.owner), agent.name_of(agent.rank()));
   }
+  if (reference.creation && !reference.object->done) reference.creation->wait();  // That call has its own deadline.
   return *static_cast<const Object*>(reference.object->wait().get());
 }
 

@@ -158,10 +158,20 @@ TEST(Autograd, UpdatesMatchOneProcessAndSpareThePassesInFlight) {
   });
 }
 
-TEST_P(AutogradOnDevices, TrainersUseFsdpWhileTheyCallAServer) {
-  const std::vector<Role> roles{{"server"}, {"trainer", MeshShape{{"dp", 2}}}};
+TEST(Autograd, MuonArrivesWithItsSettings) {
+  const Function copy("copy", [](const Muon& rule) { return rule; });
+  on_first_of_three({copy, optimizer_function<Muon>()}, [&](Worker& worker) {
+    const Muon rule{.momentum = 0.5, .steps = 3, .joined = {{"q", "k"}}}, back = worker.rpc_sync("w1", copy, rule);
+    EXPECT_EQ(std::pair(back.settings(), back.joined), std::pair(rule.settings(), rule.joined));
+  });
+}
+
+TEST_P(AutogradOnDevices, TrainersUseFsdpWhileTheyCallAServerOnTheCpu) {
+  const std::vector<Role> roles{Role("server").on_cpu(), {"trainer", MeshShape{{"dp", 2}}}};
   launch(roles, {make_stage}, {.launch = launch_options(), .timeout = kPatient.timeout}, [](Worker& worker) {
-    if (worker.role() == "server") return;
+    const bool is_server = worker.role() == "server";
+    EXPECT_EQ(worker.mesh().device().kind(), is_server ? DeviceKind::cpu : GetParam().device);
+    if (is_server) return;
     const DeviceMesh& mesh = worker.mesh();
     const RemoteModule middle = worker.remote("server", make_stage, 1);
     Stage outer;

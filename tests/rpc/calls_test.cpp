@@ -2,6 +2,7 @@
 #include <thread>
 
 #include "tests/rpc/workers.h"
+#include "weft/nn/loss_terms.h"
 
 namespace weft::rpc {
 namespace {
@@ -49,6 +50,8 @@ TEST_P(CallsOnDevices, TensorsKeepTheirTypesShapesAndValues) {
       }
     }
     EXPECT_FALSE(worker.rpc_sync("w1", echo, Tensor()));
+    const Tensor on_host = Tensor::from_values(*make_cpu_device(), {3, 4}, testing::counting(12)).columns({1, 3});
+    EXPECT_EQ(worker.rpc_sync("w1", echo, on_host).values(), on_host.values());
   };
   on_first_of_three({echo}, body, {.launch = launch_options(), .timeout = kPatient.timeout});
 }
@@ -94,15 +97,52 @@ TEST(Calls, NestDeeplyAndEndlessRecursionIsAnError) {
   });
 }
 
-TEST(Calls, ManyThatWaitAtOnceDoNotPileUpOnTheStack) {
+TEST(Calls, MoreMayWaitAtOnceThanAWorkerStarts) {
   on_first_of_three({count_down}, [](Worker& worker) {
     std::vector<Future<int>> replies;
-    for (int i = 0; i < 400; ++i) {
+    for (int i = 0; i < 300; ++i) {
       replies.push_back(worker.rpc_async("w1", count_down, 3));
       replies.push_back(
           worker.rpc_async("w2", add, 1, 1).then([&](int sum) { return worker.rpc_sync("w1", add, sum, 1); }));
     }
-    EXPECT_EQ(wait_all(replies), std::vector(800, 3));
+    EXPECT_EQ(wait_all(replies), std::vector(600, 3));
+  });
+}
+
+TEST(Calls, ThoseThatWaitFinishInAnyOrderAndKeepTheirOwnScopes) {
+  const Function wait_at("wait_at", [](Worker& worker, const RRef<Gate>& gate, const std::string& word) {
+    const auto& recorder = worker.mesh().device().recorder();
+    EXPECT_EQ(recorder.loss_terms(), nullptr);
+    const LossTerms terms(worker.mesh());
+    try {
+      throw Error(word);
+    } catch (const Error&) {
+      gate.rpc_sync(pass_gate);
+      EXPECT_EQ(recorder.loss_terms(), &terms);
+      throw;
+    }
+  });
+  on_first_of_three({wait_at}, [&](Worker& worker) {
+    const RRef<Gate> early = worker.remote("w2", make_gate), late = worker.remote("w2", make_gate);
+    const Future<void> first = worker.rpc_async("w1", wait_at, early, "first");
+    const Future<void> second = worker.rpc_async("w1", wait_at, late, "second");
+    worker.rpc_sync("w1", add, 1, 1);
+    early.rpc_sync(open_gate);
+    EXPECT_TRUE(fails_with({"first"}, [&] { first.wait(); }));
+    late.rpc_sync(open_gate);
+    EXPECT_TRUE(fails_with({"second"}, [&] { second.wait(); }));
+  });
+}
+
+TEST(Calls, AFunctionThatPollsLetsOthersRun) {
+  const Function spin("spin", [](const RRef<Gate>& gate) {
+    while (!gate.local_value().opened.future().done()) continue;
+  });
+  on_first_of_three({spin}, [&](Worker& worker) {
+    const RRef<Gate> gate = worker.remote("w1", make_gate);
+    const Future<void> spinning = gate.rpc_async(spin);
+    gate.rpc_sync(open_gate);
+    spinning.wait();
   });
 }
 
@@ -148,7 +188,7 @@ TEST(Calls, MistakesAreErrorsAtTheCaller) {
     EXPECT_TRUE(fails_with({"unlisted", "w1", "add it to the list"}, [&] { worker.rpc_sync("w1", unlisted, ""); }));
     EXPECT_TRUE(fails_with({"add", "w1", "int (int, int)"}, [&] { worker.rpc_sync("w1", other_add, 1, 2); }));
     EXPECT_TRUE(fails_with({"must be positive"}, [&] { worker.rpc_sync({"w1", 0s}, add, 1, 2); }));
-    EXPECT_TRUE(fails_with({"128 KiB is over the limit of 64.0 KiB"},
+    EXPECT_TRUE(fails_with({"128.1 KiB is over the limit of 64.0 KiB"},
                            [&] { worker.rpc_sync("w1", unlisted, std::string(1 << 17, 'x')); }));
     EXPECT_TRUE(fails_with({"grow", "w1", "max_message_bytes"}, [&] { worker.rpc_sync("w1", grow, 1 << 17); }));
     EXPECT_TRUE(fails_with({"Trainer's step"}, [&] {
@@ -197,11 +237,20 @@ TEST(Launch, SixtyFourWorkersStartAndCallEachOther) {
 }
 
 TEST(Launch, AnExceptionInABodyEndsAllTheWorkers) {
-  const auto body = [](Worker& worker) {
-    if (worker.name() == "b") worker.rpc_sync("a", pass_gate, worker.remote("a", make_gate));
-    if (worker.name() == "c") fail("gave up after {}", worker.rpc_sync("b", add, 1, 2));
+  std::weak_ptr<int> on_a_stack;
+  const Function wait_there("wait_there", [&](Worker& worker) {
+    const auto local = std::make_shared<int>();
+    on_a_stack = local;
+    worker.rpc_sync("a", pass_gate, worker.remote("a", make_gate));
+  });
+  const auto body = [&](Worker& worker) {
+    if (worker.name() != "c") return;
+    worker.rpc_async("b", wait_there);
+    fail("gave up after {}", worker.rpc_sync("b", add, 1, 2));
   };
-  EXPECT_TRUE(fails_with({"gave up after 3"}, [&] { launch({{"a"}, {"b"}, {"c"}}, with_common({}), kPatient, body); }));
+  EXPECT_TRUE(fails_with({"gave up after 3"},
+                         [&] { launch({{"a"}, {"b"}, {"c"}}, with_common({wait_there}), kPatient, body); }));
+  EXPECT_TRUE(on_a_stack.expired());
 }
 
 TEST(Launch, RefusesClashingNames) {
@@ -215,10 +264,19 @@ TEST(Launch, RefusesClashingNames) {
 
 TEST(Launch, NoWaitIsEndlessAndHandlesMayOutliveIt) {
   RRef<int> kept;
-  launch({{"w"}}, {}, {.launch = kPatient.launch, .timeout = 20ms}, [&](Worker& worker) {
+  launch({{"w"}}, with_common({}), {.launch = kPatient.launch, .timeout = 20ms}, [&](Worker& worker) {
     kept = worker.make_rref<int>(1);
     const Promise<int> promise(worker);
     EXPECT_TRUE(fails_with({"a Promise that nothing has set"}, [&] { promise.future().wait(); }));
+    const Future<int> dropped = Promise<int>(worker).future().then([](int value) { return value; });
+    EXPECT_TRUE(fails_with({"a Promise that nothing has set"}, [&] { dropped.wait(); }));
+
+    // A call has its own deadline, also when a callback makes it.
+    const RRef<Gate> gate = worker.make_rref<Gate>(worker);
+    const auto pass_slowly = [&](int /*sum*/) { return worker.rpc_async({"w", 200ms}, pass_gate, gate); };
+    const auto slow = worker.rpc_async({"w", 1h}, add, 1, 1).then(pass_slowly);
+    EXPECT_TRUE(fails_with({"no reply in 0.2 s"}, [&] { wait_all(std::vector{slow}); }));
+
     promise.set_result(1);
     EXPECT_TRUE(fails_with({"set already"}, [&] { promise.set_result(2); }));
   });

@@ -44,6 +44,15 @@ TEST(References, ACallWaitsForTheObjectThatItNames) {
   });
 }
 
+TEST(References, AChainOfRemotesMayComeBackToAWorkerThatIsStillWaiting) {
+  const Function next("next", [](const RRef<Counter>& counter) { return Counter{counter.to_here().value + 1}; });
+  on_first_of_three({next}, [&](Worker& worker) {
+    RRef<Counter> counter = worker.make_rref<Counter>();
+    for (int link = 0; link < 20; ++link) counter = worker.remote(link % 2 == 0 ? "w1" : "w2", next, counter);
+    EXPECT_EQ(counter.to_here().value, 20);
+  });
+}
+
 TEST(References, ARemoteThatFailsOrTimesOutSaysSoAndLeavesNothing) {
   on_first_of_three({increase, make_counter}, [](Worker& worker) {
     const RRef<Counter> failed = worker.remote("w1", make_counter, -1);
