@@ -19,8 +19,13 @@ foreach(name rpc_actors rpc_batching rpc_ddp_embedding rpc_parameter_server)
   # They spend their time in the library, and optimising them would double the time to build them.
   target_compile_options(${name} PRIVATE -O0)
 endforeach()
-add_test(NAME example.rpc_ddp_embedding.processes
-         COMMAND weft_cli launch --nproc-per-node 4 -- $<TARGET_FILE:rpc_ddp_embedding>)
+if(TARGET weft_cli)
+  # On the CPU, since each process would need a GPU of its own.
+  add_test(NAME example.rpc_ddp_embedding.processes
+           COMMAND weft_cli launch --nproc-per-node 4 -- $<TARGET_FILE:rpc_ddp_embedding>)
+  set_tests_properties(example.rpc_ddp_embedding.processes
+                       PROPERTIES ENVIRONMENT "CUDA_VISIBLE_DEVICES=;WEFT_HOST_GPUS=0")
+endif()
 
 add_subdirectory(gpt2)
 weft_example(train_gpt2)
