@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <mutex>
 
+#include "weft/mesh/axis_roles.h"
 #include "weft/nn/lora.h"
 #include "weft/nn/parameter_state.h"
 #include "weft/runtime/error.h"
@@ -10,13 +11,24 @@
 namespace weft::testing {
 namespace {
 
-Llama& planned(Llama& model, const LlamaRun& run, const DeviceMesh& mesh) {
+std::unique_ptr<SparseLlama> sparse_model(const LlamaRun& run) {
+  if (!run.sparse) return nullptr;
+  SparseLlamaConfig config = *run.sparse;
+  config.decoder = run.config;
+  return std::make_unique<SparseLlama>(config);
+}
+
+LanguageModel& trained_model(LlamaRank& rank) {
+  return rank.sparse ? static_cast<LanguageModel&>(*rank.sparse) : rank.model;
+}
+
+LanguageModel& planned(LanguageModel& model, const LlamaRun& run, const DeviceMesh& mesh) {
   if (!run.adapted.empty()) add_lora(model, run.adapted, {.rank = 3, .alpha = 5});
   for (const auto& [name, parameter] : model.named_parameters()) {
     if (name.ends_with(Linear::kLoraB)) parameter.state().init.deviation = run.config.init_deviation;
     if (path_matches(run.frozen, name)) parameter.freeze();
   }
-  parallelize_llama(model, mesh, run.plan);
+  parallelize_model(model, mesh, run.plan);
   return model;
 }
 
@@ -30,6 +42,7 @@ MeshShape draw_mesh(Draws& draws, int most_ranks) {
   std::vector axes{"tp", "dp", "pp", "replicate"};
   // The first axes take most of the ranks.
   axes.insert(axes.begin() + draws.between(0, 2), "cp");
+  if (draws.one_in(2)) axes.insert(axes.begin() + draws.between(0, 1), "ep");
   for (const char* axis : axes) {
     if (draws.one_in(3) && !shape.empty()) continue;
     const int size = draws.between(1, std::min(most_ranks, 4));
@@ -37,6 +50,15 @@ MeshShape draw_mesh(Draws& draws, int most_ranks) {
     most_ranks /= size;
   }
   return shape;
+}
+
+SparseLlamaConfig draw_sparse(Draws& draws, int64_t layers) {
+  SparseLlamaConfig config{.experts = draws.between(1, 7), .expert_width = draws.between(1, 9)};
+  config.top_k = draws.between(1, std::min(static_cast<int>(config.experts), 3));
+  config.normalize = draws.one_in(2);
+  config.balance_weight = draws.one_in(2) ? 0.5F : 0;
+  if (layers > 1 && draws.one_in(2)) config.dense_layers = {draws.between(0, static_cast<int>(layers) - 1)};
+  return config;
 }
 
 LlamaRun draw_run(Draws& draws, const MeshShape& mesh) {
@@ -65,8 +87,9 @@ LlamaRun draw_run(Draws& draws, const MeshShape& mesh) {
   run.options.reduce_every_micro_batch = draws.one_in(2);
   run.options.async_tp = draws.one_in(2) ? AsyncTp::always : AsyncTp::never;
   if (draws.one_in(2)) run.options.fuse = draws.one_in(2);
+  if (detail::size_of_axis(mesh, "ep") > 1 || draws.one_in(5)) run.sparse = draw_sparse(draws, config.layers);
   const std::vector<std::string> adapted[] = {{"**"}, {"layers.**"}, {"**.[qv]_proj", "**.up_proj"}};
-  if (draws.one_in(4)) run.adapted = adapted[draws.between(0, 2)];
+  if (draws.one_in(4)) run.adapted = adapted[draws.between(0, run.sparse ? 1 : 2)];
   if (!run.adapted.empty() && config.layers == 1) run.frozen = "none";
   run.documents = draws.one_in(3);
   return run;
@@ -89,9 +112,10 @@ LlamaRank::LlamaRank(const LlamaRun& run, const DeviceMesh& mesh)
     : run(run),
       mesh(mesh),
       model(run.config),
+      sparse(sparse_model(run)),
       trainer(
-          planned(model, run, mesh), mesh, Sgd{.lr = 0.1, .momentum = 0.5},
-          [this](const Batch& batch) { return model.loss(batch); }, poisoned(run.options)) {}
+          planned(trained_model(*this), run, mesh), mesh, Sgd{.lr = 0.1, .momentum = 0.5},
+          [this](const Batch& batch) { return trained_model(*this).loss(batch); }, poisoned(run.options)) {}
 
 Batch LlamaRank::batch(int step) const {
   Draws draws(step);

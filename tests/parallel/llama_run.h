@@ -6,6 +6,7 @@
 #include "tests/support/values.h"
 #include "weft/launch/launch.h"
 #include "weft/models/llama_plan.h"
+#include "weft/models/sparse_llama.h"
 #include "weft/train/trainer.h"
 
 namespace weft::testing {
@@ -23,6 +24,7 @@ struct LlamaRun {
   int steps = 1;
   bool documents = false;            ///< Whether each row is cut into documents at random.
   std::vector<std::string> adapted;  ///< Patterns of layers that get adapters, with a B that isn't zero.
+  std::optional<SparseLlamaConfig> sparse;  ///< Gives the model experts. Its decoder is taken from `config`.
 };
 
 /// One rank's model and trainer. They use SGD with momentum, whose state after one step is the gradient.
@@ -35,6 +37,7 @@ struct LlamaRank {
   LlamaRun run;
   DeviceMesh mesh;
   Llama model;
+  std::unique_ptr<SparseLlama> sparse;  ///< If the run has experts, this is trained, and `model` is not.
   Trainer trainer;
 };
 
