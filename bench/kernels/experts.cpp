@@ -35,9 +35,9 @@ struct Routing {
 /// A token's experts are together as wide as a dense layer.
 int64_t expert_width(const Sizes& sizes) { return sizes.intermediate() / kTopK; }
 
-/// The three products of the layer that makes gate and up. The weights' gradient accumulates, as it does in training.
+/// The three products of the experts' gate, as of their up. The weights' gradient accumulates, as it does in training.
 void add_grouped_gemms(const CaseList& list, Routing routing) {
-  const int64_t rows = list.sizes.tokens * kTopK, in = list.sizes.hidden, out = 2 * expert_width(list.sizes);
+  const int64_t rows = list.sizes.tokens * kTopK, in = list.sizes.hidden, out = expert_width(list.sizes);
   for (const std::string_view pass : {"forward", "input_gradient", "weight_gradient"}) {
     list.add(fmt::format("experts_gemm_{}/{}/{}x{}x{}", pass, routing.name(), rows, in, out), [=](Operands& make) {
       const GemmOptions options{.transpose_a = pass == "weight_gradient", .transpose_b = pass == "forward"};

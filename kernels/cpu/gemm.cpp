@@ -63,12 +63,15 @@ class Gemm {
             scratch.matrix(keeps_sums() ? tiling_.tallest() : strip_, cols), scratch.matrix(1, cols)};
   }
 
-  void run(int64_t task, const Buffers& buffers) const {
-    for (int64_t part = 0; part < depth_parts_; ++part) {
-      // Tasks take equally long, so this thread's next one is likely to be a round later.
-      const Block next = part + 1 < depth_parts_ ? block_at(task, part + 1) : block_at(task + threads_, 0);
-      multiply_block(block_at(task, part), next, buffers);
+  /// After its last task here, the thread goes on to the task `then` of `following`, if there is one.
+  void run(int64_t task, const Buffers& buffers, const Gemm* following = nullptr, int64_t then = 0) const {
+    for (int64_t part = 0; part + 1 < depth_parts_; ++part) {
+      multiply_block(block_at(task, part), *this, block_at(task, part + 1), buffers);
     }
+    // Tasks take equally long, so this thread's next one is likely to be a round later.
+    const bool stays = following == nullptr || task + threads_ < tasks();
+    const Gemm& owner = stays ? *this : *following;
+    multiply_block(block_at(task, depth_parts_ - 1), owner, owner.block_at(stays ? task + threads_ : then, 0), buffers);
   }
 
  private:
@@ -115,7 +118,8 @@ class Gemm {
     return buffer;
   }
 
-  void multiply_block(const Block& block, const Block& next, const Buffers& buffers) const {
+  /// `next` is a block of `owner`.
+  void multiply_block(const Block& block, const Gemm& owner, const Block& next, const Buffers& buffers) const {
     const bool first = block.depth.begin == 0;
     const bool stores = !keeps_sums() || block.depth.end == left_.depth();
     const View out = accumulating(columns_of(out_, block.cols), out_.accumulate || (!keeps_sums() && !first));
@@ -127,12 +131,12 @@ class Gemm {
     };
 
     right_.pack(block.cols, block.depth, buffers.right);
-    const View next_right = right_.block(next.cols, next.depth);
+    const View next_right = owner.right_.block(next.cols, next.depth);
     for_pieces(block.rows, kBand, [&](Range band) {
       const Factor left = left_factor(band, block.depth, buffers.left);
       const View next_left = band.end < block.rows.end
                                  ? left_.block(block.rows_from(band.end, kBand), block.depth)
-                                 : left_.block(next.rows_from(next.rows.begin, kBand), next.depth);
+                                 : owner.left_.block(next.rows_from(next.rows.begin, kBand), next.depth);
       for_pieces(band, strip_, [&](Range strip) {
         const Range next_strip = block.rows_from(strip.end, strip_);
         Lookahead lookahead;
@@ -185,10 +189,13 @@ int64_t SharedGemm::scratch_bytes() const {
   return measure.used();
 }
 
-void SharedGemm::run(int share, Scratch scratch) const {
+void SharedGemm::run(Scratch scratch, const std::optional<SharedGemm>& next) const {
   const Gemm gemm = plan_gemm(args, options, shares);
+  const Gemm following = next ? plan_gemm(next->args, next->options, next->shares) : gemm;
   const Gemm::Buffers buffers = gemm.lay_out(scratch);
-  for (int64_t task = share; task < gemm.tasks(); task += shares) gemm.run(task, buffers);
+  for (int64_t task = share; task < gemm.tasks(); task += shares) {
+    gemm.run(task, buffers, &following, next ? next->share : gemm.tasks());
+  }
 }
 
 void CpuKernels::gemm(const GemmOperands<>& args, GemmOptions options) {

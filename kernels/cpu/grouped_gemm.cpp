@@ -1,9 +1,13 @@
+#include <atomic>
+
 #include "weft/kernels/cpu/cpu_kernels.h"
 #include "weft/kernels/cpu/gemm.h"
 #include "weft/kernels/experts.h"
 
 // Each group is an ordinary GEMM, and all are tasks of one round of the threads. A small group is a single task, and a
 // large one is cut into as many as one for each thread, so the threads stay busy however uneven the groups are.
+// A small group takes about as long to read its weights as to multiply by them. So a thread claims its next task before
+// it starts the present one, and fetches those weights meanwhile.
 
 namespace weft::detail::cpu {
 namespace {
@@ -41,13 +45,29 @@ void CpuKernels::grouped_gemm(const GroupedGemmOperands<>& args, GemmOptions opt
   for (int group = 0; group < with_work; ++group) {
     if (const SharedGemm gemm = gemm_of(group); has_work(gemm)) bytes = std::max(bytes, gemm.scratch_bytes());
   }
+
+  std::atomic<int64_t> unclaimed = 0;
+  const auto claim = [&]() -> std::optional<SharedGemm> {
+    for (int64_t task = unclaimed++; task < first_task(with_work); task = unclaimed++) {
+      const int group = groups.group_of_task(task, grain);
+      SharedGemm gemm = gemm_of(group);
+      gemm.share = static_cast<int>(task - first_task(group));
+      if (has_work(gemm) && gemm.share < gemm.shares) return gemm;
+    }
+    return std::nullopt;
+  };
   workers_.run(
-      first_task(with_work), [&](Scratch& scratch) { return Scratch(scratch.take<std::byte>(bytes)); },
-      [&](int64_t task, Scratch scratch) {
-        const int group = groups.group_of_task(task, grain);
-        const SharedGemm gemm = gemm_of(group);
-        const auto share = static_cast<int>(task - first_task(group));
-        if (has_work(gemm) && share < gemm.shares) gemm.run(share, scratch);
+      std::min<int64_t>(first_task(with_work), workers_.threads()),
+      [&](Scratch& scratch) { return Scratch(scratch.take<std::byte>(bytes)); },
+      [&](int64_t /*task*/, Scratch scratch) {
+        for (std::optional<SharedGemm> next = claim(); next;) {
+          const SharedGemm gemm = *next;
+          // Near the end, a task that is claimed early would wait here while another thread had nothing to do.
+          const bool looks_ahead = first_task(with_work) - unclaimed > 2 * workers_.threads();
+          next = looks_ahead ? claim() : std::nullopt;
+          gemm.run(scratch, next);
+          if (!looks_ahead) next = claim();
+        }
       });
 }
 
