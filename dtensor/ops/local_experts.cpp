@@ -15,7 +15,7 @@ constexpr int64_t kMostRowsInPiece = 1 << 17;
 }  // namespace
 
 LocalExperts::LocalExperts(const DeviceMesh& mesh, const ExpertMatrices<Tensor>& matrices, ExpertShard shard,
-                           const Tensor& choices, const Tensor& weights)
+                           bool is_split, const Tensor& choices, const Tensor& weights)
     : mesh_(mesh),
       matrices_{contiguous(mesh, matrices.gate), contiguous(mesh, matrices.up), contiguous(mesh, matrices.down)},
       width_(matrices.gate.shape()[1]),
@@ -44,6 +44,8 @@ LocalExperts::LocalExperts(const DeviceMesh& mesh, const ExpertMatrices<Tensor>&
         (even - static_cast<double>(first)) / static_cast<double>(std::clamp<int64_t>(most - first, 1, size));
     pieces_.push_back({{first, std::min(first + size, most)}, std::clamp(share, 0.0, 1.0), first < kept});
   }
+  // Likewise, if the other ranks may read the tokens again for a piece that they didn't keep, so must this one.
+  if (is_split && pieces_.back().is_kept) pieces_.push_back({.rows = {most, most}});
 }
 
 Tensor LocalExperts::buffer(const Piece& piece, int64_t cols) const {
@@ -65,7 +67,7 @@ Tensor LocalExperts::dispatch(const Piece& piece, const Tensor& tokens) const {
 
 void LocalExperts::combine(const Piece& piece, const Tensor& rows, const Tensor& tokens) const {
   emit_kernel(mesh_, label("experts.combine", piece), &Kernels::combine,
-              {.rows = rows, .places = places_, .out = piece.rows.begin == 0 ? write_to(tokens) : add_to(tokens)},
+              {.rows = rows, .places = places_, .out = &piece == pieces_.data() ? write_to(tokens) : add_to(tokens)},
               place_of(piece));
 }
 

@@ -19,9 +19,9 @@ struct ExpertMatrices {
 /// no activations, and the backward pass computes those again.
 class LocalExperts {
  public:
-  /// Emits the sort.
-  LocalExperts(const DeviceMesh& mesh, const ExpertMatrices<Tensor>& matrices, ExpertShard shard, const Tensor& choices,
-               const Tensor& weights);
+  /// Emits the sort. `is_split` says whether the experts are dealt out over several ranks, even if one has them all.
+  LocalExperts(const DeviceMesh& mesh, const ExpertMatrices<Tensor>& matrices, ExpertShard shard, bool is_split,
+               const Tensor& choices, const Tensor& weights);
 
   /// Returns the sum over this rank's experts, for each row of x.
   Tensor emit_forward(const Tensor& x);

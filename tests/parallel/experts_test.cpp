@@ -34,6 +34,7 @@ struct TaggerJob {
   ExpertOptions experts{.experts = 7, .top_k = 2, .balance_weight = 0.5F, .layers = 2, .deviation = 0.4F};
   bool collapsed = false;  ///< Whether the router sends every token to the first experts.
   Recompute recompute = Recompute::none;
+  bool frozen = false;  ///< The experts, and not their routers.
 };
 
 struct TaggerOutcome {
@@ -50,6 +51,7 @@ TaggerOutcome train_tagger(const TaggerJob& job, const MeshShape& shape, const L
     if (mesh.has_axis("tp")) parallelize_module(model, mesh["tp"], {{"mixtures.*", ExpertTensorParallel{}}});
     for (MixtureOfExperts& mixture : model.mixtures) {
       recompute(mixture, job.recompute);
+      if (job.frozen) mixture.experts.freeze();
       if (mesh.has_axis("dp")) fully_shard(mixture, mesh["dp"]);
       if (!job.collapsed) continue;
       mixture.gate.add_hook([](const DTensor& x, const Module::Forward& forward) {
@@ -109,6 +111,13 @@ TEST_P(SparseModel, MatchesOneDevice) {
   expect_tagger_as_on_one_device({.recompute = Recompute::cheap}, {{"dp", 2}, {"ep", 2}, {"tp", 2}}, launch_options());
   expect_tagger_as_on_one_device({.recompute = Recompute::block}, {{"ep", 8}}, launch_options());
   EXPECT_GT(expect_tagger_as_on_one_device({}, {{"pp", 2}, {"ep", 2}}, launch_options()).micro_batches, 1);
+}
+
+// Only a rank with more rows than it keeps needs the tokens in the backward pass, but all must join in their gather.
+TEST(SparseLayer, FrozenExpertsMayLeaveARankWithAllOfThemOrNone) {
+  expect_tagger_as_on_one_device({.frozen = true}, {{"ep", 8}}, {.device = DeviceKind::cpu});
+  expect_tagger_as_on_one_device({.experts = {1, 1, false, 0, 2, 0.4F}, .frozen = true}, {{"ep", 2}},
+                                 {.device = DeviceKind::cpu});
 }
 
 TEST_P(SparseModel, ARouterThatSendsEveryTokenToOneExpertNeedsNoMoreMemory) {

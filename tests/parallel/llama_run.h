@@ -22,8 +22,8 @@ struct LlamaRun {
   int64_t batch = 4;
   int64_t seq = 6;
   int steps = 1;
-  bool documents = false;            ///< Whether each row is cut into documents at random.
-  std::vector<std::string> adapted;  ///< Patterns of layers that get adapters, with a B that isn't zero.
+  bool documents = false;                   ///< Whether each row is cut into documents at random.
+  std::vector<std::string> adapted;         ///< Patterns of layers that get adapters, with a B that isn't zero.
   std::optional<SparseLlamaConfig> sparse;  ///< Gives the model experts. Its decoder is taken from `config`.
 };
 
