@@ -49,8 +49,8 @@ Gemma3Block::Gemma3Block(const Gemma3Config& config, int64_t layer, const Rope& 
                     {"post_feedforward_layernorm", post_feedforward_layernorm}});
 }
 
-DTensor Gemma3Block::forward(const DTensor& x, const Sequences& sequences) const {
-  const DTensor attended = post_attention_layernorm(self_attn(input_layernorm(x), sequences));
+DTensor Gemma3Block::forward(const DTensor& x, const TokenRows& rows) const {
+  const DTensor attended = post_attention_layernorm(self_attn(input_layernorm(x), rows));
   const auto [normed, residual] = pre_feedforward_layernorm(x, attended);
   return residual + post_feedforward_layernorm(mlp(normed));
 }
@@ -71,9 +71,9 @@ Gemma3::Gemma3(const Gemma3Config& config)
   register_modules({{"embed_tokens", embed_tokens}, {"layers", layers}, {"norm", norm}, {"lm_head", lm_head}});
 }
 
-DTensor Gemma3::hidden_states(const DTensor& tokens, const Sequences& sequences) const {
+DTensor Gemma3::hidden_states(const DTensor& tokens, const TokenRows& rows) const {
   DTensor x = embed_tokens(flatten(tokens)) * std::sqrt(static_cast<float>(config.decoder.hidden_size));
-  for (const Gemma3Block& layer : layers) x = layer(x, sequences);
+  for (const Gemma3Block& layer : layers) x = layer(x, rows);
   return norm(x);
 }
 

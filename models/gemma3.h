@@ -29,7 +29,7 @@ class Gemma3Mlp : public Layer<Gemma3Mlp> {
 class Gemma3Block : public Layer<Gemma3Block> {
  public:
   Gemma3Block(const Gemma3Config& config, int64_t layer, const Rope& rope);
-  DTensor forward(const DTensor& x, const Sequences& sequences) const;
+  DTensor forward(const DTensor& x, const TokenRows& rows) const;
 
   RmsNorm input_layernorm;
   LlamaAttention self_attn;
@@ -50,7 +50,7 @@ class Gemma3 : public LanguageModel {
   RmsNorm norm;
 
  private:
-  DTensor hidden_states(const DTensor& tokens, const Sequences& sequences) const override;
+  DTensor hidden_states(const DTensor& tokens, const TokenRows& rows) const override;
 };
 
 }  // namespace weft

@@ -30,11 +30,10 @@ Gpt2Attention::Gpt2Attention(const Gpt2Config& config, int64_t layer)
   register_modules({{"q_proj", q_proj}, {"k_proj", k_proj}, {"v_proj", v_proj}, {"c_proj", c_proj}});
 }
 
-DTensor Gpt2Attention::forward(const DTensor& x, const Sequences& sequences) const {
+DTensor Gpt2Attention::forward(const DTensor& x, const TokenRows& rows) const {
   const std::vector<DTensor> qkv = project(x, {q_proj, k_proj, v_proj});
-  return c_proj(
-      attention(qkv[0], qkv[1], qkv[2],
-                {.seq = sequences.seq, .head_dim = head_dim_, .scale = scale_, .positions = sequences.positions}));
+  return c_proj(attention(qkv[0], qkv[1], qkv[2],
+                          {.seq = rows.seq, .head_dim = head_dim_, .scale = scale_, .positions = rows.positions}));
 }
 
 Gpt2Mlp::Gpt2Mlp(const Gpt2Config& config)
@@ -52,8 +51,8 @@ Gpt2Block::Gpt2Block(const Gpt2Config& config, int64_t layer)
   register_modules({{"ln_1", ln_1}, {"attn", attn}, {"ln_2", ln_2}, {"mlp", mlp}});
 }
 
-DTensor Gpt2Block::forward(const DTensor& x, const Sequences& sequences) const {
-  const auto [normed, residual] = ln_2(x, attn(ln_1(x), sequences));
+DTensor Gpt2Block::forward(const DTensor& x, const TokenRows& rows) const {
+  const auto [normed, residual] = ln_2(x, attn(ln_1(x), rows));
   return residual + mlp(normed);
 }
 
@@ -70,13 +69,13 @@ Gpt2::Gpt2(const Gpt2Config& config)
   register_modules({{"wte", wte}, {"wpe", wpe}, {"h", h}, {"ln_f", ln_f}, {"lm_head", lm_head}});
 }
 
-DTensor Gpt2::hidden_states(const DTensor& tokens, const Sequences& sequences) const {
-  check(sequences.seq <= config.positions,
-        "Gpt2: a sequence of {} tokens is longer than the {} positions that the model has; use shorter ones.",
-        sequences.seq, config.positions);
+DTensor Gpt2::hidden_states(const DTensor& tokens, const TokenRows& rows) const {
+  check(rows.seq <= config.positions,
+        "Gpt2: a sequence of {} tokens is longer than the {} positions that the model has; use shorter ones.", rows.seq,
+        config.positions);
   DTensor x = wte(flatten(tokens));
-  x = x + wpe(flatten(sequences.positions ? sequences.positions : positions(tokens)));
-  for (const Gpt2Block& block : h) x = block(x, sequences);
+  x = x + wpe(flatten(rows.positions ? rows.positions : positions(tokens)));
+  for (const Gpt2Block& block : h) x = block(x, rows);
   return ln_f(x);
 }
 

@@ -28,7 +28,7 @@ struct Gpt2Config {
 class Gpt2Attention : public Layer<Gpt2Attention> {
  public:
   Gpt2Attention(const Gpt2Config& config, int64_t layer);
-  DTensor forward(const DTensor& x, const Sequences& sequences) const;
+  DTensor forward(const DTensor& x, const TokenRows& rows) const;
 
   Linear q_proj, k_proj, v_proj, c_proj;
 
@@ -51,7 +51,7 @@ class Gpt2Mlp : public Layer<Gpt2Mlp> {
 class Gpt2Block : public Layer<Gpt2Block> {
  public:
   Gpt2Block(const Gpt2Config& config, int64_t layer);
-  DTensor forward(const DTensor& x, const Sequences& sequences) const;
+  DTensor forward(const DTensor& x, const TokenRows& rows) const;
 
   LayerNorm ln_1;
   Gpt2Attention attn;
@@ -71,7 +71,7 @@ class Gpt2 : public LanguageModel {
   LayerNorm ln_f;
 
  private:
-  DTensor hidden_states(const DTensor& tokens, const Sequences& sequences) const override;
+  DTensor hidden_states(const DTensor& tokens, const TokenRows& rows) const override;
 };
 
 }  // namespace weft

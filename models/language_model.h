@@ -16,9 +16,6 @@ struct ModelPlan {
   ParallelPlan context_parallel = {};  ///< By default, ContextParallel for the `embedding`.
 };
 
-/// The rows that a model's layers work on: [tokens, features], which hold whole sequences.
-using Sequences = TokenRows;
-
 /// A weight that tokens are multiplied by.
 struct WeightUse {
   Parameter weight;
@@ -61,7 +58,7 @@ class LanguageModel : public Layer<LanguageModel> {
 
  private:
   /// `forward`, once its arguments have been checked.
-  virtual DTensor hidden_states(const DTensor& tokens, const Sequences& sequences) const = 0;
+  virtual DTensor hidden_states(const DTensor& tokens, const TokenRows& rows) const = 0;
 
   int64_t query_features_;
 };

@@ -18,20 +18,20 @@ LlamaAttention::LlamaAttention(const LlamaConfig& config, int64_t layer, Rope ro
   }
 }
 
-DTensor LlamaAttention::forward(const DTensor& x, const Sequences& sequences) const {
+DTensor LlamaAttention::forward(const DTensor& x, const TokenRows& rows) const {
   const std::vector<DTensor> qkv = project(x, {q_proj, k_proj, v_proj});
   const DTensor q = q_norm ? (*q_norm)(qkv[0]) : qkv[0];
   const DTensor k = k_norm ? (*k_norm)(qkv[1]) : qkv[1];
   // A hook on a module that made q or k may have kept it, or have put a tensor of its own in its place.
   const bool hooked = q_norm ? q_norm->has_hooks() || k_norm->has_hooks() : q_proj.has_hooks() || k_proj.has_hooks();
   return o_proj(attention(q, k, qkv[2],
-                          {.seq = sequences.seq,
+                          {.seq = rows.seq,
                            .head_dim = rope_.head_dim(),
                            .rope = &rope_,
                            .window = window_,
                            .in_place = !hooked,
                            .scale = scale_,
-                           .positions = sequences.positions}));
+                           .positions = rows.positions}));
 }
 
 LlamaMlp::LlamaMlp(const LlamaConfig& config)
@@ -57,8 +57,8 @@ LlamaBlock::LlamaBlock(const LlamaConfig& config, int64_t layer, const Rope& rop
                     {"mlp", mlp}});
 }
 
-DTensor LlamaBlock::forward(const DTensor& x, const Sequences& sequences) const {
-  const DTensor attended = self_attn(input_layernorm(x), sequences);
+DTensor LlamaBlock::forward(const DTensor& x, const TokenRows& rows) const {
+  const DTensor attended = self_attn(input_layernorm(x), rows);
   const auto [normed, residual] = post_attention_layernorm(x, attended);
   return mlp.added_to(residual, normed);
 }
@@ -74,9 +74,9 @@ Llama::Llama(const LlamaConfig& config)
   register_modules({{"embed_tokens", embed_tokens}, {"layers", layers}, {"norm", norm}, {"lm_head", lm_head}});
 }
 
-DTensor Llama::hidden_states(const DTensor& tokens, const Sequences& sequences) const {
+DTensor Llama::hidden_states(const DTensor& tokens, const TokenRows& rows) const {
   DTensor x = embed_tokens(flatten(tokens));
-  for (const LlamaBlock& layer : layers) x = layer(x, sequences);
+  for (const LlamaBlock& layer : layers) x = layer(x, rows);
   return norm(x);
 }
 

@@ -17,7 +17,7 @@ struct LlamaAttentionOptions {
 class LlamaAttention : public Layer<LlamaAttention> {
  public:
   LlamaAttention(const LlamaConfig& config, int64_t layer, Rope rope, const LlamaAttentionOptions& options = {});
-  DTensor forward(const DTensor& x, const Sequences& sequences) const;
+  DTensor forward(const DTensor& x, const TokenRows& rows) const;
 
   Linear q_proj, k_proj, v_proj, o_proj;
   std::optional<RmsNorm> q_norm, k_norm;
@@ -44,7 +44,7 @@ class LlamaMlp : public Layer<LlamaMlp> {
 class LlamaBlock : public Layer<LlamaBlock> {
  public:
   LlamaBlock(const LlamaConfig& config, int64_t layer, const Rope& rope);
-  DTensor forward(const DTensor& x, const Sequences& sequences) const;
+  DTensor forward(const DTensor& x, const TokenRows& rows) const;
 
   RmsNorm input_layernorm;
   LlamaAttention self_attn;
@@ -64,7 +64,7 @@ class Llama : public LanguageModel {
   RmsNorm norm;
 
  private:
-  DTensor hidden_states(const DTensor& tokens, const Sequences& sequences) const override;
+  DTensor hidden_states(const DTensor& tokens, const TokenRows& rows) const override;
 };
 
 }  // namespace weft

@@ -31,9 +31,9 @@ SparseLlamaBlock::SparseLlamaBlock(const SparseLlamaConfig& config, int64_t laye
                     {"mlp", sparse ? static_cast<Module&>(*sparse) : *dense}});
 }
 
-DTensor SparseLlamaBlock::forward(const DTensor& x, const Sequences& sequences) const {
-  const auto [normed, residual] = post_attention_layernorm(x, self_attn(input_layernorm(x), sequences));
-  return sparse ? residual + (*sparse)(normed, sequences) : dense->added_to(residual, normed);
+DTensor SparseLlamaBlock::forward(const DTensor& x, const TokenRows& rows) const {
+  const auto [normed, residual] = post_attention_layernorm(x, self_attn(input_layernorm(x), rows));
+  return sparse ? residual + (*sparse)(normed, rows) : dense->added_to(residual, normed);
 }
 
 SparseLlama::SparseLlama(const SparseLlamaConfig& config)
@@ -49,9 +49,9 @@ SparseLlama::SparseLlama(const SparseLlamaConfig& config)
   register_modules({{"embed_tokens", embed_tokens}, {"layers", layers}, {"norm", norm}, {"lm_head", lm_head}});
 }
 
-DTensor SparseLlama::hidden_states(const DTensor& tokens, const Sequences& sequences) const {
+DTensor SparseLlama::hidden_states(const DTensor& tokens, const TokenRows& rows) const {
   DTensor x = embed_tokens(flatten(tokens));
-  for (const SparseLlamaBlock& layer : layers) x = layer(x, sequences);
+  for (const SparseLlamaBlock& layer : layers) x = layer(x, rows);
   return norm(x);
 }
 

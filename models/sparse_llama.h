@@ -24,7 +24,7 @@ struct SparseLlamaConfig {
 class SparseLlamaBlock : public Layer<SparseLlamaBlock> {
  public:
   SparseLlamaBlock(const SparseLlamaConfig& config, int64_t layer, const Rope& rope);
-  DTensor forward(const DTensor& x, const Sequences& sequences) const;
+  DTensor forward(const DTensor& x, const TokenRows& rows) const;
 
   RmsNorm input_layernorm;
   LlamaAttention self_attn;
@@ -46,7 +46,7 @@ class SparseLlama : public LanguageModel {
   RmsNorm norm;
 
  private:
-  DTensor hidden_states(const DTensor& tokens, const Sequences& sequences) const override;
+  DTensor hidden_states(const DTensor& tokens, const TokenRows& rows) const override;
 };
 
 }  // namespace weft
