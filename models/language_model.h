@@ -27,7 +27,7 @@ class LanguageModel : public Layer<LanguageModel> {
  public:
   /// From i32 tokens [batch, seq] to what `lm_head` takes, [batch * seq, width]. With `positions` of the same shape, a
   /// row holds several documents, and each gives what it would give alone. Given the `targets`, mixtures of experts add
-  /// their balancing loss.
+  /// their balancing loss, and skip the documents that have no target, whose results then mean nothing.
   DTensor forward(const DTensor& tokens, const DTensor& positions = {}, const DTensor& targets = {}) const;
 
   /// The cross entropy of the batch's targets. Packed documents are a batch that has "positions".

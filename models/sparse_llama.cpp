@@ -21,7 +21,8 @@ SparseLlamaBlock::SparseLlamaBlock(const SparseLlamaConfig& config, int64_t laye
                                  .normalize = config.normalize,
                                  .balance_weight = config.balance_weight,
                                  .layers = config.sparse_layers(),
-                                 .deviation = config.decoder.init_deviation});
+                                 .deviation = config.decoder.init_deviation,
+                                 .skip_padding = true});
   } else {
     dense.emplace(config.decoder);
   }

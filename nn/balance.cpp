@@ -55,7 +55,9 @@ Balance measure_balance(const DTensor& probabilities, const DTensor& choices, co
   const DTensor loss = sum(probabilities * reshape(broadcast_to(slopes, none.shape()), probabilities.shape()));
 
   const DTensor load = sum(chosen * (weight > 0), {1});
-  return {.loss = {loss, sum(counted)}, .imbalance = {sum(max(load, 1).values * experts), sum(load)}};
+  return {.loss = {loss, sum(counted)},
+          .imbalance = {sum(max(load, 1).values * experts), sum(load)},
+          .is_padding = reshape(broadcast_to(weight == 0, counted.shape()), {batch * seq, 1})};
 }
 
 }  // namespace weft

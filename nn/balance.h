@@ -19,6 +19,7 @@ struct Balance {
   Loss loss;
   /// The load of a row's busiest expert, over the mean load. Documents with no target, as padding is, are left out.
   Loss imbalance;
+  DTensor is_padding;  ///< i32 [tokens, 1]: whether the token is in such a document.
 };
 
 /// `probabilities` is f32 [tokens, experts], and `choices` is i32 [tokens, k].

@@ -42,12 +42,13 @@ DTensor MixtureOfExperts::forward(const DTensor& x, const TokenRows& rows) const
   check(x.ndim() > 0, "MixtureOfExperts: its input needs a dimension of features, but is a scalar.");
   const DTensor tokens = reshape(x, {product(std::span(x.shape()).first(x.ndim() - 1)), x.shape().back()});
   const DTensor probabilities = softmax(cast(gate(tokens), DType::f32));
-  const auto [chosen, choices] = topk(probabilities, options.top_k);
+  auto [chosen, choices] = topk(probabilities, options.top_k);
   if (rows.targets) {
-    const auto [loss, imbalance] =
+    const auto [loss, imbalance, is_padding] =
         measure_balance(options.balance_weight > 0 ? probabilities : probabilities.detach(), choices, rows);
     add_loss(kBalance, {loss.sum, loss.count * options.layers}, options.balance_weight);
     add_metric(kImbalance, imbalance);
+    if (options.skip_padding) choices = where(is_padding, -1, choices);
   }
   const DTensor weights = options.normalize ? chosen / sum(chosen, {1}, /*keep_dims=*/true) : chosen;
   return reshape(experts(tokens, choices, weights), x.shape());

@@ -27,6 +27,8 @@ struct ExpertOptions {
   float balance_weight = 0;
   int64_t layers = 1;       ///< The balancing loss is the mean over this many layers.
   float deviation = 0.02F;  ///< Of fresh weights.
+  /// Whether a document with no target, as padding is, goes to no expert. Its result is then zero.
+  bool skip_padding = false;
 };
 
 /// A linear router, a softmax in f32, and the weighted sum of each token's likeliest experts.

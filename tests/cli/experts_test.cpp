@@ -30,7 +30,8 @@ TEST_F(SparseRuns, ResumeOnMeshesWithAndWithoutEpAndCpAndKeepTheirRouterAux) {
     ASSERT_TRUE(ok(weft(fmt::format("train --out run --steps {} --mesh {}", ++steps, mesh))));
   for (const char* key : {"loss", "grad_norm", "balance_loss"})
     EXPECT_THAT(logged("run", key), ::testing::Pointwise(::testing::DoubleNear(1e-4), logged("whole", key)));
-  EXPECT_THAT(logged("run", "expert_imbalance"), ::testing::AllOf(::testing::SizeIs(5), Each(::testing::Gt(1))));
+  EXPECT_THAT(logged("run", "expert_imbalance"),
+              ::testing::AllOf(::testing::SizeIs(5), ::testing::Each(::testing::Gt(1))));
 
   // The weight changes the gradient, and is no part of the loss that is reported.
   ASSERT_TRUE(ok(train_sparse("--router-aux 0 --steps 1 --out plain")));

@@ -47,7 +47,7 @@ TEST(Families, PresetsHaveTheirPublishedSizes) {
   EXPECT_EQ(sparse.parameter_count(), 30'532'122'624);
   EXPECT_EQ(sparse.active_parameter_count(), 3'353'032'704);
   EXPECT_EQ(sparse.flops_per_token(64),
-            6.0 * (48 * (2048 * (2 * 4096 + 2 * 512 + 128 + 8 * 3 * 768) + 64 * 4096) + 2048.0 * 151936));
+            6.0 * (48.0 * (2048 * (2 * 4096 + 2 * 512 + 128 + 8 * 3 * 768) + 64 * 4096) + 2048.0 * 151936));
 }
 
 TEST(Families, WhatIsNotImplementedIsRefusedByName) {

@@ -142,6 +142,23 @@ TEST(SparseLayer, GathersItsTokensOnlyFromTheRanksThatShareItsExperts) {
   });
 }
 
+TEST(SparseLayer, CanSkipTheDocumentsThatHaveNoTarget) {
+  launch({{"ep", 2}}, {.device = DeviceKind::cpu}, [](const DeviceMesh& mesh) {
+    MixtureOfExperts layer(2, 5, {.experts = 3, .top_k = 2, .deviation = 0.4F, .skip_padding = true});
+    ExpertParallel{}(layer, mesh);
+    materialize(layer, mesh);
+    const auto ids = [&](const std::vector<int32_t>& values) {
+      return distribute_tensor(Tensor::from_values(mesh.device(), {2, 3}, values), mesh, {kBySample});
+    };
+    const DTensor x = spread(mesh, {6, 2}, counting(12), {Shard{0, 3}});
+    Floats expected = whole(layer(x));
+    ASSERT_NE(expected[4], 0);
+    expected[4] = expected[5] = 0;
+    const TokenRows rows{.positions = ids({0, 1, 0, 0, 1, 2}), .targets = ids({-1, 1, -1, 1, -1, -1})};
+    EXPECT_TRUE(close_to(whole(layer(x, rows)), expected, 1e-6));
+  });
+}
+
 TEST(SparseLayer, RefusesWhatItCannotDo) {
   EXPECT_THAT([] { MixtureOfExperts(6, 5, {.experts = 2, .top_k = 3}); },
               ::testing::ThrowsMessage<Error>(::testing::HasSubstr("3 of 2")));
