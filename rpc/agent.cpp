@@ -54,7 +54,8 @@ int Agent::checked_rank(uint64_t rank) const {
 std::string Agent::list_workers() const {
   std::string text;
   for (size_t rank = 0; const WorkerInfo& info : setup_.workers) {
-    const bool last = ++rank == setup_.workers.size() || setup_.workers[rank].index == 0;
+    ++rank;
+    const bool last = rank == setup_.workers.size() || setup_.workers[rank].index == 0;
     if (info.index == 0) text += (text.empty() ? "" : ", ") + info.name;
     if (info.index > 0 && last) text += " to " + info.name;
   }

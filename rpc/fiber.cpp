@@ -57,6 +57,7 @@ Fiber::Fiber()
 }
 
 Fiber::~Fiber() {
+  resume();  // With no function it leaves for good, which lets ASan free what it keeps for the stack.
   if (__tsan_destroy_fiber != nullptr) __tsan_destroy_fiber(own_.tsan_fiber);
   // The few frames of `enter` never return, so ASan still has its marks on the top of the stack.
   if (__asan_unpoison_memory_region != nullptr) {
@@ -78,7 +79,7 @@ void Fiber::enter() {
   if (__sanitizer_finish_switch_fiber != nullptr) {
     __sanitizer_finish_switch_fiber(nullptr, &fiber.caller_.stack, &fiber.caller_.stack_bytes);
   }
-  while (true) {
+  while (fiber.body_) {
     try {
       std::exchange(fiber.body_, nullptr)();
     } catch (...) {
@@ -87,14 +88,17 @@ void Fiber::enter() {
     fiber.finished_ = true;
     fiber.suspend();
   }
+  jump(fiber.own_, fiber.caller_, /*for_good=*/true);
 }
 
-void Fiber::jump(Context& from, Context& to) {
+void Fiber::jump(Context& from, Context& to, bool for_good) {
   // Either side may be in a catch block, so each keeps its own exceptions.
   auto& handled = *reinterpret_cast<HandledExceptions*>(abi::__cxa_get_globals());
   const HandledExceptions own = std::exchange(handled, {});
   void* fake_stack = nullptr;
-  if (__sanitizer_start_switch_fiber != nullptr) __sanitizer_start_switch_fiber(&fake_stack, to.stack, to.stack_bytes);
+  if (__sanitizer_start_switch_fiber != nullptr) {
+    __sanitizer_start_switch_fiber(for_good ? nullptr : &fake_stack, to.stack, to.stack_bytes);
+  }
   if (__tsan_switch_to_fiber != nullptr) {
     from.tsan_fiber = __tsan_get_current_fiber();
     __tsan_switch_to_fiber(to.tsan_fiber, 0);

@@ -35,7 +35,7 @@ class Fiber {
   };
 
   static void enter();
-  static void jump(Context& from, Context& to);
+  static void jump(Context& from, Context& to, bool for_good = false);
 
   std::byte* mapping_;
   Context own_, caller_;

@@ -6,9 +6,8 @@
 
 namespace weft::rpc::detail {
 
-const FutureState::Pointer& checked(const FutureState::Pointer& state) {
+void check_assigned(const FutureState::Pointer& state) {
   check(state != nullptr, "this Future is null: it was default-constructed and never assigned.");
-  return state;
 }
 
 FutureState::Pointer FutureState::pending(const Worker& worker) {

@@ -109,7 +109,7 @@ FutureState::Pointer as_future(const Callable& function) {
 }
 
 /// Throws if `state` is null.
-const FutureState::Pointer& checked(const FutureState::Pointer& state);
+void check_assigned(const FutureState::Pointer& state);
 
 }  // namespace detail
 
@@ -142,7 +142,10 @@ class Future {
         state()->then([call](const detail::Value& value) { return detail::as_future([&] { return call(value); }); }));
   }
 
-  const detail::FutureState::Pointer& state() const { return detail::checked(state_); }
+  const detail::FutureState::Pointer& state() const {
+    detail::check_assigned(state_);
+    return state_;
+  }
 
  private:
   detail::FutureState::Pointer state_;

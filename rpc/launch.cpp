@@ -108,6 +108,10 @@ void launch(const std::vector<Role>& roles, const std::vector<AnyFunction>& func
                           .timeout = options.timeout,
                           .max_message_bytes = options.max_message_bytes};
   const int size = static_cast<int>(common.workers.size());
+  if (const auto assignment = weft::detail::process::read_assignment()) {
+    check(assignment->world_size == size, "{} started {} processes, but the roles have {} workers. Start one for each.",
+          assignment->launcher, assignment->world_size, size);
+  }
   Inboxes inboxes(size);
   // A process stays connected until it has left the job, so that its peers hear of its error and not of its death.
   std::shared_ptr<Transport> sockets;

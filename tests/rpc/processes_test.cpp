@@ -36,6 +36,12 @@ TEST(Processes, MakeCallsAsThreadsDo) { expect_ranks_to_pass(3, false, "Calls.*:
 TEST(Processes, HoldReferencesAsThreadsDo) { expect_ranks_to_pass(3, false, "References.*"); }
 TEST(Processes, PassGradientsAsThreadsDo) { expect_ranks_to_pass(3, false, "Autograd.*:AutogradOnDevices.*/cpu"); }
 
+TEST(Processes, MustBeAsManyAsTheWorkers) {
+  if (!is_a_rank()) return expect_ranks_to_pass(2, false);
+  EXPECT_TRUE(fails_with({"started 2 processes, but the roles have 3 workers"},
+                         [] { launch({{"w", 3}}, {}, kPatient, [](Worker& /*worker*/) {}); }));
+}
+
 TEST(Processes, AKilledWorkerFailsItsCallsAtOnceAndLetsGoOfItsReferences) {
   if (!is_a_rank()) return expect_ranks_to_pass(3, true);
   const Function hold("hold", [](const RRef<Gate>& gate) { return gate; });

@@ -81,20 +81,20 @@ TEST(ManyReferences, AHundredThousandLeaveNothingBehind) {
     for (RRef<Tracked>& one : made) one = worker.make_rref<Tracked>(alive);
     return made;
   });
+  const Function count_alive("count_alive", [&] { return alive.load(); });
   const Function drop("drop", [](const std::vector<RRef<Tracked>>& /*references*/) {});
-  on_first_of_three({make_one, make_many, drop}, [&](Worker& worker) {
+  on_first_of_three({make_one, make_many, drop, count_alive}, [&](Worker& worker) {
     for (int round = 0; round < 100; ++round) {
       std::vector<RRef<Tracked>> references = worker.rpc_sync("w1", make_many, 980);
-      EXPECT_GE(alive, 980);
+      EXPECT_GE(worker.rpc_sync("w1", count_alive), 980);
       references.resize(50);
       for (int i = 0; i < 20; ++i) references.push_back(worker.remote("w1", make_one));
       worker.rpc_async("w2", drop, references);
     }
     expect_usage(worker, "w2", {});
     expect_usage(worker, "w0", {});
-    worker.rpc_sync("w1", add, 0, 0);
     expect_usage(worker, "w1", {});
-    EXPECT_EQ(alive, 0);
+    EXPECT_EQ(worker.rpc_sync("w1", count_alive), 0);
   });
 }
 
