@@ -75,7 +75,7 @@ def parse_with_common_options(parser: argparse.ArgumentParser, batch: int, seq: 
     parser.add_argument("--steps", type=int, default=4, help="timed steps, after one that is not (default: 4)")
     parser.add_argument("--compile", action="store_true", help="transformers compiles each layer")
     parser.add_argument("--python", help="one that has PyTorch, transformers and PEFT (default: installs them)")
-    parser.add_argument("--bin", type=Path, default=BENCH.parent / "build" / "bin", help="the folder with weft")
+    parser.add_argument("--bin", type=Path, default=BENCH.parent / "build" / "bin", help="weft and step_bench")
     args = parser.parse_args()
     if args.steps < 1:
         parser.error("--steps must be at least 1")

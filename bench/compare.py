@@ -3,7 +3,8 @@
 
 For each row PyTorch first tries its settings, and keeps the fastest. The two sides then alternate, and each figure is
 the median of its runs. Memory is summed over ranks, with default settings on both sides. On a CPU it is the peak above
-the idle process, and on a GPU the most that was allocated at once.
+the idle process, and on a GPU the most that was allocated at once. In f32 on a CPU, where JAX is the faster peer, it
+takes its turn too.
 
 The GEMM limit is the model's matrix FLOPs at the best GEMM rate that weft, oneDNN or PyTorch reaches here.
 """
@@ -48,6 +49,7 @@ class Row:
     tp: int = 1
     processes: bool = False  # weft has a process for each rank, as PyTorch always has, rather than a thread.
     compiling_pays: bool = False
+    with_jax: bool = False
 
     @property
     def ranks(self) -> int:
@@ -80,7 +82,7 @@ GRID = {
         Row("small", 8, 256, tp=2),
         Row("small", 8, 256, tp=2, processes=True),
         Row("small", 8, 256, dp=2, tp=2, compiling_pays=True),
-        Row("small", 8, 256, "f32", dp=2),
+        Row("small", 8, 256, "f32", dp=2, with_jax=True),
         Row("small", 2, 2048, dp=2),
         Row("medium", 4, 512, dp=2),
         Row("medium", 4, 512, tp=2),
@@ -152,6 +154,10 @@ class Comparison:
             ranks = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(row.ranks)]
             return dict(json.loads(run_together(command, ranks, self.args.timeout).splitlines()[-1]))
 
+    def run_jax(self, row: Row, shape: str) -> Json:
+        command = [self.args.python, BENCH / "jax_peer.py", "--shape", shape, *self.work_options(row)]
+        return dict(json.loads(run_together(command, [ALLOCATOR], self.args.timeout).splitlines()[-1]))
+
     def torch_candidates(self, row: Row) -> list[Settings]:
         """The defaults, then every tuning at once; or with --all-settings, each mixture."""
         cpu = self.args.device == "cpu"
@@ -187,11 +193,14 @@ class Comparison:
         context = ours[rows[0]][0]["context"]
         trials, failures = self.try_torch_settings(rows[0], context["shape"])
         best = max(trials, key=lambda settings: trials[settings]["tokens/s"])
-        theirs = [trials[best]]
-        for _ in range(self.args.rounds - 1):
-            for row in rows:
-                ours[row].append(self.run_weft(row))
-            theirs.append(self.run_torch(rows[0], best, context["shape"]))
+        theirs, jax = [trials[best]], []
+        for turn in range(self.args.rounds):
+            if turn > 0:
+                for row in rows:
+                    ours[row].append(self.run_weft(row))
+                theirs.append(self.run_torch(rows[0], best, context["shape"]))
+            if rows[0].with_jax:
+                jax.append(self.run_jax(rows[0], context["shape"]))
         return [
             Result(
                 name=row.name,
@@ -205,23 +214,29 @@ class Comparison:
                 limit=gflops * 1e9 / float(context["flops_per_token"]),
                 weft_mib=max(run["benchmarks"][0]["peak_MiB"] for run in runs),
                 torch_mib=trials[()]["peak_MiB"],
+                jax_runs=[run["tokens/s"] for run in jax],
             )
             for row, runs in ours.items()
         ]
+
+    def gemm_row(self, dtype: str) -> Row:
+        """A rank for each core shares nothing, which no threaded GEMM beats."""
+        return Row("tiny", 1, 1, dtype, dp=CORES if self.args.device == "cpu" else 1)
+
+    def gemm_gflops(self, dtype: str) -> float:
+        """The best rate of weft's GEMM and oneDNN's on square matrices."""
+        runs = [
+            self.run_weft(self.gemm_row(dtype), "--gemm", "--benchmark_min_time=0.2", WEFT_CPU_GEMM=gemm)
+            for gemm in (("own", "onednn") if self.args.device == "cpu" else ("own",))
+        ]
+        return max(float(result["GFLOP/s"]) for run in runs for result in run["benchmarks"])
 
     def measure_machine(self, dtypes: set[str]) -> Report:
         cpu = self.args.device == "cpu"
         rates = {}
         for dtype in sorted(dtypes):
-            # A rank for each core shares nothing, which no threaded GEMM beats.
-            row = Row("tiny", 1, 1, dtype, dp=CORES if cpu else 1)
-            theirs = self.run_torch(row, ("gemm",))
-            ours = [
-                result
-                for gemm in (("own", "onednn") if cpu else ("own",))
-                for result in self.run_weft(row, "--gemm", "--benchmark_min_time=0.2", WEFT_CPU_GEMM=gemm)["benchmarks"]
-            ]
-            rates[dtype] = max(result["GFLOP/s"] for result in [theirs, *ours])
+            theirs = self.run_torch(self.gemm_row(dtype), ("gemm",))
+            rates[dtype] = max(theirs["GFLOP/s"], self.gemm_gflops(dtype))
         processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [os.uname().machine]
         hardware = f"{CORES} cores of {processor[0]}" if cpu else theirs["gpu"]
         return Report(f"{hardware}, PyTorch {theirs['torch']}", rates)
@@ -246,7 +261,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--all-settings", action="store_true", help="PyTorch tries every mixture of its settings")
     parser.add_argument("--timeout", type=float, default=math.inf, help="seconds that one run may take")
-    parser.add_argument("--python", help="one that has PyTorch (default: installs it in the user's cache)")
+    parser.add_argument("--python", help="one that has PyTorch, and JAX for f32 (default: installs them)")
     parser.add_argument("--bin", type=Path, help="the folder with weft and step_bench (default: builds them)")
     parser.add_argument("--out", type=Path, default=BENCH.parent / "build", help="for comparison.md, .json and .svg")
     args = parser.parse_args()
@@ -265,9 +280,8 @@ def prepare(args: argparse.Namespace) -> None:
         args.bin = BENCH.parent / "build" / "bin"
     if args.python is None:
         subprocess.run([scripts / "install", "compare"], check=True, stdout=sys.stderr)
-        args.python = (
-            subprocess.check_output([scripts / "venv", "peer", "torch", "numpy"], text=True).strip() + "/python"
-        )
+        packages = ["torch", "numpy", *["jax"] * (args.device == "cpu")]
+        args.python = subprocess.check_output([scripts / "venv", "peer", *packages], text=True).strip() + "/python"
 
 
 def main() -> None:

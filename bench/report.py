@@ -20,6 +20,7 @@ class Result:
     limit: float
     weft_mib: float
     torch_mib: float
+    jax_runs: list[float]
 
     @property
     def weft(self) -> float:
@@ -33,6 +34,11 @@ class Result:
     def ratio(self) -> float:
         return self.weft / self.torch
 
+    @property
+    def jax(self) -> float:
+        """Zero where it didn't run."""
+        return statistics.median(self.jax_runs or [0])
+
 
 @dataclass
 class Report:
@@ -41,18 +47,22 @@ class Report:
     results: list[Result] = field(default_factory=list)
 
     def mean_ratios(self) -> list[float]:
-        return [result.ratio for result in self.results if result.in_mean]
+        """To the faster peer of each row."""
+        return [r.weft / max(r.torch, r.jax) for r in self.results if r.in_mean]
 
     def markdown(self) -> str:
         lines = [
             "| Work | weft, tokens/s | PyTorch | Ratio | Of the GEMM limit | weft, MiB | PyTorch | PyTorch's best |",
             "|---|--:|--:|--:|--:|--:|--:|---|",
         ]
-        lines += [
-            f"| {r.label} | {r.weft:,.0f} | {r.torch:,.0f} | {r.ratio:.2f}x | {r.weft / r.limit:.0%} "
-            f"| {r.weft_mib:,.0f} | {r.torch_mib:,.0f} | {r.torch_settings} |"
-            for r in self.results
-        ]
+        for r in self.results:
+            peers, ratio = f"{r.torch:,.0f}", f"{r.ratio:.2f}x"
+            if r.jax:
+                peers, ratio = f"{peers} (JAX: {r.jax:,.0f})", f"{ratio} ({r.weft / r.jax:.2f}x)"
+            lines.append(
+                f"| {r.label} | {r.weft:,.0f} | {peers} | {ratio} | {r.weft / r.limit:.0%} "
+                f"| {r.weft_mib:,.0f} | {r.torch_mib:,.0f} | {r.torch_settings} |"
+            )
         lines.append("")
         lines += [
             f"On {r.label}, PyTorch failed with {settings}, so its best may be understated."
@@ -61,7 +71,9 @@ class Report:
         ]
         if ratios := self.mean_ratios():
             mean = statistics.geometric_mean(ratios)
-            lines.append(f"Geometric mean of {len(ratios)} rows (not `tiny`, not TCP): **{mean:.2f}x**.")
+            lines.append(
+                f"Geometric mean of {len(ratios)} rows (not `tiny`, not TCP): **{mean:.2f}x** the faster peer."
+            )
         rates = ", ".join(f"{rate:,.0f} GFLOP/s in {dtype}" for dtype, rate in self.gemm_gflops.items())
         return "\n".join([*lines, f"{self.machine}. GEMM limit: {rates}.", ""])
 
