@@ -12,6 +12,9 @@ namespace {
 
 constexpr size_t kMostOperands = 12;
 
+template <class T, class... Types>
+constexpr bool kIsOneOf = (std::is_same_v<T, Types> || ...);
+
 /// A formula's operands, ready to be indexed by the rows and columns of the first output.
 struct MapOperands {
   MapOperands(std::span<const View> operands, size_t inputs) : inputs(inputs), count(operands.size()) {
@@ -27,6 +30,12 @@ struct MapOperands {
 
   const View& shape() const { return views[inputs]; }
   bool repeats_along_row(size_t input) const { return views[input].cols != shape().cols; }
+  /// Whether all are there, are bf16 with whole rows, and are to be read or overwritten.
+  bool are_plain_bf16() const {
+    return std::all_of(views.begin(), views.begin() + count, [&](const View& view) {
+      return view && view.dtype == DType::bf16 && view.cols == shape().cols && !view.accumulate;
+    });
+  }
 
   std::array<View, kMostOperands> views;
   size_t inputs;
@@ -55,6 +64,45 @@ void apply_to_run(const void* erased, float* const* pointers, int64_t count) {
       const auto result = evaluate(formula, runs.data(), i, std::make_index_sequence<F::kInputs>{});
 #pragma GCC unroll 4
       for (size_t out = 0; out < kOutputsOf<F>; ++out) runs[F::kInputs + out][i] = result.value[out];
+    });
+  });
+}
+
+/// The formulas that pass over a transformer's activations, and so are worth a second loop for when all is bf16.
+template <class F>
+constexpr bool kStreams = kIsOneOf<F, formulas::Add, formulas::Multiply, formulas::SwiGlu, formulas::SwiGluBackward,
+                                   formulas::Gelu<formulas::NormalCdf>, formulas::GeluBackward<formulas::NormalCdf>,
+                                   formulas::Gelu<formulas::TanhCdf>, formulas::GeluBackward<formulas::TanhCdf>>;
+
+using StreamFunction = void (*)(const void* formula, const MapOperands& operands, Range part);
+
+/// Loads, computes and stores in one loop, so that the arithmetic hides the wait for memory.
+template <class F>
+void stream_runs(const void* erased, const MapOperands& operands, Range part) {
+  constexpr size_t kCount = F::kInputs + kOutputsOf<F>;
+  constexpr int64_t kPerLine = kCacheLine / sizeof(uint16_t);
+  const F formula = *static_cast<const F*>(erased);
+  std::array<int64_t, kCount> ahead;
+  for (size_t i = 0; i < kCount; ++i) ahead[i] = operands.shape().rows > 1 ? operands.views[i].stride : 2 * kRun;
+  vectorized([&] {
+    Runs(operands.shape()).for_each(part, [&](int64_t row, Range cols) {
+      std::array<uint16_t*, kCount> runs;
+      for (size_t i = 0; i < kCount; ++i) runs[i] = operands.views[i].row<uint16_t>(row);
+      const auto apply = [&](int64_t col) {
+        const auto result = [&]<size_t... In>(std::index_sequence<In...> /*inputs*/) {
+          return formula(to_float({runs[In][col]})...);
+        }(std::make_index_sequence<F::kInputs>{});
+#pragma GCC unroll 4
+        for (size_t out = 0; out < kOutputsOf<F>; ++out)
+          runs[F::kInputs + out][col] = to_bfloat16(result.value[out]).bits;
+      };
+      int64_t col = cols.begin;
+      for (; col + kPerLine <= cols.end; col += kPerLine) {
+#pragma GCC unroll 8
+        for (size_t i = 0; i < kCount; ++i) __builtin_prefetch(runs[i] + col + ahead[i], 0, 2);
+        for_lanes(kPerLine, [&](int64_t i) { apply(col + i); });
+      }
+      for (; col < cols.end; ++col) apply(col);
     });
   });
 }
@@ -108,6 +156,7 @@ void copy_runs(const MapOperands& operands, Range part) {
 struct ErasedFormula {
   const void* formula;
   RunFunction apply;
+  StreamFunction stream;  ///< May be null.
   View (*see)(View operand);
   size_t inputs;
   size_t outputs;
@@ -123,9 +172,13 @@ void map_erased(Workers& workers, const ErasedFormula& erased, std::span<const V
   MapOperands prepared(operands, erased.inputs);
   std::ranges::transform(prepared.views, prepared.views.begin(), erased.see);
   const bool copies = erased.is_identity && operands[0].dtype == operands[1].dtype && !operands[1].accumulate;
+  const bool streams =
+      erased.stream != nullptr && operands.size() == erased.inputs + erased.outputs && prepared.are_plain_bf16();
   const Runs runs(prepared.shape());
   workers.split(runs.count(), runs.length(), [&](Range part) {
-    copies ? copy_runs(prepared, part) : map_runs(prepared, part, erased.formula, erased.apply);
+    if (copies) return copy_runs(prepared, part);
+    if (streams) return erased.stream(erased.formula, prepared, part);
+    map_runs(prepared, part, erased.formula, erased.apply);
   });
 }
 
@@ -135,10 +188,12 @@ void CpuKernels::map(const Formula& formula, std::span<const View> operands) {
   const auto run = [&]<class F>(const F& alternative) {
     formulas::with_member(alternative, [&]<class M>(const M& member) {
       static_assert(M::kInputs + kOutputsOf<M> <= kMostOperands);
-      map_erased(
-          workers_,
-          {&member, apply_to_run<M>, as_seen_by<F>, M::kInputs, kOutputsOf<M>, std::is_same_v<F, formulas::Identity>},
-          operands);
+      StreamFunction stream = nullptr;
+      if constexpr (kStreams<M>) stream = stream_runs<M>;
+      map_erased(workers_,
+                 {&member, apply_to_run<M>, stream, as_seen_by<F>, M::kInputs, kOutputsOf<M>,
+                  std::is_same_v<F, formulas::Identity>},
+                 operands);
     });
   };
   std::visit(run, formula);
