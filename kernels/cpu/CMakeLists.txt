@@ -17,7 +17,7 @@ if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
   target_compile_options(weft_cpu_kernels PRIVATE -mllvm=-inline-threshold=5000 -Wno-pass-failed)
 endif()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_compile_options(weft_cpu_kernels PRIVATE -mavx2 -mfma)
+  target_compile_options(weft_cpu_kernels PRIVATE -mavx2 -mfma -mprfchw)
 endif()
 target_sources(weft_kernels PRIVATE simd.cpp $<TARGET_OBJECTS:weft_cpu_kernels>)
 

@@ -70,7 +70,7 @@ class AttentionForward {
         task, blocks_, [&](const AttentionPlan::Queries& queries, const AttentionPlan::Queries& next) {
           const View out = plan_.queries_of(args.out, task, queries);
           Lookahead lookahead;
-          lookahead.add(out);
+          lookahead.add_output(out);
           lookahead.add(plan_.queries_of(args.q, task, next));
           pack_rows(plan_.rotated(plan_.queries_of(args.q, task, queries), task, queries.block.queries.begin, stage_),
                     queries_);

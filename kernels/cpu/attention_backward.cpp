@@ -84,7 +84,7 @@ class AttentionBackward {
                            [&](const AttentionPlan::Queries& queries, const AttentionPlan::Queries& next) {
                              const auto block = [&](const View& x) { return plan_.queries_of(x, task, queries); };
                              Lookahead lookahead;
-                             lookahead.add(block(args.grad_q));
+                             lookahead.add_output(block(args.grad_q));
                              for (const View& x : {args.q, args.grad_out, args.out})
                                lookahead.add(plan_.queries_of(x, task, next));
                              differentiate(task,

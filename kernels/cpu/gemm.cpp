@@ -14,7 +14,6 @@ namespace {
 
 constexpr int64_t kBand = 64;  ///< Rows of the left factor that are packed at once.
 constexpr int64_t kWidestBlock = 1024;
-constexpr int64_t kLinesToFetch = 768;  ///< About as many cache lines as can arrive while a strip is multiplied.
 
 /// How many columns of the right factor fill half of the L2 cache.
 int64_t block_width(int64_t steps) {
@@ -51,7 +50,6 @@ class Gemm {
         bias_(bias),
         out_(out),
         dtype_(factor_type(left.view.dtype)),
-        threads_(threads),
         depth_parts_(std::max<int64_t>(1, ceil_div(steps_in(left.depth(), dtype_), most_steps()))),
         tiling_(out, left.depth(), 2048, block_width(steps_in(deepest(), dtype_)), threads) {}
 
@@ -63,16 +61,15 @@ class Gemm {
             scratch.matrix(keeps_sums() ? tiling_.tallest() : strip_, cols), scratch.matrix(1, cols)};
   }
 
-  /// After its last task here, the thread goes on to the task `then` of `following`, if there is one.
-  void run(int64_t task, const Buffers& buffers, const Gemm* following = nullptr, int64_t then = 0) const {
+  /// Meanwhile it fetches the start of the thread's next task, which is `then` of `owner`.
+  void run(int64_t task, const Buffers& buffers, const Gemm& owner, int64_t then) const {
     for (int64_t part = 0; part + 1 < depth_parts_; ++part) {
       multiply_block(block_at(task, part), *this, block_at(task, part + 1), buffers);
     }
-    // Tasks take equally long, so this thread's next one is likely to be a round later.
-    const bool stays = following == nullptr || task + threads_ < tasks();
-    const Gemm& owner = stays ? *this : *following;
-    multiply_block(block_at(task, depth_parts_ - 1), owner, owner.block_at(stays ? task + threads_ : then, 0), buffers);
+    multiply_block(block_at(task, depth_parts_ - 1), owner, owner.block_at(then, 0), buffers);
   }
+  /// A thread of the pool takes consecutive tasks.
+  void run(int64_t task, const Buffers& buffers) const { run(task, buffers, *this, task + 1); }
 
  private:
   static constexpr int64_t kDepthGrain = 2 * kPanel;
@@ -86,16 +83,8 @@ class Gemm {
     Range rows_from(int64_t first, int64_t count) const { return {first, std::min(rows.end, first + count)}; }
   };
 
-  /// The depth of a block.
-  int64_t most_steps() const {
-    // A left factor that must be packed for each block is better off with blocks that are shallow and wide.
-    const int64_t steps = reads_in_place() ? 512 : 256;
-    if (right_.lines_are_rows || out_.dtype != DType::f32) return steps;
-    // With few rows, as in an adapter's gradient, reading the right factor takes as long as multiplying it. The two
-    // overlap only if a block is small enough for the strips before it to fetch.
-    const int64_t panels = ceil_div(std::min(out_.cols, kWidestBlock), kPanel);
-    return std::clamp(ceil_div(out_.rows, kStrip) * kLinesToFetch / panels, kDepthGrain, steps);
-  }
+  /// The depth of a block. A left factor that must be packed for each block is better off with shallow and wide ones.
+  int64_t most_steps() const { return reads_in_place() ? 512 : 256; }
   int64_t deepest() const { return round_up(ceil_div(left_.depth(), depth_parts_), kDepthGrain); }
   bool reads_in_place() const { return left_.lines_are_rows && left_.view.dtype == dtype_; }
   /// Whether sums over part of the depth wait in scratch memory, because `out` would round them.
@@ -140,7 +129,7 @@ class Gemm {
       for_pieces(band, strip_, [&](Range strip) {
         const Range next_strip = block.rows_from(strip.end, strip_);
         Lookahead lookahead;
-        if (stores) lookahead.add(rows_of(out, next_strip));
+        if (stores) lookahead.add_output(rows_of(out, next_strip));
         if (keeps_sums()) lookahead.add(sums_of(next_strip));
         lookahead.add(next_left, (strip.begin - band.begin) / strip_, ceil_div(band.size(), strip_));
         lookahead.add(next_right, (strip.begin - block.rows.begin) / strip_, ceil_div(block.rows.size(), strip_));
@@ -160,7 +149,6 @@ class Gemm {
   View bias_;
   View out_;
   DType dtype_;
-  int64_t threads_;
   int64_t strip_ = lines_at_once();
   int64_t depth_parts_;
   Tiling tiling_;
@@ -193,8 +181,10 @@ void SharedGemm::run(Scratch scratch, const std::optional<SharedGemm>& next) con
   const Gemm gemm = plan_gemm(args, options, shares);
   const Gemm following = next ? plan_gemm(next->args, next->options, next->shares) : gemm;
   const Gemm::Buffers buffers = gemm.lay_out(scratch);
-  for (int64_t task = share; task < gemm.tasks(); task += shares) {
-    gemm.run(task, buffers, &following, next ? next->share : gemm.tasks());
+  const Range tasks = part_of(gemm.tasks(), share, shares);
+  const int64_t then = next ? part_of(following.tasks(), next->share, next->shares).begin : gemm.tasks();
+  for (int64_t task = tasks.begin; task < tasks.end; ++task) {
+    task + 1 < tasks.end ? gemm.run(task, buffers) : gemm.run(task, buffers, following, then);
   }
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <span>
 
 #include "weft/kernels/cpu/panels.h"
 
@@ -33,11 +32,18 @@ class Lookahead {
     }
   }
 
-  Addresses lines() const { return std::span(lines_).first(size_); }
+  /// Adds a matrix that is going to be written. Call it before `add`.
+  void add_output(const View& view) {
+    add(view);
+    outputs_ = size_;
+  }
+
+  Addresses lines() const { return {lines_.data(), lines_.data() + outputs_, lines_.data() + size_}; }
 
  private:
   std::array<const void*, 2048> lines_;
   int64_t size_ = 0;
+  int64_t outputs_ = 0;
 };
 
 }  // namespace weft::detail::cpu

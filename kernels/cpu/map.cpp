@@ -99,7 +99,10 @@ void stream_runs(const void* erased, const MapOperands& operands, Range part) {
       int64_t col = cols.begin;
       for (; col + kPerLine <= cols.end; col += kPerLine) {
 #pragma GCC unroll 8
-        for (size_t i = 0; i < kCount; ++i) __builtin_prefetch(runs[i] + col + ahead[i], 0, 2);
+        for (size_t i = 0; i < kCount; ++i) {
+          const uint16_t* const next = runs[i] + col + ahead[i];
+          i < F::kInputs ? __builtin_prefetch(next, 0, 2) : __builtin_prefetch(next, 1, 2);
+        }
         for_lanes(kPerLine, [&](int64_t i) { apply(col + i); });
       }
       for (; col < cols.end; ++col) apply(col);

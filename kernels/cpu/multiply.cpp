@@ -41,7 +41,7 @@ struct Progress {
   View out;
   int64_t steps;
   int64_t col;
-  Addresses::iterator upcoming, upcoming_end;
+  Addresses upcoming;
   int64_t pause_mask;  ///< A step prefetches if its offset has none of these bits.
 };
 
@@ -70,9 +70,9 @@ void multiply_tile(Progress& at) {
   if (at.out.accumulate) for_sums([](Vector& sum, const Stored& out) { sum = out.values; });
 
   const std::byte* left = at.left.data;
-  auto upcoming = at.upcoming;
+  Addresses upcoming = at.upcoming;
   for (int64_t offset = 0; offset < at.steps * kCacheLine; offset += kCacheLine, left += at.left.step_stride) {
-    if ((offset & at.pause_mask) == 0 && upcoming != at.upcoming_end) __builtin_prefetch(*upcoming++, 0, 2);
+    if ((offset & at.pause_mask) == 0) upcoming.fetch_one();
     Vector b[kVectors];
 #pragma GCC unroll 3
     for (int j = 0; j < kVectors; ++j) std::memcpy(&b[j], columns[j] + offset, sizeof(Vector));
@@ -85,7 +85,7 @@ void multiply_tile(Progress& at) {
     }
   }
 
-  at.upcoming = upcoming;
+  at.upcoming.next = upcoming.next;
   for_sums([](const Vector& sum, Stored& out) { out.values = sum; });
   at.col += kVectors * Tile::kLanes;
 }
@@ -147,12 +147,12 @@ DType factor_type(DType dtype) { return isa() == Isa::avx512_bf16 ? dtype : DTyp
 int64_t lines_at_once() { return isa() == Isa::baseline ? kPanel : kStrip; }
 
 void multiply(const Factor& left, const Factor& right, int64_t depth, const View& out, Addresses upcoming) {
-  Progress at{left, right, out, steps_in(depth, right.dtype), 0, upcoming.begin(), upcoming.end(), 0};
-  if (!upcoming.empty()) {
+  Progress at{left, right, out, steps_in(depth, right.dtype), 0, upcoming, 0};
+  if (const int64_t lines = upcoming.end - upcoming.next; lines > 0) {
     // In a burst, prefetches would hold up the tiles' own loads from the L2 cache.
     const int64_t narrower = isa() == Isa::baseline ? 4 : 1;
     const uint64_t steps = at.steps * ceil_div(out.rows, kStrip) * ceil_div(narrower * out.cols, 3 * kPanel);
-    const auto interval = static_cast<int64_t>(std::bit_floor(std::clamp<uint64_t>(steps / upcoming.size(), 1, 8)));
+    const auto interval = static_cast<int64_t>(std::bit_floor(std::clamp<uint64_t>(steps / lines, 1, 8)));
     at.pause_mask = (interval - 1) * kCacheLine;
   }
 #ifdef __x86_64__

@@ -11,6 +11,9 @@
 namespace weft::detail::cpu {
 namespace {
 
+/// How far below the row that is being packed the source is fetched. The processor looks ahead only along a row.
+constexpr int64_t kRowsAhead = 16;
+
 template <int kLanes>
 struct StepVector {
   using Type [[gnu::vector_size(kLanes * kStepBytes)]] = uint32_t;
@@ -81,6 +84,7 @@ void pack_floats(View source, Factor to) {
     auto* step = reinterpret_cast<uint32_t*>(to.data);
     int64_t rest = source.cols;
     for (; rest >= kPanel; rest -= kPanel, values += kPanel, step += to.panel_stride / kStepBytes) {
+      __builtin_prefetch(values + kRowsAhead * source.stride);
       for_lanes(kPanel, [&](int64_t i) { step[i] = float_bits(values[i]); });
     }
     if (rest == 0) continue;
@@ -114,6 +118,7 @@ template <class T>
     for (int64_t panel = 0; panel < panels; ++panel) {
       const __mmask16 lanes = panel + 1 < panels ? 0xffff : last_lanes;
       const T* const first = low + panel * kPanel;
+      __builtin_prefetch(first + (kRowsAhead + panel % 2) * source.stride);
       const __m512i rows = load_rows(first, lanes, first + source.stride, paired ? lanes : 0);
       _mm512_store_si512(to.data + panel * to.panel_stride, _mm512_permutexvar_epi16((__m512i)interleave, rows));
     }

@@ -21,7 +21,18 @@ DType factor_type(DType dtype);
 /// How many lines of a left factor `multiply` needs in one call to be at its fastest: a strip, or on AVX2 a panel.
 int64_t lines_at_once();
 
-using Addresses = std::span<const void* const>;
+/// A list of cache lines to fetch. Those before `inputs` are going to be written, so other cores must give them up.
+struct Addresses {
+  const void* const* next = nullptr;
+  const void* const* inputs = nullptr;
+  const void* const* end = nullptr;
+
+  void fetch_one() {
+    if (next == end) return;
+    next < inputs ? __builtin_prefetch(*next, 1, 2) : __builtin_prefetch(*next, 0, 2);
+    ++next;
+  }
+};
 
 inline int64_t steps_in(int64_t depth, DType dtype) { return ceil_div(depth * size_of(dtype), kStepBytes); }
 

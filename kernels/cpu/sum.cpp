@@ -34,6 +34,8 @@ void sum_columns(const View& in, Range cols, const View& out, bool squares) {
     double totals[kRun] = {};
     RunBuffer buffer;
     for (int64_t row = 0; row < in.rows; ++row) {
+      constexpr int64_t kRowsAhead = 8;
+      if (row + kRowsAhead < in.rows) prefetch(in, row + kRowsAhead, cols);
       const float* const x = load(in, row, cols, buffer.values);
       for_lanes(cols.size(), [&](int64_t i) { totals[i] += squares ? x[i] * x[i] : x[i]; });
     }

@@ -6,7 +6,9 @@
 
 #include <chrono>
 #include <system_error>
+#include <utility>
 
+#include "weft/runtime/dtype.h"
 #include "weft/runtime/error.h"
 
 namespace weft::detail::cpu {
@@ -37,12 +39,13 @@ void relax() {}
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads, bool spin) : spin_(spin) {
+ThreadPool::ThreadPool(int threads, bool spin) : spin_(spin), shares_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
       helpers_.emplace_back([this, thread] {
-        while (!stopping_) {
-          wait(posted_, [&] { return unclaimed_ > 0 || stopping_; });
+        for (uint64_t seen = 0; !stopping_;) {
+          wait(posted_, [&] { return jobs_posted_ != seen || stopping_; });
+          seen = jobs_posted_;
           take_tasks(thread);
         }
       });
@@ -68,9 +71,13 @@ void ThreadPool::run_job(int64_t count, const Job& job) {
     return;
   }
   job_ = &job;
-  count_ = count;
   unfinished_ = count;
-  unclaimed_ = count;
+  int64_t begin = 0, filled = 0;
+  for (Share& share : shares_) {
+    share.end = ceil_div(count * ++filled, std::ssize(shares_));
+    share.unclaimed = share.end - std::exchange(begin, share.end);
+  }
+  ++jobs_posted_;
   notify(posted_);
   take_tasks(0);
   wait(finished_, [&] { return unfinished_ == 0; });
@@ -78,11 +85,14 @@ void ThreadPool::run_job(int64_t count, const Job& job) {
 
 void ThreadPool::take_tasks(int thread) noexcept {
   [[maybe_unused]] const FlushDenormals flush;
-  for (int64_t left = unclaimed_; left > 0;) {
-    if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-    (*job_)(count_ - left, thread);
-    if (--unfinished_ == 0 && thread != 0) notify(finished_);
-    left = unclaimed_;
+  for (size_t turn = 0; turn < shares_.size(); ++turn) {
+    Share& share = shares_[(thread + turn) % shares_.size()];
+    for (int64_t left = share.unclaimed; left > 0;) {
+      if (!share.unclaimed.compare_exchange_weak(left, left - 1)) continue;
+      (*job_)(share.end - left, thread);
+      if (--unfinished_ == 0 && thread != 0) notify(finished_);
+      left = share.unclaimed;
+    }
   }
 }
 

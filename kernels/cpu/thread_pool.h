@@ -21,8 +21,11 @@ class ThreadPool {
 
   int threads() const { return static_cast<int>(helpers_.size()) + 1; }
 
-  /// Calls body(task, thread) for each task below `count`, on whichever thread is free, and waits for them all.
-  /// It allocates nothing. `body` must not throw.
+  /// Calls body(task, thread) for each task below `count`, and waits for them all. It allocates nothing. `body` must
+  /// not throw.
+  ///
+  /// Each thread starts on its own share of consecutive tasks, and then helps with the others'. Where kernels number
+  /// their tasks by rows, a thread so finds in its own cache what the last kernel wrote.
   template <class Body>
   void run(int64_t count, const Body& body) {
     run_job(count, std::cref(body));
@@ -30,6 +33,11 @@ class ThreadPool {
 
  private:
   using Job = std::function<void(int64_t, int)>;
+
+  struct alignas(64) Share {
+    std::atomic<int64_t> unclaimed = 0;
+    int64_t end = 0;  ///< This and `job_` are read only by a thread that has claimed a task.
+  };
 
   void run_job(int64_t count, const Job& job);
   void take_tasks(int thread) noexcept;
@@ -39,9 +47,9 @@ class ThreadPool {
   void notify(std::condition_variable& signal);
 
   bool spin_;
-  const Job* job_ = nullptr;  ///< This and `count_` are read only by a thread that has claimed a task.
-  int64_t count_ = 0;
-  std::atomic<int64_t> unclaimed_ = 0;
+  const Job* job_ = nullptr;
+  std::vector<Share> shares_;
+  std::atomic<uint64_t> jobs_posted_ = 0;
   std::atomic<int64_t> unfinished_ = 0;
   std::atomic<bool> stopping_ = false;
   std::mutex mutex_;
