@@ -64,7 +64,7 @@ def measure(command: list[str]) -> dict[str, float]:
     run = subprocess.run(command, capture_output=True, text=True, check=False)
     if run.returncode != 0:
         sys.exit(f"{' '.join(command)} failed:\n{run.stderr}")
-    figures: dict[str, float] = json.loads(run.stdout.splitlines()[-1].removeprefix("[rank 0] "))
+    figures: dict[str, float] = json.loads(run.stdout.splitlines()[-1])
     return figures
 
 

@@ -119,7 +119,9 @@ void Child::forward(Stream& stream, bool to_the_end) {
   bool in_weft_error = false;  // One of several lines comes in a single write, and its first line stands for it.
   for (size_t end = 0; (end = text.find('\n', begin)) != text.npos; begin = end + 1) {
     const std::string_view line(&text[begin], end - begin);
-    const std::string tagged = fmt::format("[rank {}] {}\n", rank_, line);
+    // A job's results can be piped into a reader of JSON.
+    const bool is_result = rank_ == 0 && stream.destination == stdout && line.starts_with("{\"") && line.ends_with('}');
+    const std::string tagged = is_result ? fmt::format("{}\n", line) : fmt::format("[rank {}] {}\n", rank_, line);
     std::fwrite(tagged.data(), 1, tagged.size(), stream.destination);  // Its reader may have gone.
     if (!line.empty() && !in_weft_error) stream.last_line = line;
     in_weft_error |= line.starts_with("weft: ") && !line.starts_with("weft: mesh");

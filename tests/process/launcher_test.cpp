@@ -46,6 +46,12 @@ TEST_F(Launcher, TagsWholeLinesAndKeepsStreamsAndArgumentsApart) {
   EXPECT_THAT(ending.output, HasSubstr("stderr: [rank 1] no newline\n"));
 }
 
+TEST_F(Launcher, LeavesTheJsonOfRankZeroUntagged) {
+  const Ending ending = run(R"(weft launch --nproc-per-node 2 -- sh -c 'echo "{{\"rank\": $RANK}}"')");
+  EXPECT_THAT(ending.output, ::testing::AllOf(HasSubstr("[rank 1] {\"rank\": 1}\n"), HasSubstr("{\"rank\": 0}\n"),
+                                              ::testing::Not(HasSubstr("[rank 0]"))));
+}
+
 TEST_F(Launcher, ReportsTheFirstFailureAndLeavesNoOrphans) {
   // An orphan would hold descriptor 3, and with it this script's output, open until the test timed out.
   const Ending ending = run(R"(weft launch --nproc-per-node 3 -- sh -c '
