@@ -30,11 +30,11 @@ struct MapOperands {
 
   const View& shape() const { return views[inputs]; }
   bool repeats_along_row(size_t input) const { return views[input].cols != shape().cols; }
-  /// Whether all are there, are bf16 with whole rows, and are to be read or overwritten.
-  bool are_plain_bf16() const {
-    return std::all_of(views.begin(), views.begin() + count, [&](const View& view) {
-      return view && view.dtype == DType::bf16 && view.cols == shape().cols && !view.accumulate;
-    });
+  /// Whether all are there, have whole rows of one float type, and are to be read or overwritten.
+  bool are_alike() const {
+    return shape().dtype != DType::i32 && std::all_of(views.begin(), views.begin() + count, [&](const View& view) {
+             return view && view.dtype == shape().dtype && view.cols == shape().cols && !view.accumulate;
+           });
   }
 
   std::array<View, kMostOperands> views;
@@ -68,7 +68,7 @@ void apply_to_run(const void* erased, float* const* pointers, int64_t count) {
   });
 }
 
-/// The formulas that pass over a transformer's activations, and so are worth a second loop for when all is bf16.
+/// The formulas that pass over a transformer's activations, and so are worth a loop for each type.
 template <class F>
 constexpr bool kStreams = kIsOneOf<F, formulas::Add, formulas::Multiply, formulas::SwiGlu, formulas::SwiGluBackward,
                                    formulas::Gelu<formulas::NormalCdf>, formulas::GeluBackward<formulas::NormalCdf>,
@@ -76,38 +76,47 @@ constexpr bool kStreams = kIsOneOf<F, formulas::Add, formulas::Multiply, formula
 
 using StreamFunction = void (*)(const void* formula, const MapOperands& operands, Range part);
 
+float widened(float value) { return value; }
+float widened(uint16_t bits) { return to_float({bits}); }
+void assign(float& element, float value) { element = value; }
+void assign(uint16_t& bits, float value) { bits = to_bfloat16(value).bits; }
+
 /// Loads, computes and stores in one loop, so that the arithmetic hides the wait for memory.
-template <class F>
-void stream_runs(const void* erased, const MapOperands& operands, Range part) {
+template <class F, class T>
+void stream_runs_of(const F formula, const MapOperands& operands, Range part) {
   constexpr size_t kCount = F::kInputs + kOutputsOf<F>;
-  constexpr int64_t kPerLine = kCacheLine / sizeof(uint16_t);
-  const F formula = *static_cast<const F*>(erased);
+  constexpr int64_t kPerLine = kCacheLine / sizeof(T);
   std::array<int64_t, kCount> ahead;
   for (size_t i = 0; i < kCount; ++i) ahead[i] = operands.shape().rows > 1 ? operands.views[i].stride : 2 * kRun;
   vectorized([&] {
     Runs(operands.shape()).for_each(part, [&](int64_t row, Range cols) {
-      std::array<uint16_t*, kCount> runs;
-      for (size_t i = 0; i < kCount; ++i) runs[i] = operands.views[i].row<uint16_t>(row);
+      std::array<T*, kCount> runs;
+      for (size_t i = 0; i < kCount; ++i) runs[i] = operands.views[i].row<T>(row);
       const auto apply = [&](int64_t col) {
         const auto result = [&]<size_t... In>(std::index_sequence<In...> /*inputs*/) {
-          return formula(to_float({runs[In][col]})...);
+          return formula(widened(runs[In][col])...);
         }(std::make_index_sequence<F::kInputs>{});
 #pragma GCC unroll 4
-        for (size_t out = 0; out < kOutputsOf<F>; ++out)
-          runs[F::kInputs + out][col] = to_bfloat16(result.value[out]).bits;
+        for (size_t out = 0; out < kOutputsOf<F>; ++out) assign(runs[F::kInputs + out][col], result.value[out]);
       };
       int64_t col = cols.begin;
       for (; col + kPerLine <= cols.end; col += kPerLine) {
 #pragma GCC unroll 8
         for (size_t i = 0; i < kCount; ++i) {
-          const uint16_t* const next = runs[i] + col + ahead[i];
+          const T* const next = runs[i] + col + ahead[i];
           i < F::kInputs ? __builtin_prefetch(next, 0, 2) : __builtin_prefetch(next, 1, 2);
         }
         for_lanes(kPerLine, [&](int64_t i) { apply(col + i); });
       }
-      for (; col < cols.end; ++col) apply(col);
+      for_lanes(cols.end - col, [&](int64_t i) { apply(col + i); });
     });
   });
+}
+
+template <class F>
+void stream_runs(const void* formula, const MapOperands& operands, Range part) {
+  const auto loop = operands.shape().dtype == DType::f32 ? stream_runs_of<F, float> : stream_runs_of<F, uint16_t>;
+  loop(*static_cast<const F*>(formula), operands, part);
 }
 
 void map_runs(const MapOperands& operands, Range part, const void* formula, RunFunction apply) {
@@ -176,7 +185,7 @@ void map_erased(Workers& workers, const ErasedFormula& erased, std::span<const V
   std::ranges::transform(prepared.views, prepared.views.begin(), erased.see);
   const bool copies = erased.is_identity && operands[0].dtype == operands[1].dtype && !operands[1].accumulate;
   const bool streams =
-      erased.stream != nullptr && operands.size() == erased.inputs + erased.outputs && prepared.are_plain_bf16();
+      erased.stream != nullptr && operands.size() == erased.inputs + erased.outputs && prepared.are_alike();
   const Runs runs(prepared.shape());
   workers.split(runs.count(), runs.length(), [&](Range part) {
     if (copies) return copy_runs(prepared, part);

@@ -29,9 +29,10 @@ void store_total(const View& out, int64_t row, double total) {
   store(out, row, {0, 1}, &value);
 }
 
+template <class Total>
 void sum_columns(const View& in, Range cols, const View& out, bool squares) {
   vectorized([&] {
-    double totals[kRun] = {};
+    Total totals[kRun] = {};
     RunBuffer buffer;
     for (int64_t row = 0; row < in.rows; ++row) {
       constexpr int64_t kRowsAhead = 8;
@@ -64,11 +65,12 @@ void CpuKernels::sum(const UnaryOperands<>& args, SumOptions options) {
       }
     });
   } else {
-    constexpr int64_t kGrain = 128;
+    constexpr int64_t kGrain = 128, kFewRows = 16;
+    const auto sum_piece = args.in.rows <= kFewRows ? sum_columns<float> : sum_columns<double>;
     const int64_t tasks = workers_.tasks_for(ceil_div(args.out.cols, kGrain), args.in.size());
     workers_.run(tasks, [&](int64_t task) {
       for_pieces(part_of(args.out.cols, task, tasks, kGrain), kRun,
-                 [&](Range cols) { sum_columns(args.in, cols, args.out, options.squares); });
+                 [&](Range cols) { sum_piece(args.in, cols, args.out, options.squares); });
     });
   }
 }
