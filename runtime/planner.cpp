@@ -35,7 +35,7 @@ Lifetimes find_lifetimes(const Program& program, MemoryPlan& plan) {
   return lifetimes;
 }
 
-/// For each instruction, the aligned parts of `lender` that it overwrites and that nothing has used before.
+/// For each instruction, the parts of `lender` that it overwrites and that nothing has used before.
 std::vector<std::vector<Extent>> find_first_writes(const Program& program, const Allocation* lender) {
   std::map<size_t, size_t> used;  // Disjoint runs of bytes: from the end of each to its start.
   const auto is_first_use = [&](Extent extent) {
@@ -53,22 +53,34 @@ std::vector<std::vector<Extent>> find_first_writes(const Program& program, const
     // An instruction's reads come before its writes.
     for (const bool overwrites : {false, true}) {
       for (const Use& use : program[i].uses) {
-        Extent extent(use);
+        const Extent extent(use);
         if (use.allocation.get() != lender || (use.access == Access::write) != overwrites || extent.empty()) continue;
         if (!is_first_use(extent) || !overwrites || (use.view.rows > 1 && use.view.stride != use.view.cols)) continue;
-        extent.begin = round_up(extent.begin, Device::kAlignment);
-        extent.end -= extent.end % Device::kAlignment;
-        if (extent.begin < extent.end) writes[i].push_back(extent);
+        writes[i].push_back(extent);
       }
     }
   }
   return writes;
 }
 
+/// Adds the aligned blocks of `extent` to `space`. A block that it shares with its neighbours is added once they have
+/// all come, which `shared_blocks` keeps count of in bytes. Free runs then join up wherever the extents begin.
+void lend(Extent extent, AddressSpace& space, std::map<size_t, size_t>& shared_blocks) {
+  constexpr size_t kBlock = Device::kAlignment;
+  while (!extent.empty()) {
+    const size_t block = extent.begin - extent.begin % kBlock, left = extent.end - extent.begin;
+    const bool whole = block == extent.begin && left >= kBlock;
+    const size_t bytes = whole ? left - left % kBlock : std::min(left, block + kBlock - extent.begin);
+    if (whole || (shared_blocks[block] += bytes) == kBlock) space.give_back(block, std::max(bytes, kBlock));
+    extent.begin += bytes;
+  }
+}
+
 /// Goes through the program backward. Each part of the lender then comes free at its first write, and stays so.
 void borrow_memory(const Program& program, const Lifetimes& lifetimes, const Allocation* lender, MemoryPlan& plan) {
   const std::vector<std::vector<Extent>> first_writes = find_first_writes(program, lender);
   AddressSpace space;
+  std::map<size_t, size_t> shared_blocks;
   for (size_t i = program.size(); i-- > 0;) {
     for (const Allocation* allocation : lifetimes.dying[i]) {
       MemoryPlan::Slot& slot = plan.slots[allocation];
@@ -80,7 +92,7 @@ void borrow_memory(const Program& program, const Lifetimes& lifetimes, const All
       const MemoryPlan::Slot& slot = plan.slots[allocation];
       if (slot.lender == lender) space.give_back(slot.offset, footprint(allocation));
     }
-    for (const Extent& extent : first_writes[i]) space.give_back(extent.begin, extent.end - extent.begin);
+    for (const Extent& extent : first_writes[i]) lend(extent, space, shared_blocks);
   }
 }
 
