@@ -166,11 +166,11 @@ class Examples(unittest.TestCase):
         messages[1]["reasoning_content"], messages[3]["thinking"], messages[5]["reasoning"] = " 1\n", "2", ""
         self.marked({"messages": messages})
         self.assertEqual(self.notes["reasoning_left_out"], 2)
-        self.use(template("{{ m.reasoning_content | trim if loop.last }}{{ m.thinking }}{{ m.content }}"))
+        self.use(template("{{ (m.reasoning_content or m.thinking) | trim if loop.last }}{{ m.content }}"))
         self.marked({"messages": messages})
         self.assertEqual(self.notes["reasoning_left_out"], 0)
         self.marked({"messages": messages}, "--train-on", "all")
-        self.assertEqual(self.notes["reasoning_left_out"], 1)
+        self.assertEqual(self.notes["reasoning_left_out"], 2)
 
     def test_each_reply_gets_its_own_prompt_where_the_template_moves_the_system_message(self) -> None:
         system = "{{ messages[0].content if loop.last and (m.role, messages[0].role) == ('user', 'system') }}"
