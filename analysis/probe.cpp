@@ -1,5 +1,7 @@
 #include "weft/analysis/probe.h"
 
+#include <algorithm>
+
 #include "weft/analysis/cuts.h"
 #include "weft/nn/parameter_state.h"
 #include "weft/runtime/error.h"
@@ -7,7 +9,7 @@
 
 namespace weft::detail {
 
-Probe::Probe(Trainer& trainer, const Batch& batch) : mesh_(batch.mesh()) {
+Probe::Probe(Trainer& trainer, const Batch& batch, const Choices* leader) : mesh_(batch.mesh()), leader_(leader) {
   Recorder& recorder = mesh_.device().recorder();
   trainer.forget_programs();
   const ScopeExit leave([&] {
@@ -32,6 +34,11 @@ Probe::Probe(Trainer& trainer, const Batch& batch) : mesh_(batch.mesh()) {
   }
 }
 
+double Probe::rounding() const {
+  constexpr double kF32Rounding = 2e-4, kBf16Rounding = 0.1;
+  return std::ranges::count(sites_, DType::bf16, &Site::dtype) > 0 ? kBf16Rounding : kF32Rounding;
+}
+
 void Probe::observe(const OpCall& op, std::vector<Edge>& inputs) {
   const Recorder& recorder = mesh_.device().recorder();
   if (std::exchange(forward_pass_, recorder.forward_pass()) != recorder.forward_pass()) outputs_so_far_.clear();
@@ -44,6 +51,7 @@ void Probe::observe(const OpCall& op, std::vector<Edge>& inputs) {
     site.tensor = output_ports.size() > 1 ? fmt::format("output {}", i) : "the output";
     site.shape = output_ports[i].shape;
     site.id = fmt::format("{} {}", op.name(), first + i);
+    if (is_choice(op)) emit_choice(site, op);
     emit_reading(site, op.outputs()[i], output_ports[i].layout);
   }
   site.family = fmt::format("{} {}+{}", op.name(), first, output_ports.size());
@@ -66,23 +74,48 @@ Edge Probe::tap(const Edge& edge, const Site& site, const Layout& layout) {
   return {node};
 }
 
+void Probe::emit_choice(const Site& site, const OpCall& op) {
+  Recorder& recorder = mesh_.device().recorder();
+  if (leader_ == nullptr) {
+    const std::vector<Range> ranges = ranges_of(site, op.sharding().outputs[0].layout);
+    const auto note = [this, site, ranges](std::span<const View> views) {
+      choices_.add(mesh_.device(), key_of(site), views[0], site.shape, ranges);
+    };
+    return recorder.emit({.name = "probe", .run = note}, std::vector<Operand>{op.outputs()[0]});
+  }
+  const auto follow = [this, site](std::span<const View> views) {
+    const View& scores = views[0];
+    const CountSketch own =
+        CountSketch::of(mesh_.device(), scores, {scores.rows, scores.cols}, {{0, scores.rows}, {0, scores.cols}});
+    const size_t key = choice_keys_.try_emplace({site.id, own.sums}, key_of(site)).first->second;
+    leader_->settle_ties(mesh_.device(), key, scores, views[1], rounding());
+  };
+  recorder.emit({.name = "probe", .run = follow}, std::vector<Operand>{op.input(0), add_to(op.outputs()[0])});
+}
+
+size_t Probe::key_of(const Site& site) {
+  return std::hash<std::string>()(fmt::format("{} {} {}", site.id, to_string(site.shape), times_read_[site.id]));
+}
+
+std::vector<Range> Probe::ranges_of(const Site& site, const Layout& layout) const {
+  std::vector<Range> ranges(site.shape.size());
+  for (size_t dim = 0; dim < ranges.size(); ++dim) ranges[dim] = layout.local_range(mesh_, site.shape, dim);
+  return ranges;
+}
+
 void Probe::emit_reading(const Site& site, const Tensor& local, const Layout& layout) {
   const auto read = [this, site = site, layout](std::span<const View> views) mutable {
-    std::vector<Range> ranges(site.shape.size());
-    for (size_t dim = 0; dim < ranges.size(); ++dim) ranges[dim] = layout.local_range(mesh_, site.shape, dim);
     site.dtype = views[0].dtype;
-    add_reading(site, CountSketch::of(mesh_.device(), views[0], site.shape, ranges), layout);
+    add_reading(site, CountSketch::of(mesh_.device(), views[0], site.shape, ranges_of(site, layout)), layout);
   };
   mesh_.device().recorder().emit({.name = "probe", .run = read}, std::vector<Operand>{local});
 }
 
 void Probe::add_reading(Site site, const CountSketch& sketch, const Layout& layout) {
-  const int micro_batch = times_read_[site.id]++;
-  const std::string key = fmt::format("{} {} {}", site.id, to_string(site.shape), micro_batch);
   Reading& reading = readings_.emplace_back(
-      Reading{std::hash<std::string>()(key),
-              first_along(mesh_.shape(), mesh_.rank(), layout.sharded() | layout.partial), sketch});
+      Reading{key_of(site), first_along(mesh_.shape(), mesh_.rank(), layout.sharded() | layout.partial), sketch});
   to_string(layout, mesh_).copy(reading.layout, sizeof reading.layout - 1);
+  ++times_read_[site.id];
   sites_.push_back(std::move(site));
 }
 

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "weft/analysis/choices.h"
 #include "weft/analysis/sketch.h"
 #include "weft/dtensor/op.h"
 #include "weft/train/trainer.h"
@@ -33,22 +34,34 @@ struct Reading {
 /// Runs one step, with every op's outputs, the gradients that it gives its inputs, and the step's results sketched.
 class Probe final : public OpObserver {
  public:
-  Probe(Trainer& trainer, const Batch& batch);
+  /// A step on one device can settle its near ties as those of a `leader` were settled.
+  Probe(Trainer& trainer, const Batch& batch, const Choices* leader = nullptr);
 
   /// In the order that the step made them.
   const std::vector<Reading>& readings() const { return readings_; }
   /// One for each reading.
   const std::vector<Site>& sites() const { return sites_; }
+  const Choices& choices() const { return choices_; }
+  /// The share of a tensor's norm that rounding explains, in the types that the step has used.
+  double rounding() const;
 
  private:
   void observe(const OpCall& op, std::vector<Edge>& inputs) override;
   bool reads_outputs() const override { return true; }
   /// An edge that leads to `edge`, and shows what one op adds to its gradient.
   Edge tap(const Edge& edge, const Site& site, const Layout& layout);
+  void emit_choice(const Site& site, const OpCall& op);
+  /// That of the site's next reading.
+  size_t key_of(const Site& site);
+  std::vector<Range> ranges_of(const Site& site, const Layout& layout) const;
   void emit_reading(const Site& site, const Tensor& local, const Layout& layout);
   void add_reading(Site site, const CountSketch& sketch, const Layout& layout);
 
   DeviceMesh mesh_;
+  const Choices* leader_;
+  Choices choices_;
+  /// By a site and its scores. A choice that is recomputed in the backward pass finds its first key here.
+  std::map<std::pair<std::string, decltype(CountSketch::sums)>, size_t> choice_keys_;
   uint64_t forward_pass_ = 0;
   std::map<std::string, size_t> outputs_so_far_;  ///< In this forward pass, by op.
   std::map<std::string, int> times_read_;         ///< A site is read once in each micro-batch.

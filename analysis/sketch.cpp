@@ -6,9 +6,7 @@
 #include "weft/runtime/custom_kernel.h"
 
 namespace weft::detail {
-namespace {
 
-/// The global index of the first element of a local row.
 int64_t first_index(int64_t row, const Shape& shape, const std::vector<Range>& ranges) {
   if (shape.empty()) return 0;
   int64_t index = ranges.back().begin, stride = shape.back();
@@ -17,8 +15,6 @@ int64_t first_index(int64_t row, const Shape& shape, const std::vector<Range>& r
   }
   return index;
 }
-
-}  // namespace
 
 CountSketch CountSketch::of(Device& device, const View& view, const Shape& shape, const std::vector<Range>& ranges) {
   constexpr int64_t kElementsAtATime = 1 << 20;

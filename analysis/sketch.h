@@ -9,6 +9,9 @@
 
 namespace weft::detail {
 
+/// The global index of the first element of a local row, in the part `ranges` of a tensor of `shape`.
+int64_t first_index(int64_t row, const Shape& shape, const std::vector<Range>& ranges);
+
 /// A tensor of any size in a few numbers: each element goes, with a sign, into one of the sums, both chosen by a hash
 /// of its global index. So the sketches of shards and of partial values add up to that of the whole, and the distance
 /// between two sketches is that between their tensors, give or take a tenth.

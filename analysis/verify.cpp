@@ -19,7 +19,6 @@ using namespace detail;
 
 namespace {
 
-constexpr double kF32Tolerance = 2e-4, kBf16Tolerance = 0.1;
 /// Rounding errors build up little by little along a deep model, whereas a mistake is a jump. So the tolerance stays
 /// this many times the largest error so far, up to as many times its first value.
 constexpr double kGrowth = 5;
@@ -112,8 +111,7 @@ DeviceMesh alone(const DeviceMesh& mesh) {
 
 Verdict compare(const Wholes& wholes, const Probe& reference, std::optional<double> tolerance) {
   const std::vector<Site>& sites = reference.sites();
-  const bool bf16 = std::ranges::count(sites, DType::bf16, &Site::dtype) > 0;
-  const double rounding = bf16 ? kBf16Tolerance : kF32Tolerance;
+  const double rounding = reference.rounding();
   Verdict verdict{.tolerance = tolerance.value_or(rounding), .worst = {.error = -1}};
 
   std::map<std::string, double> family_norms;
@@ -186,10 +184,13 @@ void set_micro_batch_like_the_mesh(Trainer& trainer, const Samples& samples, con
 Verdict verify_rank(const DeviceMesh& mesh, const Workload& workload, std::optional<double> tolerance) {
   Samples samples;
   Wholes wholes;
+  Choices choices;
   run_workload(workload, mesh, [&](Trainer& trainer, const Batch& batch) {
     samples = Samples(trainer, batch);
     samples.prepare(trainer);
-    wholes = collect_wholes(mesh, Probe(trainer, batch).readings());
+    const Probe probe(trainer, batch);
+    wholes = collect_wholes(mesh, probe.readings());
+    choices = probe.choices().gathered(mesh);
   });
   Verdict verdict;
   if (mesh.rank() == 0) {
@@ -197,7 +198,7 @@ Verdict verify_rank(const DeviceMesh& mesh, const Workload& workload, std::optio
     run_workload(workload, one, [&](Trainer& trainer, const Batch& /*own*/) {
       set_micro_batch_like_the_mesh(trainer, samples, one);
       samples.prepare(trainer);
-      verdict = compare(wholes, Probe(trainer, samples.on(one)), tolerance);
+      verdict = compare(wholes, Probe(trainer, samples.on(one), &choices), tolerance);
     });
   }
   return share(mesh, verdict);

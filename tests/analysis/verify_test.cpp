@@ -70,6 +70,24 @@ Verdict verify_with(const CustomOp& custom) {
   return verify_step({{"dp", 2}, {"tp", 2}}, workload, {{.device = DeviceKind::cpu}});
 }
 
+/// Scales x by the index of the best of eight scores. The last two nearly tie, and on a mesh the earlier one wins.
+CustomOp scale_by_choice(bool largest_on_a_mesh) {
+  return [largest_on_a_mesh](const DTensor& x) {
+    const bool alone = x.mesh().size() == 1;
+    const DTensor ramp = cast(arange(x.mesh(), 8), DType::f32);
+    const DTensor scores = minimum(ramp, alone ? 6.0001 : 6);
+    return x * cast(topk(scores, 1, -1, alone || largest_on_a_mesh).indices, DType::f32);
+  };
+}
+
+TEST(VerifyOnCpu, SettlesANearTieAsTheMeshDidAndNoOtherChoice) {
+  const Verdict tied = verify_with(scale_by_choice(true));
+  EXPECT_TRUE(tied.agrees()) << to_string(tied);
+  const Verdict wrong = verify_with(scale_by_choice(false));
+  EXPECT_FALSE(wrong.agrees());
+  EXPECT_EQ(wrong.worst.op, "topk");
+}
+
 TEST(VerifyOnCpu, NamesTheOpWhoseSignatureIsWrong) {
   EXPECT_TRUE(verify_with(scale_by_sum("d")).agrees());
   const Verdict verdict = verify_with(scale_by_sum(""));
