@@ -207,8 +207,10 @@ std::string time_table(const Timeline& timeline, int64_t steps) {
 
   std::string text =
       fmt::format("Where a rank's time went, as a mean over the ranks and {} step{}:\n", steps, steps > 1 ? "s" : "");
+  size_t width = 34;
+  for (const Named<double>& row : rows) width = std::max(width, row.name.size());
   for (const auto& [name, seconds] : rows) {
-    text += fmt::format("  {:<34}{:>10.2f} ms{:>7.1f}%\n", name, 1e3 * seconds / static_cast<double>(steps),
+    text += fmt::format("  {:<{}}{:>10.2f} ms{:>7.1f}%\n", name, width, 1e3 * seconds / static_cast<double>(steps),
                         total > 0 ? 100 * seconds / total : 0);
   }
   return text;
