@@ -27,11 +27,12 @@ class CallSite {
 
 }  // namespace detail
 
-/// The first argument of an op: any DTensor, along with the line that passed it.
+/// The first argument of an op or a module: any DTensor, along with the line that passed it.
 struct OpArgument : DTensor {
   OpArgument(const DTensor& tensor, std::source_location source = std::source_location::current())
-      : DTensor(tensor), site(tensor, source) {}
+      : DTensor(tensor), source(source), site(tensor, source) {}
 
+  std::source_location source;
   detail::CallSite site;
 };
 

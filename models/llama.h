@@ -34,7 +34,7 @@ class LlamaMlp : public Layer<LlamaMlp> {
   /// Adds `residual` to the result, unless it is null.
   DTensor forward(const DTensor& x, const DTensor& residual = {}) const;
   /// residual + (*this)(x). The last GEMM does the addition, unless a hook expects the MLP's own output.
-  DTensor added_to(const DTensor& residual, const ModuleInput& x) const {
+  DTensor added_to(const DTensor& residual, const OpArgument& x) const {
     return has_hooks() ? residual + (*this)(x) : (*this)(x, residual);
   }
 

@@ -43,7 +43,7 @@ std::vector<DTensor> Linear::multiply(const DTensor& x, const std::vector<Linear
   return product_.run ? product_.run(x, projections, epilogue) : linear(x, projections, epilogue);
 }
 
-DTensor Linear::operator()(const ModuleInput& x, const DTensor& residual) const {
+DTensor Linear::operator()(const OpArgument& x, const DTensor& residual) const {
   check(static_cast<bool>(residual), "\"{}\" was called with a residual that is a null DTensor.", path());
   if (has_hooks()) return residual + (*this)(x);
   return call(x, [&](const DTensor& input) { return multiply(input, {values()}, {.residual = residual}); })[0];
@@ -58,28 +58,28 @@ bool all_join(Linears layers) {
 }
 
 /// The first layer's way of multiplying serves for them all.
-std::vector<DTensor> project_jointly(const ModuleInput& x, Linears layers, const LinearEpilogue& epilogue) {
+std::vector<DTensor> project_jointly(const OpArgument& x, Linears layers, const LinearEpilogue& epilogue) {
   std::vector<LinearWeights> projections;
   for (const Linear& layer : layers) projections.push_back(layer.values());
-  return layers.begin()->get().multiply(x.tensor, projections, epilogue);
+  return layers.begin()->get().multiply(x, projections, epilogue);
 }
 
 }  // namespace
 
-std::vector<DTensor> project(const ModuleInput& x, Linears layers) {
+std::vector<DTensor> project(const OpArgument& x, Linears layers) {
   if (all_join(layers)) return project_jointly(x, layers, {});
   std::vector<DTensor> outputs;
   for (const Linear& layer : layers) outputs.push_back(layer(x));
   return outputs;
 }
 
-DTensor project_swiglu(const ModuleInput& x, const Linear& gate, const Linear& up) {
+DTensor project_swiglu(const OpArgument& x, const Linear& gate, const Linear& up) {
   if (all_join({gate, up})) return project_jointly(x, {gate, up}, {.swiglu = true})[0];
   const std::vector<DTensor> gate_up = project(x, {gate, up});
   return swiglu(gate_up[0], gate_up[1]);
 }
 
-Loss linear_cross_entropy(const ModuleInput& x, const Linear& head, const DTensor& targets) {
+Loss linear_cross_entropy(const OpArgument& x, const Linear& head, const DTensor& targets) {
   check(!head.bias, "linear_cross_entropy: \"{}\" has a bias, which a fused head doesn't take.", head.path());
   const Module::Outputs loss = head.call(x, [&](const DTensor& input) {
     const auto [sum, count] = head.lora_a ? cross_entropy(head.forward(input), targets)
@@ -90,7 +90,7 @@ Loss linear_cross_entropy(const ModuleInput& x, const Linear& head, const DTenso
   return {loss[0], loss[1]};
 }
 
-DTensor linear_cross_entropy_per_token(const ModuleInput& x, const Linear& head, const DTensor& targets) {
+DTensor linear_cross_entropy_per_token(const OpArgument& x, const Linear& head, const DTensor& targets) {
   check(!head.bias, "linear_cross_entropy_per_token: \"{}\" has a bias, which a fused head doesn't take.", head.path());
   const Module::Outputs losses = head.call(x, [&](const DTensor& input) {
     return Module::Outputs{head.lora_a ? cross_entropy_per_token(head.forward(input), targets)

@@ -26,7 +26,7 @@ class Linear : public Layer<Linear> {
 
   using Layer::operator();
   /// residual + (*this)(x), which may be one kernel. Hooks see the layer's own output, without the residual.
-  DTensor operator()(const ModuleInput& x, const DTensor& residual) const;
+  DTensor operator()(const OpArgument& x, const DTensor& residual) const;
 
   /// Gives it a LoRA adapter, which adds `scale * lora_b lora_a` to the weight and starts at zero. See `add_lora`.
   void add_adapter(int64_t rank, float scale);
@@ -51,15 +51,15 @@ class Linear : public Layer<Linear> {
 };
 
 /// Calls each layer on x, as one op where none of them has hooks.
-std::vector<DTensor> project(const ModuleInput& x, std::initializer_list<std::reference_wrapper<const Linear>> layers);
+std::vector<DTensor> project(const OpArgument& x, std::initializer_list<std::reference_wrapper<const Linear>> layers);
 /// swiglu(gate(x), up(x)), which may be one kernel.
-DTensor project_swiglu(const ModuleInput& x, const Linear& gate, const Linear& up);
+DTensor project_swiglu(const OpArgument& x, const Linear& gate, const Linear& up);
 
 /// The loss of the logits head(x), which are never all in memory. `head` must have no bias. Its hooks
 /// run, and see the sum and the count as outputs. A head with an adapter does keep its logits.
-Loss linear_cross_entropy(const ModuleInput& x, const Linear& head, const DTensor& targets);
+Loss linear_cross_entropy(const OpArgument& x, const Linear& head, const DTensor& targets);
 /// The same with a loss for each target, which is the one output that the hooks see.
-DTensor linear_cross_entropy_per_token(const ModuleInput& x, const Linear& head, const DTensor& targets);
+DTensor linear_cross_entropy_per_token(const OpArgument& x, const Linear& head, const DTensor& targets);
 
 struct EmbeddingOptions {
   float deviation = 0.02F;

@@ -114,14 +114,14 @@ void Module::register_parameters(std::initializer_list<Named<const Parameter&>> 
   }
 }
 
-Module::Outputs Module::call(const ModuleInput& input, const Forward& forward) const {
-  if (!input.tensor) {
+Module::Outputs Module::call(const OpArgument& input, const Forward& forward) const {
+  if (!input) {
     fail("\"{}\" was called with a null DTensor, at {}:{}.", path(), input.source.file_name(), input.source.line());
   }
-  Recorder& recorder = input.tensor.mesh().device().recorder();
+  Recorder& recorder = input.mesh().device().recorder();
   const ContextGuard context(recorder, path(), input.source);
   try {
-    return call_within(hooks_.size(), input.tensor, forward);
+    return call_within(hooks_.size(), input, forward);
   } catch (const Error&) {
     rethrow_at(recorder.context());
   }

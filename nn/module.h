@@ -28,16 +28,6 @@ struct Named {
 /// Handles to live tensors, by name.
 using StateDict = std::map<std::string, DTensor>;
 
-/// A module's first argument, and the line that passed it.
-struct ModuleInput {
-  ModuleInput(DTensor tensor, std::source_location source = std::source_location::current())
-      : tensor(std::move(tensor)), source(source), site(this->tensor, source) {}
-
-  DTensor tensor;
-  std::source_location source;
-  detail::CallSite site;
-};
-
 /// A node in a tree of parameters. Models derive from Layer, which adds the call.
 class Module {
  public:
@@ -94,7 +84,7 @@ class Module {
   detail::MicroBatchSchedule* schedule() const { return schedule_.get(); }
 
   /// Runs `forward` as a call of this module: inside its hooks, and with its path on the instructions.
-  Outputs call(const ModuleInput& input, const Forward& forward) const;
+  Outputs call(const OpArgument& input, const Forward& forward) const;
 
  protected:
   /// Both take members of this object, in its constructor. A Parameter may be absent, or be assigned another later.
@@ -122,9 +112,9 @@ template <class Self>
 class Layer : public Module {
  public:
   template <class... Rest>
-  auto operator()(const ModuleInput& input, const Rest&... rest) const {
+  auto operator()(const OpArgument& input, const Rest&... rest) const {
     const auto& self = static_cast<const Self&>(*this);
-    decltype(self.forward(input.tensor, rest...)) result;
+    decltype(self.forward(input, rest...)) result;
     if constexpr (std::is_same_v<decltype(result), DTensor>) {
       const Outputs outputs = call(input, [&](const DTensor& x) { return Outputs{self.forward(x, rest...)}; });
       check_output_count(outputs.size(), 1);
