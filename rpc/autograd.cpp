@@ -1,5 +1,6 @@
 #include "weft/rpc/autograd.h"
 
+#include "weft/dtensor/emit.h"
 #include "weft/rpc/agent.h"
 #include "weft/rpc/pass.h"
 
@@ -9,25 +10,42 @@ using namespace detail;
 
 namespace {
 
-/// `source`'s memory as a tensor on another mesh. Each rank's gradient flows back as it is.
+/// The axes along which the ranks have copies of one tensor.
+AxisSet replicated_axes(const DeviceMesh& mesh, const Layout& layout) {
+  return weft::detail::axes_of(mesh.root()) & ~(layout.sharded() | layout.partial);
+}
+
+/// `source`'s memory as a tensor on another mesh. Between the two meshes, each rank has its own share of a gradient. So
+/// the copies of a replicated tensor divide its gradient among them on the way out, and add theirs up on the way in.
 DTensor on_other_mesh(const DTensor& source, const DeviceMesh& mesh, const Shape& shape, const Layout& layout) {
-  using weft::detail::Node;
-  weft::detail::Edge edge;
-  if (source.requires_grad()) {
-    edge.node = std::make_shared<Node>(mesh.device().recorder(), "local tensor", std::vector{source.edge()});
-    edge.node->outputs.emplace_back(mesh.root(), shape, source.dtype());
-    // The gradient of a partial sum is the same on all ranks.
-    edge.node->backward = [from = Layout{layout.dims}, to = Layout{source.layout().dims}](Node& node) {
-      node.inputs[0].gradient().add(to, node.outputs[0].take(from));
-    };
-  }
+  using namespace weft::detail;
+  if (!source.requires_grad()) return {source.to_local(), mesh, shape, layout, Edge{}};
+  const int copies = rank_count(axes_in(mesh.root().shape(), replicated_axes(mesh, layout)));
+  // The gradient of a partial sum is the same on all ranks.
+  const Layout from{layout.dims}, to{source.layout().dims, replicated_axes(source.mesh(), source.layout())};
+
+  const Edge edge{std::make_shared<Node>(mesh.device().recorder(), "local tensor", std::vector{source.edge()})};
+  edge.node->outputs.emplace_back(mesh.root(), shape, source.dtype());
+  edge.node->backward = [mesh, from, to, copies](Node& node) {
+    const Tensor gradient = node.outputs[0].take(from);
+    if (copies == 1) return node.inputs[0].gradient().add(to, gradient);
+    emit_map(mesh, "share", formulas::Affine{.scale = 1.0F / static_cast<float>(copies)},
+             {gradient, node.inputs[0].gradient().destination(to, /*may_accumulate=*/false)});
+  };
   return {source.to_local(), mesh, shape, layout, edge};
 }
 
 }  // namespace
 
 Gradients& Gradients::operator+=(const Gradients& other) {
-  for (RRef<Pass>& part : std::vector(other.parts)) parts.push_back(std::move(part));
+  for (const RRef<Pass>& part : std::vector(other.parts)) {
+    const auto own = std::ranges::find(parts, part.owner(), &AnyRRef::owner);
+    if (own == parts.end()) {
+      parts.push_back(part);
+    } else {
+      *own = add_passes(*own, part);
+    }
+  }
   return *this;
 }
 

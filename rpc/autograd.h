@@ -11,12 +11,13 @@ class Pass;
 /// The gradients that backward passes have found for remote modules. They stay with the modules' owners, apart from
 /// those of all other passes, until the last copy of this handle has gone. It can be sent in a call.
 struct Gradients {
-  /// Makes it stand for the sum of both, as for the micro-batches of one step.
+  /// Makes it stand for the sum of both, as for the micro-batches of one step. The owners add them up, so a sum
+  /// of any number takes the memory of one.
   Gradients& operator+=(const Gradients& other);
 
   auto fields() { return std::tie(parts); }
 
-  std::vector<RRef<detail::Pass>> parts;  ///< One for each pass and each worker that it reached.
+  std::vector<RRef<detail::Pass>> parts;  ///< One for each worker that the passes reached.
 };
 
 /// `weft::backward` for a tape that crosses workers: the gradient of each DTensor that came in a call, a reply or
@@ -25,7 +26,8 @@ struct Gradients {
 Gradients backward(Worker& worker, const std::vector<BackwardRoot>& roots);
 inline Gradients backward(Worker& worker, const DTensor& loss) { return backward(worker, {BackwardRoot{loss}}); }
 
-// These two lead between a role's mesh and a worker's own. They are differentiable, and copy nothing.
+// These two lead between a role's mesh and a worker's own. They are differentiable, and copy nothing. Ranks that have
+// copies of the same part, as those of `tp` may, get equal shares of its gradient.
 
 /// This rank's part of `tensor`, as a tensor that it can send.
 DTensor to_local(const Worker& worker, const DTensor& tensor);

@@ -63,6 +63,18 @@ Future<void> serve_deliver(Worker& worker, uint64_t id, const RRef<SentTensor>& 
   return pass->advance();
 }
 
+std::shared_ptr<Pass> serve_add(Worker& worker, const RRef<Pass>& first, const RRef<Pass>& second) {
+  auto sum = std::make_shared<Pass>(worker, worker.agent().next_id());
+  sum->add(first.local_value());
+  sum->add(second.local_value());
+  return sum;
+}
+
+const auto& add_function() {
+  static const Function function("rpc::Gradients::operator+=", serve_add);
+  return function;
+}
+
 const auto& explore_function() {
   static const Function function("rpc::backward (exploring)", serve_explore);
   return function;
@@ -75,7 +87,7 @@ const auto& deliver_function() {
 
 }  // namespace
 
-std::vector<AnyFunction> backward_functions() { return {explore_function(), deliver_function()}; }
+std::vector<AnyFunction> backward_functions() { return {explore_function(), deliver_function(), add_function()}; }
 
 RRef<SentTensor> remember_sent(Worker& worker, const DTensor& tensor) {
   if (!tensor.requires_grad()) return {};
@@ -97,6 +109,10 @@ RRef<Pass> start_pass(Worker& worker, uint64_t id) {
   auto pass = worker.make_rref<Pass>(worker, id);
   worker.agent().passes()[id] = pass.local_value().weak_from_this();
   return pass;
+}
+
+RRef<Pass> add_passes(const RRef<Pass>& first, const RRef<Pass>& second) {
+  return first.remote(add_function(), second);
 }
 
 Pass::Pass(Worker& worker, uint64_t id)
@@ -123,7 +139,7 @@ Future<Gradients> Pass::explore(std::vector<Edge> edges, Gradients found) {
   }
   return collect_all(replies).then([replies, found = std::move(found)] {
     Gradients all = found;
-    for (const Future<Gradients>& reply : replies) all += reply.wait();
+    for (const Future<Gradients>& reply : replies) std::ranges::copy(reply.wait().parts, std::back_inserter(all.parts));
     return all;
   });
 }
@@ -171,6 +187,13 @@ void Pass::collect(const std::shared_ptr<ParameterState>& parameter, const Tenso
   if (sum) return emit_copy(mesh_, gradient, add_to(sum));
   // Later uses of the parameter are added in place, so the first must not be another node's gradient too.
   sum = gradient.buffer().use_count() == 1 ? gradient : clone(mesh_, gradient);
+}
+
+void Pass::add(const Pass& other) {
+  for (const auto& [address, collected] : other.collected_) {
+    const Tensor shared = collected.gradient;  // A second holder keeps `collect` from taking it over.
+    collect(collected.parameter, shared);
+  }
 }
 
 Tensor Pass::gradient_of(const Parameter& parameter) const {

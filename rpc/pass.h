@@ -49,6 +49,8 @@ class Pass : public std::enable_shared_from_this<Pass> {
   /// `gradient` is null if the receiver's ops made none.
   void deliver(const SentTensor& sent, const Tensor& gradient);
 
+  /// Adds the other's gradients of parameters to its own.
+  void add(const Pass& other);
   /// Null if the parameter has no gradient in this pass.
   Tensor gradient_of(const Parameter& parameter) const;
 
@@ -74,8 +76,10 @@ class Pass : public std::enable_shared_from_this<Pass> {
 };
 
 RRef<Pass> start_pass(Worker& worker, uint64_t id);
+/// Has the owner of two finished parts make a third, with the sum of their gradients.
+RRef<Pass> add_passes(const RRef<Pass>& first, const RRef<Pass>& second);
 
-/// The functions that the two phases call.
+/// The functions that the two phases and `add_passes` call.
 std::vector<AnyFunction> backward_functions();
 
 }  // namespace weft::rpc::detail

@@ -11,7 +11,6 @@ using namespace detail;
 namespace {
 
 using weft::detail::ParameterState;
-using Parts = std::vector<RRef<Pass>>;
 
 /// A copy of a module's trainable weights, which is made again after each change. Tapes hold on to the older ones.
 struct WeightsCopy {
@@ -40,18 +39,16 @@ class HostedUnit final : public weft::detail::ParameterUnit {
   std::shared_ptr<WeightsCopy> copy_;
 };
 
-Parts parts_on(const std::string& owner, const Gradients& gradients) {
-  Parts parts = gradients.parts;
-  std::erase_if(parts, [&](const RRef<Pass>& part) { return part.owner() != owner; });
-  return parts;
+/// Null if no pass reached that worker.
+RRef<Pass> part_on(const std::string& owner, const Gradients& gradients) {
+  const auto found = std::ranges::find(gradients.parts, owner, &AnyRRef::owner);
+  return found == gradients.parts.end() ? RRef<Pass>() : *found;
 }
 
-/// Adds a parameter's gradients in the passes to `sum`.
-void add_gradients(const Parameter& parameter, const Parts& passes, weft::detail::Accumulator& sum) {
-  for (const RRef<Pass>& pass : passes) {
-    const Tensor gradient = pass.local_value().gradient_of(parameter);
-    if (gradient) emit_copy(parameter.state().mesh, gradient, sum.claim());
-  }
+/// Adds a parameter's gradient in the pass to `sum`.
+void add_gradient(const Parameter& parameter, const RRef<Pass>& pass, weft::detail::Accumulator& sum) {
+  const Tensor gradient = pass ? pass.local_value().gradient_of(parameter) : Tensor();
+  if (gradient) emit_copy(parameter.state().mesh, gradient, sum.claim());
 }
 
 DTensor serve_forward(const RemoteModule& module, const std::vector<DTensor>& inputs) {
@@ -71,12 +68,12 @@ void serve_load_state_dict(const RemoteModule& module, const StateDict& state) {
   for (const auto& [name, value] : state) parameters[name].assign(value);
 }
 
-StateDict serve_get_gradients(const RemoteModule& module, const Parts& passes) {
+StateDict serve_get_gradients(const RemoteModule& module, const RRef<Pass>& pass) {
   StateDict gradients;
   for (const auto& [name, parameter] : module.local_value().module->named_parameters()) {
     const ParameterState& state = parameter.state();
     weft::detail::Accumulator sum{state.layout, Tensor::empty(state.mesh.device(), state.shape, DType::f32)};
-    add_gradients(parameter, passes, sum);
+    add_gradient(parameter, pass, sum);
     if (sum.filled) gradients[name] = DTensor(sum.local, state.mesh, state.shape, state.layout);
   }
   return gradients;
@@ -86,12 +83,12 @@ void serve_set_learning_rate(const RRef<HostedOptimizer>& part, double lr) {
   part.local_value().optimizer.set_learning_rate(lr);
 }
 
-void serve_step(const RRef<HostedOptimizer>& part, const Parts& passes) {
+void serve_step(const RRef<HostedOptimizer>& part, const RRef<Pass>& pass) {
   auto& [module, optimizer] = part.local_value();
   bool reached = false;
   for (const auto& [name, parameter] : module->named_parameters()) {
     if (parameter.frozen()) continue;
-    add_gradients(parameter, passes, parameter.state().grad);
+    add_gradient(parameter, pass, parameter.state().grad);
     reached |= parameter.state().grad.filled;
   }
   if (reached) optimizer.step();
@@ -101,9 +98,9 @@ struct ModuleFunctions {
   Function<DTensor(RemoteModule, std::vector<DTensor>)> forward{"rpc::forward", serve_forward};
   Function<StateDict(RemoteModule)> state_dict{"rpc::state_dict", serve_state_dict};
   Function<void(RemoteModule, StateDict)> load_state_dict{"rpc::load_state_dict", serve_load_state_dict};
-  Function<StateDict(RemoteModule, Parts)> get_gradients{"rpc::get_gradients", serve_get_gradients};
+  Function<StateDict(RemoteModule, RRef<Pass>)> get_gradients{"rpc::get_gradients", serve_get_gradients};
   Function<void(RRef<HostedOptimizer>, double)> set_learning_rate{"rpc::set_learning_rate", serve_set_learning_rate};
-  Function<void(RRef<HostedOptimizer>, Parts)> step{"rpc::step", serve_step};
+  Function<void(RRef<HostedOptimizer>, RRef<Pass>)> step{"rpc::step", serve_step};
 };
 
 const ModuleFunctions& built_in() {
@@ -159,7 +156,7 @@ void RemoteModule::load_state_dict(const StateDict& state) const {
 }
 
 StateDict RemoteModule::get_gradients(const Gradients& gradients) const {
-  return worker().rpc_sync(owner(), built_in().get_gradients, *this, parts_on(owner(), gradients));
+  return worker().rpc_sync(owner(), built_in().get_gradients, *this, part_on(owner(), gradients));
 }
 
 void DistributedOptimizer::set_learning_rate(double lr) const {
@@ -169,7 +166,7 @@ void DistributedOptimizer::set_learning_rate(double lr) const {
 void DistributedOptimizer::step(const Gradients& gradients) const {
   std::vector<Future<void>> replies;
   replies.reserve(parts_.size());
-  for (const auto& part : parts_) replies.push_back(part.rpc_async(built_in().step, parts_on(part.owner(), gradients)));
+  for (const auto& part : parts_) replies.push_back(part.rpc_async(built_in().step, part_on(part.owner(), gradients)));
   wait_all(replies);
 }
 

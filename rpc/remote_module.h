@@ -100,8 +100,9 @@ class DistributedOptimizer {
   DistributedOptimizer() = default;
   template <class Rule>
   DistributedOptimizer(const std::vector<RemoteModule>& modules, const Rule& rule) {
-    for (const RemoteModule& module : modules) {
-      parts_.push_back(module.worker().remote(module.owner(), optimizer_function<Rule>(), module, rule));
+    for (auto module = modules.begin(); module != modules.end(); ++module) {
+      if (std::find(modules.begin(), module, *module) != module) continue;  // Listed twice, it is still updated once.
+      parts_.push_back(module->worker().remote(module->owner(), optimizer_function<Rule>(), *module, rule));
     }
     for (const AnyRRef& part : parts_) part.wait();
   }

@@ -101,6 +101,11 @@ std::shared_ptr<Reference> Worker::own(Object object) {
 }
 
 Worker& AnyRRef::worker() const { return Agent::of(checked_reference(reference_).agent).worker(); }
+bool AnyRRef::operator==(const AnyRRef& other) const {
+  if (!reference_ || !other.reference_) return reference_ == other.reference_;
+  return reference_->owner == other.reference_->owner && reference_->id == other.reference_->id;
+}
+
 bool AnyRRef::is_owner() const { return checked_reference(reference_).object != nullptr; }
 
 const std::string& AnyRRef::owner() const {

@@ -104,6 +104,8 @@ class AnyRRef {
   explicit AnyRRef(std::shared_ptr<detail::Reference> reference) : reference_(std::move(reference)) {}
 
   explicit operator bool() const { return reference_ != nullptr; }
+  /// Whether both refer to the same object, or both are null.
+  bool operator==(const AnyRRef& other) const;
   /// The name of the worker that has the object.
   const std::string& owner() const;
   bool is_owner() const;

@@ -119,6 +119,23 @@ TEST(Autograd, PassesAtOnceKeepTheirGradientsApart) {
   });
 }
 
+TEST(Autograd, ASumOfPassesTakesTheMemoryOfOneAndLeavesItsTermsAlone) {
+  const Function objects("objects", [](Worker& worker) { return worker.usage().owned_objects; });
+  on_first_of_three({make_stage, objects}, [&](Worker& worker) {
+    const RemoteModule remote = worker.remote("w1", make_stage, 1);
+    const LocalStage local(worker.mesh(), 1);
+    const Gradients first = backward(worker, sum(remote(input(worker.mesh(), 0))));
+    Gradients all = first;
+    for (int seed = 1; seed < 30; ++seed) all += backward(worker, sum(remote(input(worker.mesh(), seed))));
+    all += all;
+    for (int seed = 0; seed < 30; ++seed) (2 * sum(local(input(worker.mesh(), seed)))).backward();
+    expect_same_gradients(remote, all, local);
+    sum(local(input(worker.mesh(), 0))).backward();
+    expect_same_gradients(remote, first, local);
+    EXPECT_LT(worker.rpc_sync("w1", objects), 10);
+  });
+}
+
 struct SignDescent {
   void update(ParameterUpdate& parameter) const {
     parameter.weight = parameter.weight - parameter.lr * sign(parameter.grad);
@@ -130,7 +147,7 @@ TEST(Autograd, UpdatesMatchOneProcessAndSpareThePassesInFlight) {
   on_first_of_three({make_stage, optimizer_function<SignDescent>()}, [](Worker& worker) {
     const auto train_with = [&](const auto& rule) {
       const RemoteModule remote = worker.remote("w1", make_stage, 1), idle = worker.remote("w2", make_stage, 2);
-      const DistributedOptimizer optimizer({remote, idle}, rule);
+      const DistributedOptimizer optimizer({remote, idle, remote}, rule);
       const LocalStage local(worker.mesh(), 1), before(worker.mesh(), 1);
       Optimizer local_optimizer(local, rule, {.clip = INFINITY});
       const DTensor x = input(worker.mesh(), 1), early = sum(remote(x));
@@ -166,28 +183,38 @@ TEST(Autograd, MuonArrivesWithItsSettings) {
   });
 }
 
-TEST_P(AutogradOnDevices, TrainersUseFsdpWhileTheyCallAServerOnTheCpu) {
-  const std::vector<Role> roles{Role("server").on_cpu(), {"trainer", MeshShape{{"dp", 2}}}};
-  launch(roles, {make_stage}, {.launch = launch_options(), .timeout = kPatient.timeout}, [](Worker& worker) {
+/// The server's module lies between two uses of the trainers' own.
+void train_around_a_server(const MeshShape& trainers, const LaunchOptions& options, DeviceKind device) {
+  const std::vector<Role> roles{Role("server").on_cpu(), {"trainer", trainers}};
+  launch(roles, {make_stage}, {.launch = options, .timeout = kPatient.timeout}, [&](Worker& worker) {
     const bool is_server = worker.role() == "server";
-    EXPECT_EQ(worker.mesh().device().kind(), is_server ? DeviceKind::cpu : GetParam().device);
+    EXPECT_EQ(worker.mesh().device().kind(), is_server ? DeviceKind::cpu : device);
     if (is_server) return;
     const DeviceMesh& mesh = worker.mesh();
     const RemoteModule middle = worker.remote("server", make_stage, 1);
     Stage outer;
     fully_shard(outer, mesh["dp"]);
     materialize(outer, mesh);
-    const DTensor hidden = outer(input(mesh, 1, Shard{0}));
+    const DTensor hidden = outer(input(mesh["dp"], 1, Shard{0}));
     EXPECT_TRUE(fails_with({"dp=2", "rpc::to_local"}, [&] { middle(hidden); }));
-    const DTensor rows = from_local(middle(to_local(worker, hidden)), mesh, {Shard{0}});
+    const DTensor rows = from_local(middle(to_local(worker, hidden)), mesh["dp"], {Shard{0}});
     const StateDict shares = middle.get_gradients(backward(worker, sum(outer(rows))));
 
     const LocalStage local_outer(worker.own_mesh(), 0), local_middle(worker.own_mesh(), 1);
     sum(local_outer(local_middle(local_outer(input(worker.own_mesh(), 1))))).backward();
     EXPECT_TRUE(close_to(whole(outer.up.weight.grad()), whole(local_outer.up.weight.grad()), 1e-5));
-    EXPECT_TRUE(close_to(whole(from_local(shares.at("gate.weight"), mesh, {Partial{}})),
-                         whole(local_middle.gate.weight.grad()), 1e-5));
+    EXPECT_TRUE(
+        close_to(whole(from_local(shares.at("gate.weight"), mesh, std::vector<Placement>(mesh.ndim(), Partial{}))),
+                 whole(local_middle.gate.weight.grad()), 1e-5));
   });
+}
+
+TEST_P(AutogradOnDevices, TrainersUseFsdpWhileTheyCallAServerOnTheCpu) {
+  train_around_a_server({{"dp", 2}}, launch_options(), GetParam().device);
+}
+
+TEST(ReplicatedTrainers, ShareTheGradientOfTheirRows) {
+  train_around_a_server({{"dp", 2}, {"tp", 3}}, kPatient.launch, DeviceKind::cpu);
 }
 
 }  // namespace
