@@ -34,12 +34,12 @@ struct ExpertOptions {
 /// A linear router, a softmax in f32, and the weighted sum of each token's likeliest experts.
 class MixtureOfExperts : public Layer<MixtureOfExperts> {
  public:
-  static constexpr const char* kBalance = "balance";
-  static constexpr const char* kImbalance = "imbalance";
+  static constexpr const char* kBalance = "balance_loss";
+  static constexpr const char* kImbalance = "expert_imbalance";
 
   MixtureOfExperts(int64_t features, int64_t width, const ExpertOptions& options);
   /// x is [..., features]. Given the rows' targets, it adds the two ratios of a Balance to the step: the loss as
-  /// "balance", times `balance_weight`, and the metric "imbalance".
+  /// "balance_loss", times `balance_weight`, and the metric "expert_imbalance".
   DTensor forward(const DTensor& x, const TokenRows& rows = {}) const;
 
   const ExpertOptions options;

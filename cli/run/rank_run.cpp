@@ -207,9 +207,8 @@ Record RankRun::record_of(const StepReport& report) const {
                  setup_.has_positions ? std::pair("tokens", tokens)
                                       : std::pair("flops_per_second", tokens * flops / report.seconds)},
                 !report.result.updated};
-  if (const Metrics& metrics = report.result.metrics; metrics.contains(MixtureOfExperts::kBalance)) {
-    record.values.emplace_back("balance_loss", metrics[MixtureOfExperts::kBalance]);
-    record.values.emplace_back("expert_imbalance", metrics[MixtureOfExperts::kImbalance]);
+  for (const char* name : {MixtureOfExperts::kBalance, MixtureOfExperts::kImbalance}) {
+    if (report.result.metrics.contains(name)) record.values.emplace_back(name, report.result.metrics[name]);
   }
   return record;
 }

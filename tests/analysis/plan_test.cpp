@@ -52,7 +52,7 @@ TEST(Plan, IsExactOverEpAndCpThoughAllTokensChooseTheSameExperts) {
     launch(shape, {.device = DeviceKind::cpu}, [&](const DeviceMesh& launched) {
       const DeviceMesh mesh = without_workspace(launched);
       workload(mesh, [&](Trainer& trainer, const Batch& batch) {
-        EXPECT_DOUBLE_EQ(trainer.step(batch).metrics["imbalance"], 5.0 / 2);
+        EXPECT_DOUBLE_EQ(trainer.step(batch).metrics["expert_imbalance"], 5.0 / 2);
         EXPECT_EQ(plan[mesh.rank()].memory.total(), mesh.device().peak_bytes()) << "rank " << mesh.rank();
       });
     });

@@ -85,7 +85,7 @@ TaggerOutcome train_tagger(const TaggerJob& job, const MeshShape& shape, const L
     }
 
     TaggerOutcome own{.micro_batches = trainer.micro_batches(batch).size()};
-    for (const double value : {result.loss, result.grad_norm, result.metrics["balance"], result.metrics["imbalance"]})
+    for (const double value : {result.loss, result.grad_norm, result.metrics["balance_loss"], result.metrics["expert_imbalance"]})
       own.scalars.push_back(static_cast<float>(value));
     for (const auto& [name, tensor] : trainer.state_dict()) own.state[name] = whole(tensor);
     if (mesh.rank() == 0) outcome = own;
