@@ -36,6 +36,7 @@ def main() -> None:
     parser.add_argument("--experts", type=int, nargs="+", default=[32, 8, 128], help="in a layer (default: 32 8 128)")
     parser.add_argument("--mesh", nargs="+", default=["dp=1", "ep=2"], help="weft's (default: dp=1 ep=2)")
     parser.add_argument("--peer-experts", choices=("eager", "grouped_mm"), default="grouped_mm", help="transformers'")
+    parser.add_argument("--cast-experts", action="store_true", help="make transformers' grouped_mm multiply in bf16")
     args = parse_with_common_options(parser, batch=8, seq=256)
     print("| Experts | Mesh | weft, tokens/s | transformers | Ratio | weft, MiB | transformers | Share |")
     print("|--:|---|--:|--:|--:|--:|--:|--:|", flush=True)
@@ -46,7 +47,7 @@ def main() -> None:
         work = shared_options(args, model)
         for experts in args.experts:
             model.write_text(json.dumps(SMALL_MOE | {"num_experts": experts}))
-            theirs = run_peer(args, [*work, "--experts", args.peer_experts])
+            theirs = run_peer(args, [*work, "--experts", args.peer_experts, *["--cast-experts"] * args.cast_experts])
             for mesh in args.mesh:
                 ours = run_weft(args, [*work, "--data", data, "--token-bits", 16, "--mesh", mesh], Path(scratch))
                 print(f"| {experts} | {mesh} | {ours.beside(theirs)} |", flush=True)

@@ -46,6 +46,12 @@ def as_tensors(rows: list[Row], seq: int, device: str) -> tuple[Tensor, ...]:
     return torch.tensor(padded, device=device).unbind(-1)
 
 
+def cast_grouped_products() -> None:
+    """Autocast passes over grouped_mm, so that experts with f32 weights would otherwise multiply in f32."""
+    grouped_mm = F.grouped_mm
+    F.grouped_mm = lambda rows, weights, **options: grouped_mm(rows.bfloat16(), weights.bfloat16(), **options)
+
+
 def peak_resident_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
@@ -61,6 +67,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--lora", type=int, metavar="RANK")
     parser.add_argument("--experts", choices=("eager", "grouped_mm"), default="eager", help="how experts multiply")
+    parser.add_argument("--cast-experts", action="store_true", help="grouped_mm multiplies in bf16")
     parser.add_argument("--compile", action="store_true")
     args = parser.parse_args()
     torch.manual_seed(0)
@@ -77,6 +84,8 @@ def main() -> None:
     model.to(args.device)
     if args.lora:
         peft.get_peft_model(model, peft.LoraConfig(r=args.lora, target_modules="all-linear"))
+    if args.cast_experts:
+        cast_grouped_products()
     if args.compile:
         for layer in model.model.layers:
             layer.compile()
