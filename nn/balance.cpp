@@ -41,18 +41,25 @@ Balance measure_balance(const DTensor& probabilities, const DTensor& choices, co
   check(!positions || positions.shape() == targets.shape(),
         "the experts' balancing loss needs positions of the targets' shape, {}, but has {}.",
         to_string(targets.shape()), positions ? describe_shape(positions) : "none");
+  check(
+      choices && choices.dtype() == DType::i32 && choices.ndim() == 2 && choices.shape()[0] == probabilities.shape()[0],
+      "the experts' balancing loss needs i32 choices with a row for each of {} tokens, but has {}.",
+      probabilities.shape()[0],
+      choices ? fmt::format("{} {}", name_of(choices.dtype()), describe_shape(choices)) : "none");
   const int64_t batch = targets.shape()[0], seq = targets.shape()[1], experts = probabilities.shape()[1];
 
   // The choices are few, so each rank counts those of its whole rows, also where it holds only a part of their tokens.
-  const DTensor by_row = reshape(choices.redistribute(reshape(targets, {-1, 1}).layout()), {batch, seq, -1});
+  const DTensor by_row =
+      reshape(choices.redistribute(reshape(targets, {batch * seq, 1}).layout()), {batch, seq, choices.shape()[1]});
   const DTensor counted = reshape(cast(targets >= 0, DType::f32), {batch, seq, 1});
   const DTensor none = broadcast_to(full_like(counted, 0), {batch, seq, experts});
-  const DTensor chosen = scatter_add(none, 2, by_row, full_like(by_row, 1, DType::f32));
+  const DTensor chosen = scatter_add(none, 2, maximum(by_row, 0), cast(by_row >= 0, DType::f32));
 
   const DocumentSums per_document(positions);
   const DTensor length = per_document(full_like(counted, 1)), weight = per_document(counted);
   const DTensor slopes = per_document(chosen) * (weight * experts / (length * length));
-  const DTensor loss = sum(probabilities * reshape(broadcast_to(slopes, none.shape()), probabilities.shape()));
+  const DTensor loss =
+      sum(cast(probabilities, DType::f32) * reshape(broadcast_to(slopes, none.shape()), probabilities.shape()));
 
   const DTensor load = sum(chosen * (weight > 0), {1});
   return {.loss = {loss, sum(counted)},

@@ -22,7 +22,7 @@ struct Balance {
   DTensor is_padding;  ///< i32 [tokens, 1]: whether the token is in such a document.
 };
 
-/// `probabilities` is f32 [tokens, experts], and `choices` is i32 [tokens, k].
+/// `probabilities` is [tokens, experts], and `choices` is i32 [tokens, k]. A negative choice is no expert.
 Balance measure_balance(const DTensor& probabilities, const DTensor& choices, const TokenRows& rows);
 
 }  // namespace weft

@@ -85,7 +85,8 @@ TaggerOutcome train_tagger(const TaggerJob& job, const MeshShape& shape, const L
     }
 
     TaggerOutcome own{.micro_batches = trainer.micro_batches(batch).size()};
-    for (const double value : {result.loss, result.grad_norm, result.metrics["balance_loss"], result.metrics["expert_imbalance"]})
+    for (const double value :
+         {result.loss, result.grad_norm, result.metrics["balance_loss"], result.metrics["expert_imbalance"]})
       own.scalars.push_back(static_cast<float>(value));
     for (const auto& [name, tensor] : trainer.state_dict()) own.state[name] = whole(tensor);
     if (mesh.rank() == 0) outcome = own;
@@ -156,6 +157,35 @@ TEST(SparseLayer, CanSkipTheDocumentsThatHaveNoTarget) {
     expected[4] = expected[5] = 0;
     const TokenRows rows{.positions = ids({0, 1, 0, 0, 1, 2}), .targets = ids({-1, 1, -1, 1, -1, -1})};
     EXPECT_TRUE(close_to(whole(layer(x, rows)), expected, 1e-6));
+  });
+}
+
+TEST(SparseLayer, TakesABatchWithNoSamples) {
+  launch({{"ep", 2}}, {.device = DeviceKind::cpu}, [](const DeviceMesh& mesh) {
+    Tagger model(TaggerJob{}.experts);
+    ExpertParallel{}(model, mesh);
+    Trainer trainer(model, mesh, Sgd{}, [&](const Batch& batch) {
+      return cross_entropy(model(batch.tokens, TokenRows{.targets = batch.targets}), flatten(batch.targets));
+    });
+    const StepResult result = trainer.step(local_batch(mesh, 2, 5, {}, {}));
+    EXPECT_EQ(result.count, 0);
+    EXPECT_FALSE(result.updated);
+  });
+}
+
+TEST(SparseLayer, BalanceIsTakenForEachDocumentAndLeavesOutNegativeChoices) {
+  launch({{"ep", 2}}, {.device = DeviceKind::cpu}, [](const DeviceMesh& mesh) {
+    const auto ids = [&](const Shape& shape, const std::vector<int32_t>& values) {
+      return distribute_tensor(Tensor::from_values(mesh.device(), shape, values), mesh, {Replicate{}});
+    };
+    const DTensor probabilities = spread(mesh, {3, 2}, {0.75F, 0.25F, 0.5F, 0.5F, 0.25F, 0.75F}, {Shard{0}});
+    const TokenRows rows{.positions = ids({1, 3}, {0, 1, 0}), .targets = ids({1, 3}, {-1, 1, 1})};
+    const Balance balance = measure_balance(cast(probabilities, DType::bf16), ids({3, 1}, {0, -1, 1}), rows);
+    // Each document has one target. The first has 0.5 choices per token of an expert whose mean probability is 0.625.
+    EXPECT_FLOAT_EQ(balance.loss.mean().item(), (2 * 0.5F * 0.625F + 2 * 0.75F) / 2);
+    EXPECT_FLOAT_EQ(balance.imbalance.mean().item(), 1);
+    EXPECT_THAT([&] { measure_balance(probabilities, ids({1, 3}, {0, 0, 1}), rows); },
+                ::testing::ThrowsMessage<Error>(::testing::HasSubstr("a row for each of 3 tokens")));
   });
 }
 
