@@ -10,12 +10,6 @@
 namespace weft::detail::process {
 namespace {
 
-uint64_t total_bytes(const std::vector<iovec>& buffers) {
-  uint64_t bytes = 0;
-  for (const iovec& buffer : buffers) bytes += buffer.iov_len;
-  return bytes;
-}
-
 /// Called once both ends of `exchange` have started.
 void match(PeerExchange& exchange, uint64_t peer_fingerprint) {
   if (peer_fingerprint != exchange.fingerprint) {
@@ -30,6 +24,12 @@ void match(PeerExchange& exchange, uint64_t peer_fingerprint) {
 }
 
 }  // namespace
+
+uint64_t total_bytes(const std::vector<iovec>& buffers) {
+  uint64_t bytes = 0;
+  for (const iovec& buffer : buffers) bytes += buffer.iov_len;
+  return bytes;
+}
 
 void PeerExchange::reset(uint64_t new_tag) {
   tag = new_tag;

@@ -19,6 +19,8 @@ namespace weft::detail::process {
 
 class Operation;
 
+uint64_t total_bytes(const std::vector<iovec>& buffers);
+
 /// Everything that this rank sends to one peer, and receives from it, in one round of a collective.
 struct PeerExchange {
   /// Empties the lists of buffers, which keep their memory.

@@ -163,7 +163,7 @@ void TcpCollective::wait(Deadline deadline) {
     group_.job->patience().warn(
         rank, Deadline::clock::now() - start, [&] { return awaited_ranks(); }, [&] { return describe(*collective_); });
     if (Deadline::clock::now() < deadline) continue;
-    // If no rank is awaited, the transport's thread is only adding up.
+    // If no rank is awaited, the transport is only adding up.
     const std::vector<int> awaited = awaited_ranks();
     check(awaited.empty(), "{}", describe_timeout(rank, awaited, describe(*collective_)));
   }

@@ -6,26 +6,43 @@
 #include <cerrno>
 #include <cstring>
 
+#include "weft/mesh/tcp/waiting.h"
 #include "weft/runtime/error.h"
 
 namespace weft::detail::process {
+namespace {
+
+/// Copying more than this to the sockets takes long enough to be worth doing beside the rank's computation.
+constexpr size_t kMostBytesSentByCaller = 256 << 10;
+
+bool is_small(Operation& operation) {
+  size_t bytes = 0;
+  for (const PeerExchange& exchange : operation.exchanges()) bytes += total_bytes(exchange.outgoing);
+  return bytes <= kMostBytesSentByCaller;
+}
+
+void watch(const Descriptor& epoll, int change, int descriptor, uint32_t events, PeerConnection* connection = nullptr) {
+  epoll_event event{.events = events, .data = {.ptr = connection}};
+  if (!epoll || descriptor < 0 || epoll_ctl(epoll.get(), change, descriptor, &event) != 0) {
+    fail("can't watch the connections to other ranks: {}. Raise the limit: ulimit -n.", std::strerror(errno));
+  }
+}
+
+}  // namespace
 
 Transport::Transport(std::shared_ptr<Job> job, std::vector<Descriptor> sockets)
     : job_(std::move(job)),
       connections_(sockets.size()),
       epoll_(epoll_create1(EPOLL_CLOEXEC)),
+      thread_epoll_(epoll_create1(EPOLL_CLOEXEC)),
       wakeup_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) {
-  const auto watch = [&](int descriptor, uint32_t events, PeerConnection* connection) {
-    epoll_event event{.events = events, .data = {.ptr = connection}};
-    if (!epoll_ || !wakeup_ || epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, descriptor, &event) != 0) {
-      fail("can't watch the connections to other ranks: {}. Raise the limit: ulimit -n.", std::strerror(errno));
-    }
-  };
-  watch(wakeup_.get(), EPOLLIN, nullptr);
+  watch(epoll_, EPOLL_CTL_ADD, wakeup_.get(), EPOLLIN);
+  watch(thread_epoll_, EPOLL_CTL_ADD, wakeup_.get(), EPOLLIN);
+  watch(thread_epoll_, EPOLL_CTL_ADD, epoll_.get(), 0);
   for (size_t rank = 0; rank < sockets.size(); ++rank) {
     if (!sockets[rank]) continue;
-    connections_[rank] = std::make_unique<PeerConnection>(std::move(sockets[rank]));
-    watch(connections_[rank]->descriptor(), EPOLLIN | EPOLLOUT | EPOLLET, connections_[rank].get());
+    const auto& connection = connections_[rank] = std::make_unique<PeerConnection>(std::move(sockets[rank]));
+    watch(epoll_, EPOLL_CTL_ADD, connection->descriptor(), EPOLLIN | EPOLLOUT | EPOLLET, connection.get());
   }
   posted_.reserve(kReservedCollectives);
   starting_.reserve(kReservedCollectives);
@@ -39,67 +56,114 @@ Transport::Transport(std::shared_ptr<Job> job, std::vector<Descriptor> sockets)
 }
 
 void Transport::post(Operation& operation) {
-  {
-    const std::lock_guard lock(mutex_);
-    operation.done_ = false;
-    posted_.push_back(&operation);
+  std::unique_lock driver(driver_, std::defer_lock);
+  const bool drives = is_small(operation) && driver.try_lock() && !stopping_;
+  enqueue(operation);
+  if (drives) {
+    drive(0);
+    delegate(in_flight_ > 0);
+  } else {
+    eventfd_write(wakeup_.get(), 1);
   }
-  eventfd_write(wakeup_.get(), 1);
+}
+
+void Transport::enqueue(Operation& operation) {
+  const std::lock_guard lock(mutex_);
+  operation.done_ = false;
+  posted_.push_back(&operation);
+}
+
+bool Transport::is_done(const Operation& operation) {
+  const std::lock_guard lock(mutex_);
+  return operation.done_;
 }
 
 bool Transport::wait_for(const Operation& operation, std::chrono::milliseconds timeout) {
+  if (is_done(operation)) return true;
+  const Deadline deadline = now() + timeout;
+  if (const std::unique_lock waiter(waiter_, std::try_to_lock); waiter) {
+    const std::lock_guard driver(driver_);
+    delegate(false);
+    while (!stopping_ && !is_done(operation) && now() < deadline) drive(milliseconds_until(deadline));
+    delegate(in_flight_ > 0);
+  }
   std::unique_lock lock(mutex_);
-  return operation_done_.wait_for(lock, timeout, [&] { return operation.done_; });
+  return operation_done_.wait_until(lock, deadline, [&] { return operation.done_; });
 }
 
 void Transport::shut_down() noexcept {
   if (stopping_.exchange(true)) return;
   eventfd_write(wakeup_.get(), 1);
+  {
+    // A caller that was driving may have used up that wakeup. From here on none drives.
+    const std::lock_guard driver(driver_);
+    eventfd_write(wakeup_.get(), 1);
+  }
   thread_.join();
   connections_.clear();
 }
 
 void Transport::run() {
-  std::array<epoll_event, 64> events{};
-  while (!stopping_) {
-    const int count = epoll_wait(epoll_.get(), events.data(), events.size(), -1);
-    for (int i = 0; i < count; ++i) {
-      if (auto* connection = static_cast<PeerConnection*>(events[i].data.ptr)) {
-        connection->note_events(events[i].events);
-        advance(*connection);
-      } else {
-        start_posted_operations();
-      }
-    }
+  while (true) {
+    epoll_event event{};
+    epoll_wait(thread_epoll_.get(), &event, 1, -1);
+    const std::lock_guard driver(driver_);
+    if (stopping_) return;
+    drive(0);
+    delegate(in_flight_ > 0);
   }
 }
 
-void Transport::start_posted_operations() {
-  eventfd_t wakeups = 0;
-  eventfd_read(wakeup_.get(), &wakeups);
-  {
-    const std::lock_guard lock(mutex_);
-    starting_.swap(posted_);
-  }
-  for (Operation* operation : starting_) {
-    const std::span<PeerExchange> exchanges = operation->exchanges();
-    operation->unfinished_ = exchanges.size();
-    for (PeerExchange& exchange : exchanges) {
-      PeerConnection& connection = *connections_[exchange.peer];
-      exchange.operation = operation;
-      connection.add(exchange);
-      advance(connection);
+void Transport::delegate(bool to_thread) {
+  if (std::exchange(delegated_, to_thread) == to_thread) return;
+  watch(thread_epoll_, EPOLL_CTL_MOD, epoll_.get(), to_thread ? uint32_t{EPOLLIN} : 0);
+}
+
+void Transport::drive(int milliseconds) {
+  std::array<epoll_event, 64> events{};
+  const int count = epoll_wait(epoll_.get(), events.data(), events.size(), milliseconds);
+  for (int i = 0; i < count; ++i) {
+    if (auto* connection = static_cast<PeerConnection*>(events[i].data.ptr)) {
+      connection->note_events(events[i].events);
+      advance(*connection);
+    } else {
+      eventfd_t wakeups = 0;
+      eventfd_read(wakeup_.get(), &wakeups);
     }
   }
-  starting_.clear();
+  start_posted_operations();
+}
+
+void Transport::start_posted_operations() {
+  const auto take_posted = [&] {
+    const std::lock_guard lock(mutex_);
+    starting_.clear();
+    starting_.swap(posted_);
+    return !starting_.empty();
+  };
+  // An operation that finishes a round at once posts its next.
+  while (take_posted()) {
+    for (Operation* operation : starting_) {
+      const std::span<PeerExchange> exchanges = operation->exchanges();
+      operation->unfinished_ = exchanges.size();
+      ++in_flight_;
+      for (PeerExchange& exchange : exchanges) {
+        PeerConnection& connection = *connections_[exchange.peer];
+        exchange.operation = operation;
+        connection.add(exchange);
+        advance(connection);
+      }
+    }
+  }
 }
 
 void Transport::advance(PeerConnection& connection) {
   while (const PeerExchange* exchange = connection.advance()) {
     Operation& operation = *exchange->operation;
     if (--operation.unfinished_ > 0) continue;
+    --in_flight_;
     if (operation.finish_round()) {
-      post(operation);
+      enqueue(operation);
       continue;
     }
     {

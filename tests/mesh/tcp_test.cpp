@@ -140,6 +140,29 @@ TEST(Tcp, ASendThatHasNoReceiveYetHoldsUpNoOtherCollective) {
   });
 }
 
+// Only one of a rank's threads can drive its transport, and it must serve the other's collectives too.
+TEST(Tcp, TwoThreadsOfARankMayWaitAtOnce) {
+  over_tcp(2, [](const DeviceMesh& mesh) {
+    const std::array groups{mesh.communicator().split(0, mesh.rank(), mesh.deadline()),
+                            mesh.communicator().split(0, mesh.rank(), mesh.deadline())};
+    const auto sum_often = [&](Communicator& group) {
+      for (int i = 0; i < 200; ++i) {
+        auto value = static_cast<float>(i + mesh.rank());
+        const Collective sum{Kind::all_reduce, {{&value, &value, DType::f32, {1}}}};
+        group.wait(group.start(sum), mesh.deadline());
+        EXPECT_EQ(value, 2 * i + 1);
+      }
+    };
+    // Rank 1 takes the groups in turn, so one of rank 0's threads waits through all of the other's work.
+    if (mesh.rank() == 1) {
+      for (const auto& group : groups) sum_often(*group);
+    } else {
+      const std::jthread second(sum_often, std::ref(*groups[1]));
+      sum_often(*groups[0]);
+    }
+  });
+}
+
 TEST(Tcp, WritingToAPeerThatHasGoneIsAnErrorThoughSigpipeIsNotIgnored) {
   const auto outer = std::signal(SIGPIPE, SIG_DFL);
   const auto body = [](const DeviceMesh& mesh) {
