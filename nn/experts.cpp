@@ -12,7 +12,7 @@ using namespace detail;
 
 namespace {
 
-const ExpertOptions& checked(const ExpertOptions& options) {
+ExpertOptions checked(const ExpertOptions& options) {
   check(1 <= options.top_k && options.top_k <= options.experts,
         "MixtureOfExperts: top_k must be from 1 to the number of experts, but it is {} of {}.", options.top_k,
         options.experts);

@@ -71,7 +71,8 @@ void lend(Extent extent, AddressSpace& space, std::map<size_t, size_t>& shared_b
     const size_t block = extent.begin - extent.begin % kBlock, left = extent.end - extent.begin;
     const bool whole = block == extent.begin && left >= kBlock;
     const size_t bytes = whole ? left - left % kBlock : std::min(left, block + kBlock - extent.begin);
-    if (whole || (shared_blocks[block] += bytes) == kBlock) space.give_back(block, std::max(bytes, kBlock));
+    if (!whole) shared_blocks[block] += bytes;
+    if (whole || shared_blocks[block] == kBlock) space.give_back(block, std::max(bytes, kBlock));
     extent.begin += bytes;
   }
 }
