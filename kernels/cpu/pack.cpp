@@ -3,10 +3,10 @@
 #endif
 
 #include <cstring>
-#include <utility>
 
 #include "weft/kernels/cpu/panels.h"
 #include "weft/kernels/cpu/simd.h"
+#include "weft/kernels/cpu/transpose.h"
 
 namespace weft::detail::cpu {
 namespace {
@@ -14,51 +14,14 @@ namespace {
 /// How far below the row that is being packed the source is fetched. The processor looks ahead only along a row.
 constexpr int64_t kRowsAhead = 16;
 
-template <int kLanes>
-struct StepVector {
-  using Type [[gnu::vector_size(kLanes * kStepBytes)]] = uint32_t;
-};
-
-/// Interleaves row i with row i + n/2, for each i. Doing so log2(n) times transposes n rows.
-template <class Vector, size_t... Lane>
-void interleave_halves(Vector* rows, std::index_sequence<Lane...> /*lanes*/) {
-  constexpr size_t kLanes = sizeof...(Lane);
-  Vector result[kLanes];
-#pragma GCC unroll 8
-  for (size_t i = 0; i < kLanes / 2; ++i) {
-    const Vector& a = rows[i];
-    const Vector& b = rows[i + kLanes / 2];
-    result[2 * i] = __builtin_shufflevector(a, b, (Lane / 2 + Lane % 2 * kLanes)...);
-    result[2 * i + 1] = __builtin_shufflevector(a, b, (kLanes / 2 + Lane / 2 + Lane % 2 * kLanes)...);
-  }
-#pragma GCC unroll 16
-  for (size_t i = 0; i < kLanes; ++i) rows[i] = result[i];
-}
-
 /// Writes 16 steps of a panel from 16 lines that are `stride` bytes apart.
-template <int kLanes>
-void transpose_square(const std::byte* from, int64_t stride, std::byte* to) {
-  for (int64_t line = 0; line < kPanel; line += kLanes) {
-    for (int64_t step = 0; step < kPanel; step += kLanes) {
-      typename StepVector<kLanes>::Type rows[kLanes];
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i)
-        std::memcpy(&rows[i], from + (line + i) * stride + step * kStepBytes, sizeof rows[i]);
-#pragma GCC unroll 4
-      for (int width = 1; width < kLanes; width *= 2) interleave_halves(rows, std::make_index_sequence<kLanes>{});
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i)
-        std::memcpy(to + (step + i) * kCacheLine + line * kStepBytes, &rows[i], sizeof rows[i]);
-    }
-  }
-}
-
 void transpose(const void* from, int64_t stride, std::byte* to) {
   const auto* const bytes = static_cast<const std::byte*>(from);
 #ifdef __x86_64__
-  if (isa() != Isa::baseline) return on_avx512([&] { transpose_square<16>(bytes, stride, to); });
+  if (isa() != Isa::baseline)
+    return on_avx512([&] { transpose_square<uint32_t, kPanel, 16>(bytes, stride, to, kCacheLine); });
 #endif
-  on_baseline([&] { transpose_square<4>(bytes, stride, to); });
+  on_baseline([&] { transpose_square<uint32_t, kPanel, 4>(bytes, stride, to, kCacheLine); });
 }
 
 /// Copies `source` to the corner of `to`, a larger matrix that is zeroed.

@@ -6,6 +6,7 @@
 #include "weft/kernels/cpu/cpu_kernels.h"
 #include "weft/kernels/cpu/runs.h"
 #include "weft/kernels/cpu/simd.h"
+#include "weft/kernels/cpu/transpose.h"
 #include "weft/kernels/dropout_mask.h"
 
 namespace weft::detail::cpu {
@@ -18,6 +19,12 @@ void transpose_strip(const Word* from, int64_t step, const View& out) {
   alignas(kCacheLine) Word square[kSide][kSide];
   for_pieces({0, out.cols}, kSide, [&](Range cols) {
     for (int64_t c = 0; c < cols.size(); ++c) std::memcpy(square[c], from + (cols.begin + c) * step, sizeof square[c]);
+    if (cols.size() == kSide) {
+      return on_baseline([&] {
+        transpose_square<Word, kSide, 16 / sizeof(Word)>(reinterpret_cast<const std::byte*>(square), sizeof square[0],
+                                                         address_of(out, 0, cols.begin), out.stride * sizeof(Word));
+      });
+    }
     for (int64_t i = 0; i < kSide; ++i) {
       Word* const to = out.row<Word>(i) + cols.begin;
       for (int64_t c = 0; c < cols.size(); ++c) to[c] = square[c][i];

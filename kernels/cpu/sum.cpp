@@ -29,20 +29,32 @@ void store_total(const View& out, int64_t row, double total) {
   store(out, row, {0, 1}, &value);
 }
 
-template <class Total>
+/// Sums each of `cols` over a few `rows`.
+void sum_few_rows(const View& in, Range rows, Range cols, float* sums, bool squares) {
+  constexpr int64_t kRowsAhead = 8;
+  RunBuffer buffer;
+  std::fill_n(sums, cols.size(), 0.0F);
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    if (row + kRowsAhead < in.rows) prefetch(in, row + kRowsAhead, cols);
+    const float* const x = load(in, row, cols, buffer.values);
+    squares ? for_lanes(cols.size(), [&](int64_t i) { sums[i] += x[i] * x[i]; })
+            : for_lanes(cols.size(), [&](int64_t i) { sums[i] += x[i]; });
+  }
+}
+
 void sum_columns(const View& in, Range cols, const View& out, bool squares) {
+  constexpr int64_t kFewRows = 16;
+  RunBuffer sums;
   vectorized([&] {
-    Total totals[kRun] = {};
-    RunBuffer buffer;
-    for (int64_t row = 0; row < in.rows; ++row) {
-      constexpr int64_t kRowsAhead = 8;
-      if (row + kRowsAhead < in.rows) prefetch(in, row + kRowsAhead, cols);
-      const float* const x = load(in, row, cols, buffer.values);
-      for_lanes(cols.size(), [&](int64_t i) { totals[i] += squares ? x[i] * x[i] : x[i]; });
-    }
-    for_lanes(cols.size(), [&](int64_t i) { buffer.values[i] = static_cast<float>(totals[i]); });
-    store(out, 0, cols, buffer.values);
+    if (in.rows <= kFewRows) return sum_few_rows(in, {0, in.rows}, cols, sums.values, squares);
+    double totals[kRun] = {};
+    for_pieces({0, in.rows}, kFewRows, [&](Range rows) {
+      sum_few_rows(in, rows, cols, sums.values, squares);
+      for_lanes(cols.size(), [&](int64_t i) { totals[i] += sums.values[i]; });
+    });
+    for_lanes(cols.size(), [&](int64_t i) { sums.values[i] = static_cast<float>(totals[i]); });
   });
+  store(out, 0, cols, sums.values);
 }
 
 }  // namespace
@@ -65,12 +77,13 @@ void CpuKernels::sum(const UnaryOperands<>& args, SumOptions options) {
       }
     });
   } else {
-    constexpr int64_t kGrain = 128, kFewRows = 16;
-    const auto sum_piece = args.in.rows <= kFewRows ? sum_columns<float> : sum_columns<double>;
-    const int64_t tasks = workers_.tasks_for(ceil_div(args.out.cols, kGrain), args.in.size());
+    // Short pieces of rows are slow to read, so a thread takes one wide piece.
+    constexpr int64_t kGrain = 128;
+    const int64_t tasks =
+        workers_.tasks_for(std::min<int64_t>(ceil_div(args.out.cols, kGrain), workers_.threads()), args.in.size());
     workers_.run(tasks, [&](int64_t task) {
       for_pieces(part_of(args.out.cols, task, tasks, kGrain), kRun,
-                 [&](Range cols) { sum_piece(args.in, cols, args.out, options.squares); });
+                 [&](Range cols) { sum_columns(args.in, cols, args.out, options.squares); });
     });
   }
 }
