@@ -47,17 +47,23 @@ void gather_rows(const View& in, const View& out, const Strides& strides, Range 
     for_pieces({0, out.cols}, step > 1 ? kSide : out.cols, [&](Range cols) {
       for (int64_t i = 0; i < rows.size(); ++i) {
         Word* const to = out.row<Word>(rows.begin + i);
-        for (int64_t col = cols.begin; col < cols.end; ++col) to[col] = starts[i][col * step];
+        if (step == 1) {
+          std::memcpy(to, starts[i], out.cols * sizeof(Word));
+        } else {
+          for (int64_t col = cols.begin; col < cols.end; ++col) to[col] = starts[i][col * step];
+        }
       }
     });
   });
 }
 
 /// Masks up to kRun elements of one sample, from its element `first` on.
-void apply_mask(formulas::DropoutMask mask, float sample_number, int64_t first, int64_t count, const float* from,
-                float* to) {
+void apply_mask(const formulas::DropoutMask& shared, float sample_number, int64_t first, int64_t count,
+                const float* from, float* to) {
   constexpr int64_t kBlock = formulas::DropoutMask::kBlock;
   vectorized([&] {
+    // GCC vectorises the mask's choice of a factor only for a local copy, whose members it may always read.
+    const formulas::DropoutMask mask = shared;
     uint32_t words[(kRun + kBlock) / 2];
     uint16_t halves[kRun + kBlock];
     const int64_t skipped = first % kBlock, first_block = first / kBlock, blocks = ceil_div(skipped + count, kBlock);
