@@ -15,6 +15,10 @@ namespace {
 /// Copying more than this to the sockets takes long enough to be worth doing beside the rank's computation.
 constexpr size_t kMostBytesSentByCaller = 256 << 10;
 
+/// How long a waiting rank polls before it sleeps. Linux tends to wake a sleeper on the core of the rank that wrote to
+/// it.
+constexpr std::chrono::microseconds kSpinTime{500};
+
 bool is_small(Operation& operation) {
   size_t bytes = 0;
   for (const PeerExchange& exchange : operation.exchanges()) bytes += total_bytes(exchange.outgoing);
@@ -84,7 +88,12 @@ bool Transport::wait_for(const Operation& operation, std::chrono::milliseconds t
   if (const std::unique_lock waiter(waiter_, std::try_to_lock); waiter) {
     const std::lock_guard driver(driver_);
     delegate(false);
-    while (!stopping_ && !is_done(operation) && now() < deadline) drive(milliseconds_until(deadline));
+    const Deadline end_of_spin = now() + kSpinTime;
+    while (!stopping_ && !is_done(operation) && now() < deadline) {
+      const bool spins = now() < end_of_spin;
+      drive(spins ? 0 : milliseconds_until(deadline));
+      if (spins && !is_done(operation)) std::this_thread::yield();  // The peer may be queued for this very core.
+    }
     delegate(in_flight_ > 0);
   }
   std::unique_lock lock(mutex_);
