@@ -38,10 +38,19 @@ struct Groups {
   WEFT_HOST_DEVICE int64_t first_task(int group, int64_t grain) const { return start(group) / grain + group; }
   /// The last group also gets all the tasks that are left over.
   WEFT_HOST_DEVICE int group_of_task(int64_t task, int64_t grain) const {
+    return last_group([&](int group) { return first_task(group, grain) <= task; });
+  }
+  WEFT_HOST_DEVICE int group_of_row(int64_t row) const {
+    return last_group([&](int group) { return start(group) <= row; });
+  }
+
+  /// The last for which `holds` is true, as it must be for all before it.
+  template <class Predicate>
+  WEFT_HOST_DEVICE int last_group(Predicate holds) const {
     int low = 0;
     for (int high = count; high - low > 1;) {
       const int middle = (low + high) / 2;
-      if (first_task(middle, grain) <= task) {
+      if (holds(middle)) {
         low = middle;
       } else {
         high = middle;

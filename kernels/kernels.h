@@ -40,8 +40,17 @@ View as_seen_by(View operand) {
 struct GemmOptions {
   bool transpose_a = false;
   bool transpose_b = false;
-  int64_t first_row = 0;  ///< Where `a` begins among the rows that `live_rows` or `offsets` count.
+  int64_t first_row = 0;   ///< Where `a` begins among the rows that `live_rows` or `offsets` count.
+  bool quantized = false;  ///< Multiplies in 8 bits. See Kernels::quantize.
 };
+
+/// The bf16 elements that a row of `cols` takes up once it is quantised: a byte for each, padded to a multiple of 16,
+/// and 16 more bytes that begin with the row's scale.
+WEFT_HOST_DEVICE constexpr int64_t quantized_cols(int64_t cols) { return round_up<int64_t>(cols, 16) / 2 + 8; }
+
+WEFT_HOST_DEVICE inline float& scale_of_row(const View& quantized, int64_t row) {
+  return *reinterpret_cast<float*>(quantized.row<BFloat16>(row) + quantized.cols - 8);
+}
 
 /// How many of a GEMM's `rows` of `a` matter. It reads the operand `live_rows`, so it must run on the device.
 WEFT_HOST_DEVICE inline int64_t rows_that_matter(int64_t rows, const int32_t* live_rows, int64_t first_row) {
@@ -207,6 +216,20 @@ class Kernels {
   /// A back end skips as much of the rest as it can. The later rows of `out` are then undefined. If `a` is transposed
   /// its rows are the depth, and the later rows of both `a` and `b` must be zeros.
   virtual void gemm(const GemmOperands<>& args, GemmOptions options) = 0;
+
+  /// Rounds each row of the bf16 weight `in` to the back end's 8-bit format, with a scale that follows from the row's
+  /// largest magnitude. `out` is [rows, quantized_cols(cols)], with its rows on 16-byte boundaries. It is called bf16,
+  /// whatever its bytes mean, so that it can travel in one collective with a layer's other weights.
+  ///
+  /// With GemmOptions::quantized, `gemm` and `grouped_gemm` take such a matrix as `b`, and round each row of the bf16
+  /// `a` likewise. Unless `b` is transposed its scales lie along the depth, so they multiply `a` before that is
+  /// rounded. With `transpose_a`, both are bf16 and are rounded column by column. A value that is not finite makes its
+  /// row or column of the result so too. There is no `live_rows`.
+  virtual void quantize(const UnaryOperands<>& args) = 0;
+  /// The inverse, as far as there is one.
+  virtual void dequantize(const UnaryOperands<>& args) = 0;
+  /// Throws, as those kernels do, if this device has no instructions for products in 8 bits.
+  virtual void check_can_quantize() const = 0;
 
   /// Normalises each run of weight.cols elements: a whole row, or one head of it. With the optional `residual`, first
   /// writes total = x + residual and normalises that, as rounded. `inverse_rms` is f32 [rows, x.cols / weight.cols],

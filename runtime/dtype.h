@@ -33,6 +33,13 @@ constexpr const char* name_of(DType dtype) { return traits_of(dtype).name; }
 WEFT_HOST_DEVICE constexpr int64_t size_of(DType dtype) { return traits_of(dtype).size; }
 WEFT_HOST_DEVICE constexpr bool is_floating_point(DType dtype) { return traits_of(dtype).floating_point; }
 
+/// What a linear layer rounds the operands of its products to. int8 is for the CPU, and fp8 for CUDA.
+enum class GemmDType : uint8_t { none, int8, fp8 };
+
+constexpr const char* name_of(GemmDType dtype) {
+  return dtype == GemmDType::none ? "none" : dtype == GemmDType::int8 ? "int8" : "fp8";
+}
+
 template <class Int>
 WEFT_HOST_DEVICE constexpr Int ceil_div(Int a, Int b) {
   return (a + b - 1) / b;

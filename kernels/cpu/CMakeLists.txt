@@ -4,7 +4,8 @@ add_library(weft_cpu_kernels OBJECT
   attention.cpp attention_backward.cpp attention_blocks.cpp attention_plan.cpp
   gemm.cpp map.cpp multiply.cpp norm.cpp pack.cpp random.cpp
   rope.cpp rows.cpp strided.cpp sum.cpp thread_pool.cpp vocabulary.cpp workers.cpp
-  experts.cpp grouped_gemm.cpp indexing.cpp topk.cpp)
+  experts.cpp grouped_gemm.cpp indexing.cpp topk.cpp
+  hadamard.cpp int8_codes.cpp int8_gemm.cpp)
 target_link_libraries(weft_cpu_kernels PRIVATE weft_runtime)
 target_compile_options(weft_cpu_kernels PRIVATE
   -O3 -fopenmp-simd -ffp-contract=fast -fno-math-errno -fno-trapping-math -U_GLIBCXX_ASSERTIONS)

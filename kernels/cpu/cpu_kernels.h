@@ -18,6 +18,9 @@ class CpuKernels final : public Kernels {
   void sum(const UnaryOperands<>& args, SumOptions options) override;
   void count(const UnaryOperands<>& args, CountOptions options) override;
   void gemm(const GemmOperands<>& args, GemmOptions options) override;
+  void quantize(const UnaryOperands<>& args) override;
+  void dequantize(const UnaryOperands<>& args) override;
+  void check_can_quantize() const override;
   void layer_norm(const NormOperands<>& args, NormOptions options) override;
   void layer_norm_backward(const NormBackwardOperands<>& args, NormOptions options) override;
   void rope(const RopeOperands<>& args, RopeOptions options) override;
@@ -46,7 +49,7 @@ class CpuKernels final : public Kernels {
   Workers workers_;
   std::unique_ptr<LibraryGemm> library_gemm_ = make_library_gemm();
   /// For each shape of grouped GEMM that has been met, the scratch memory of one thread.
-  std::map<std::tuple<int64_t, int64_t, int64_t, DType, DType, bool, bool>, int64_t> grouped_scratch_;
+  std::map<std::tuple<int64_t, int64_t, int64_t, DType, DType, bool, bool, bool>, int64_t> grouped_scratch_;
 };
 
 }  // namespace weft::detail::cpu

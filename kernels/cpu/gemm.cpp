@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "weft/kernels/cpu/cpu_kernels.h"
+#include "weft/kernels/cpu/int8_gemm.h"
 #include "weft/kernels/cpu/lookahead.h"
 #include "weft/kernels/cpu/tiling.h"
 
@@ -14,12 +15,6 @@ namespace {
 
 constexpr int64_t kBand = 64;  ///< Rows of the left factor that are packed at once.
 constexpr int64_t kWidestBlock = 1024;
-
-/// How many columns of the right factor fill half of the L2 cache.
-int64_t block_width(int64_t steps) {
-  static const int64_t bytes = std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE) / 2, 256 << 10, 1 << 20);
-  return std::min<int64_t>(bytes / (std::max<int64_t>(steps, 1) * kCacheLine) * kPanel, kWidestBlock);
-}
 
 /// An operand of a GEMM, by lines and depth.
 struct GemmOperand {
@@ -44,14 +39,14 @@ class Gemm {
     View bias;
   };
 
-  Gemm(GemmOperand left, GemmOperand right, View bias, View out, int threads)
-      : left_(left),
-        right_(right),
-        bias_(bias),
-        out_(out),
-        dtype_(factor_type(left.view.dtype)),
-        depth_parts_(std::max<int64_t>(1, ceil_div(steps_in(left.depth(), dtype_), most_steps()))),
-        tiling_(out, left.depth(), 2048, block_width(steps_in(deepest(), dtype_)), threads) {}
+  Gemm(const GemmOperands<>& args, GemmOptions options, int threads)
+      : left_{args.a, !options.transpose_a},
+        right_{args.b, options.transpose_b},
+        bias_(args.bias),
+        out_(args.out),
+        dtype_(factor_type(args.a.dtype)),
+        depth_parts_(std::max<int64_t>(1, ceil_div(steps_in(left_.depth(), dtype_), most_steps()))),
+        tiling_(out_, left_.depth(), 2048, block_width(steps_in(deepest(), dtype_)), threads) {}
 
   int64_t tasks() const { return tiling_.tasks(); }
 
@@ -154,8 +149,9 @@ class Gemm {
   Tiling tiling_;
 };
 
-Gemm plan_gemm(const GemmOperands<>& args, GemmOptions options, int threads) {
-  return {{args.a, !options.transpose_a}, {args.b, options.transpose_b}, args.bias, args.out, threads};
+template <class Body>
+void with_plan(const GemmOperands<>& args, GemmOptions options, int threads, const Body& body) {
+  options.quantized ? body(Int8Gemm(args, options, threads)) : body(Gemm(args, options, threads));
 }
 
 /// Rounds the rows that matter up to one of a few sizes. It makes room for them all, so that no later count allocates.
@@ -163,7 +159,7 @@ int64_t rows_to_multiply(Workers& workers, const GemmOperands<>& args, GemmOptio
   constexpr int64_t kSizes = 16;
   const int64_t all = args.a.rows, grain = round_up(std::max<int64_t>(ceil_div(all, kSizes), 1), kStrip);
   for (int64_t rows = options.transpose_a ? 0 : grain; rows < all + grain; rows += grain) {
-    const Gemm part = plan_gemm(first_rows_of(args, options, std::min(rows, all)), options, workers.threads());
+    const Gemm part(first_rows_of(args, options, std::min(rows, all)), options, workers.threads());
     workers.make_room([&](Scratch& scratch) { return part.lay_out(scratch); });
   }
   return std::min(round_up(rows_that_matter(all, args.live_rows.row<int32_t>(0), options.first_row), grain), all);
@@ -171,21 +167,27 @@ int64_t rows_to_multiply(Workers& workers, const GemmOperands<>& args, GemmOptio
 
 }  // namespace
 
+int64_t block_width(int64_t steps) {
+  static const int64_t bytes = std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE) / 2, 256 << 10, 1 << 20);
+  return std::min<int64_t>(bytes / (std::max<int64_t>(steps, 1) * kCacheLine) * kPanel, kWidestBlock);
+}
+
 int64_t SharedGemm::scratch_bytes() const {
   Scratch measure;
-  plan_gemm(args, options, shares).lay_out(measure);
+  with_plan(args, options, shares, [&](const auto& gemm) { gemm.lay_out(measure); });
   return measure.used();
 }
 
 void SharedGemm::run(Scratch scratch, const std::optional<SharedGemm>& next) const {
-  const Gemm gemm = plan_gemm(args, options, shares);
-  const Gemm following = next ? plan_gemm(next->args, next->options, next->shares) : gemm;
-  const Gemm::Buffers buffers = gemm.lay_out(scratch);
-  const Range tasks = part_of(gemm.tasks(), share, shares);
-  const int64_t then = next ? part_of(following.tasks(), next->share, next->shares).begin : gemm.tasks();
-  for (int64_t task = tasks.begin; task < tasks.end; ++task) {
-    task + 1 < tasks.end ? gemm.run(task, buffers) : gemm.run(task, buffers, following, then);
-  }
+  with_plan(args, options, shares, [&]<class Plan>(const Plan& gemm) {
+    const Plan following = next ? Plan(next->args, next->options, next->shares) : gemm;
+    const auto buffers = gemm.lay_out(scratch);
+    const Range tasks = part_of(gemm.tasks(), share, shares);
+    const int64_t then = next ? part_of(following.tasks(), next->share, next->shares).begin : gemm.tasks();
+    for (int64_t task = tasks.begin; task < tasks.end; ++task) {
+      task + 1 < tasks.end ? gemm.run(task, buffers) : gemm.run(task, buffers, following, then);
+    }
+  });
 }
 
 void CpuKernels::gemm(const GemmOperands<>& args, GemmOptions options) {
@@ -195,11 +197,15 @@ void CpuKernels::gemm(const GemmOperands<>& args, GemmOptions options) {
     if (rows > 0 || !args.out.accumulate || args.bias) gemm(first_rows_of(args, options, rows), options);
     return;
   }
-  if (library_gemm_ && library_gemm_->run(workers_, args.a, args.b, args.bias, args.out, options)) return;
-  const Gemm gemm = plan_gemm(args, options, workers_.threads());
-  workers_.run(
-      gemm.tasks(), [&](Scratch& scratch) { return gemm.lay_out(scratch); },
-      [&](int64_t task, const Gemm::Buffers& buffers) { gemm.run(task, buffers); });
+  if (library_gemm_ && !options.quantized &&
+      library_gemm_->run(workers_, args.a, args.b, args.bias, args.out, options)) {
+    return;
+  }
+  with_plan(args, options, workers_.threads(), [&](const auto& gemm) {
+    workers_.run(
+        gemm.tasks(), [&](Scratch& scratch) { return gemm.lay_out(scratch); },
+        [&](int64_t task, const auto& buffers) { gemm.run(task, buffers); });
+  });
 }
 
 }  // namespace weft::detail::cpu

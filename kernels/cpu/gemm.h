@@ -7,6 +7,9 @@
 
 namespace weft::detail::cpu {
 
+/// How many columns of a right factor fill half of the L2 cache.
+int64_t block_width(int64_t steps);
+
 /// One of a GEMM's nearly equal shares, for a kernel that makes its own tasks. It has a result, and no `live_rows`.
 struct SharedGemm {
   GemmOperands<> args;

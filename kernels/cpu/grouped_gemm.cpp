@@ -40,7 +40,7 @@ void CpuKernels::grouped_gemm(const GroupedGemmOperands<>& args, GemmOptions opt
 
   const int with_work = live > 0 || clears_empty_groups ? groups.count : 0;
   int64_t& bytes = grouped_scratch_[{args.a.rows, args.a.cols, args.out.cols, args.a.dtype, args.out.dtype,
-                                     options.transpose_a, options.transpose_b}];
+                                     options.transpose_a, options.transpose_b, options.quantized}];
   if (bytes == 0) bytes = scratch_for_any_group(args, options);
   for (int group = 0; group < with_work; ++group) {
     if (const SharedGemm gemm = gemm_of(group); has_work(gemm)) bytes = std::max(bytes, gemm.scratch_bytes());

@@ -32,6 +32,20 @@ struct PairTile : FloatTile<16, 8> {
     sum = _mm512_dpbf16_ps(sum, (__m512bh)right, (__m512bh)_mm512_set1_ps(left));
   }
 };
+
+// The floats of these two only carry the bits of integers.
+
+struct ByteTile : FloatTile<16, 8> {
+  [[WEFT_AVX512_VNNI]] static void add_product(Vector& sum, float left, const Vector& right) {
+    sum = (Vector)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)_mm512_set1_ps(left), (__m512i)right);
+  }
+};
+
+struct NarrowByteTile : FloatTile<8, 4> {
+  [[WEFT_AVX_VNNI]] static void add_product(Vector& sum, float left, const Vector& right) {
+    sum = (Vector)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)_mm256_set1_ps(left), (__m256i)right);
+  }
+};
 #endif
 
 /// A product, and how far it has got.
@@ -156,6 +170,10 @@ void multiply(const Factor& left, const Factor& right, int64_t depth, const View
     at.pause_mask = (interval - 1) * kCacheLine;
   }
 #ifdef __x86_64__
+  if (right.dtype == DType::i32) {
+    if (isa() == Isa::baseline) return multiply_tiles<NarrowByteTile>(at, [](auto tile) { on_avx_vnni(tile); });
+    return multiply_tiles<ByteTile>(at, [](auto tile) { on_avx512_vnni(tile); });
+  }
   if (right.dtype == DType::bf16) return multiply_tiles<PairTile>(at, [](auto tile) { on_avx512_bf16(tile); });
   if (isa() != Isa::baseline) return multiply_tiles<FloatTile<16, 8>>(at, [](auto tile) { on_avx512(tile); });
   multiply_with_avx2(at);

@@ -7,6 +7,7 @@
 //
 // A factor has *lines* (the rows of a left factor, the columns of a right one) and *depth*, which the product sums
 // over. A line is a sequence of 32-bit *steps*: floats, or pairs of bf16 where the CPU can multiply those.
+// A factor of type i32 has four bytes in each, which are unsigned on the left and signed on the right.
 // Packed, lines lie in *panels* of 16, step by step, so that one step of a panel is one cache line.
 
 namespace weft::detail::cpu {
@@ -72,7 +73,7 @@ void pack_rows(const View& source, const Factor& to);
 void pack_columns(const View& source, const Factor& to);
 
 /// out (+) = left rightᵀ over `depth`. `right` is packed. `out` is f32, and is written in whole strips and panels,
-/// so it must have room for them. Meanwhile it brings `upcoming` into the L2 cache.
+/// so it must have room for them. Meanwhile it brings `upcoming` into the L2 cache. The sums of bytes are i32.
 void multiply(const Factor& left, const Factor& right, int64_t depth, const View& out, Addresses upcoming = {});
 
 }  // namespace weft::detail::cpu

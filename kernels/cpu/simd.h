@@ -7,14 +7,19 @@ namespace weft::detail::cpu {
 
 enum class Isa { baseline, avx512, avx512_bf16 };
 
-/// The best that this CPU has, or less if the environment's WEFT_MAX_ISA is "avx2" or "avx512". The baseline is
-/// x86-64-v3 or NEON; a CPU without it is an Error.
+/// The best that this CPU has, or less if the environment's WEFT_MAX_ISA is "avx2", "avx_vnni" or "avx512". The
+/// baseline is x86-64-v3 or NEON; a CPU without it is an Error.
 Isa isa();
+
+/// Whether it multiplies bytes at the width of those vectors, with AVX-512 VNNI or AVX-VNNI.
+bool has_vnni();
 
 #ifdef __x86_64__
 
 #define WEFT_AVX512 gnu::target("avx512f,avx512bw,avx512dq,avx512vl")
 #define WEFT_AVX512_BF16 gnu::target("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")
+#define WEFT_AVX512_VNNI gnu::target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+#define WEFT_AVX_VNNI gnu::target("avxvnni")
 
 template <class Body>
 [[WEFT_AVX512, gnu::flatten]] void on_avx512(const Body& body) {
@@ -23,6 +28,16 @@ template <class Body>
 
 template <class Body>
 [[WEFT_AVX512_BF16, gnu::flatten]] void on_avx512_bf16(const Body& body) {
+  body();
+}
+
+template <class Body>
+[[WEFT_AVX512_VNNI, gnu::flatten]] void on_avx512_vnni(const Body& body) {
+  body();
+}
+
+template <class Body>
+[[WEFT_AVX_VNNI, gnu::flatten]] void on_avx_vnni(const Body& body) {
   body();
 }
 

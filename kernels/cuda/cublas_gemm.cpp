@@ -46,6 +46,21 @@ cudaDataType cublas_type(DType dtype) {
 
 cublasOperation_t operation_for(bool transpose) { return transpose ? CUBLAS_OP_T : CUBLAS_OP_N; }
 
+/// Returns whether the library knows how, both as we were compiled and as it was loaded.
+bool scale_each_line([[maybe_unused]] cublasLtMatmulDesc_t operation) {
+#if CUBLAS_VERSION >= 120900
+  const int32_t mode = CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
+  return std::ranges::all_of(
+      std::array{CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_DESC_B_SCALE_MODE}, [&](auto attribute) {
+        return cublasLtMatmulDescSetAttribute(operation, attribute, &mode, sizeof mode) == CUBLAS_STATUS_SUCCESS;
+      });
+#else
+  return false;
+#endif
+}
+
+constexpr GemmOptions kFp8Layout{.transpose_b = true, .quantized = true};
+
 }  // namespace
 
 CublasGemm::CublasGemm() {
@@ -54,14 +69,22 @@ CublasGemm::CublasGemm() {
   handle_.reset(handle);
 }
 
-CublasGemm::Layout CublasGemm::layout_of(const View& view) {
+CublasGemm::Layout CublasGemm::layout_of(const View& view, bool fp8) {
+  const int64_t in_element = fp8 ? 2 : 1;
   cublasLtMatrixLayout_t layout = nullptr;
-  check_cublas(cublasLtMatrixLayoutCreate(&layout, cublas_type(view.dtype), view.cols, view.rows, view.stride),
+  check_cublas(cublasLtMatrixLayoutCreate(&layout, fp8 ? CUDA_R_8F_E4M3 : cublas_type(view.dtype),
+                                          in_element * view.cols, view.rows, in_element * view.stride),
                "describing a matrix");
   return Layout(layout);
 }
 
-CublasGemm::Plan CublasGemm::make_plan(const GemmOperands<>& args, const View& addend, GemmOptions options) const {
+void CublasGemm::set_scales(const Plan& plan, Scales scales) {
+  set(plan.operation.get(), CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, scales.b);
+  set(plan.operation.get(), CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, scales.a);
+}
+
+CublasGemm::Plan CublasGemm::make_plan(const GemmOperands<>& args, const View& addend, GemmOptions options,
+                                       Scales scales) const {
   const View &a = args.a, &b = args.b, &bias = args.bias, &out = args.out;
   if (bias && bias.dtype != out.dtype) return {.refusal = "its bias must have the type of the result"};
   for (const View& view : {a, b, addend, out}) {
@@ -75,8 +98,8 @@ CublasGemm::Plan CublasGemm::make_plan(const GemmOperands<>& args, const View& a
   check_cublas(cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a product");
   Plan plan;
   plan.operation.reset(operation);
-  plan.a = layout_of(a);
-  plan.b = layout_of(b);
+  plan.a = layout_of(a, options.quantized);
+  plan.b = layout_of(b, options.quantized);
   plan.addend = layout_of(addend);
   plan.out = layout_of(out);
   set(operation, CUBLASLT_MATMUL_DESC_TRANSA, operation_for(options.transpose_b));
@@ -84,6 +107,10 @@ CublasGemm::Plan CublasGemm::make_plan(const GemmOperands<>& args, const View& a
   if (bias) {
     set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
     set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.data);
+  }
+  if (options.quantized) {
+    if (!scale_each_line(operation)) return {.refusal = "a scale for each row needs cuBLAS 12.9"};
+    set_scales(plan, scales);
   }
 
   cublasLtMatmulPreference_t preference = nullptr;
@@ -112,7 +139,7 @@ CublasGemm::Plan CublasGemm::make_plan(const GemmOperands<>& args, const View& a
   return plan;
 }
 
-const CublasGemm::Plan& CublasGemm::plan_for(GemmOperands<> args, View addend, GemmOptions options) {
+const CublasGemm::Plan& CublasGemm::plan_for(GemmOperands<> args, View addend, GemmOptions options, Scales scales) {
   args.bias.stride = 0;
   for (View* view : {&args.a, &args.b, &addend, &args.out}) {
     if (view->rows == 1) view->stride = view->cols;
@@ -121,9 +148,9 @@ const CublasGemm::Plan& CublasGemm::plan_for(GemmOperands<> args, View addend, G
     return Key::value_type{view.rows, view.cols, view.stride, static_cast<int64_t>(view.dtype), alignment_of(view)};
   };
   const Key key{part(args.a), part(args.b),   part(args.bias),
-                part(addend), part(args.out), {options.transpose_a, options.transpose_b}};
+                part(addend), part(args.out), {options.transpose_a, options.transpose_b, options.quantized}};
   const auto known = plans_.find(key);
-  return (known != plans_.end() ? known : plans_.emplace(key, make_plan(args, addend, options)).first)->second;
+  return (known != plans_.end() ? known : plans_.emplace(key, make_plan(args, addend, options, scales)).first)->second;
 }
 
 std::string CublasGemm::refusal(const GemmOperands<>& args, const View& residual, GemmOptions options) {
@@ -146,9 +173,19 @@ void CublasGemm::run(Queue queue, const GemmOperands<>& args, const View& residu
   multiply(queue, args, residual, options);
 }
 
-void CublasGemm::multiply(Queue queue, const GemmOperands<>& args, const View& residual, GemmOptions options) {
+std::string CublasGemm::refusal(const Fp8Product& product) {
+  return plan_for(product.args, product.args.out, kFp8Layout, {product.a_scales, product.b_scales}).refusal;
+}
+
+void CublasGemm::run(Queue queue, const Fp8Product& product) {
+  multiply(queue, product.args, {}, kFp8Layout, {product.a_scales, product.b_scales});
+}
+
+void CublasGemm::multiply(Queue queue, const GemmOperands<>& args, const View& residual, GemmOptions options,
+                          Scales scales) {
   const View& addend = residual ? residual : args.out;
-  const Plan& plan = plan_for(args, addend, options);
+  const Plan& plan = plan_for(args, addend, options, scales);
+  if (options.quantized) set_scales(plan, scales);
   if (args.bias) set(plan.operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, args.bias.data);
   const float alpha = 1;
   const float beta = residual || args.out.accumulate ? 1 : 0;

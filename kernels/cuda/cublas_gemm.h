@@ -6,8 +6,7 @@
 #include <map>
 #include <string>
 
-#include "weft/kernels/cuda/queue.h"
-#include "weft/kernels/kernels.h"
+#include "weft/kernels/cuda/fp8.h"
 #include "weft/runtime/cuda/handles.h"
 
 namespace weft::detail::cuda {
@@ -24,7 +23,16 @@ class CublasGemm {
   /// Only in a graph does it skip the rows that are not live.
   void run(Queue queue, const GemmOperands<>& args, const View& residual, GemmOptions options);
 
+  /// The same two for a product in FP8 that has one group.
+  std::string refusal(const Fp8Product& product);
+  void run(Queue queue, const Fp8Product& product);
+
  private:
+  /// Those of the rows of `a` and `b`, if these hold FP8.
+  struct Scales {
+    const float* a;
+    const float* b;
+  };
   using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
   using Key = std::array<std::array<int64_t, 5>, 6>;
 
@@ -35,11 +43,12 @@ class CublasGemm {
     std::string refusal;
   };
 
-  void multiply(Queue queue, const GemmOperands<>& args, const View& residual, GemmOptions options);
-  static Layout layout_of(const View& view);
+  void multiply(Queue queue, const GemmOperands<>& args, const View& residual, GemmOptions options, Scales scales = {});
+  static Layout layout_of(const View& view, bool fp8 = false);
+  static void set_scales(const Plan& plan, Scales scales);
   /// `addend` is what cuBLASLt calls C: the residual, or else the result's old contents.
-  const Plan& plan_for(GemmOperands<> args, View addend, GemmOptions options);
-  Plan make_plan(const GemmOperands<>& args, const View& addend, GemmOptions options) const;
+  const Plan& plan_for(GemmOperands<> args, View addend, GemmOptions options, Scales scales = {});
+  Plan make_plan(const GemmOperands<>& args, const View& addend, GemmOptions options, Scales scales) const;
 
   Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
   std::map<Key, Plan> plans_;

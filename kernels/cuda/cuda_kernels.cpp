@@ -1,6 +1,7 @@
 #include "weft/kernels/cuda/cuda_kernels.h"
 
 #include "weft/kernels/cuda/attention_call.h"
+#include "weft/kernels/cuda/fp8_call.h"
 #include "weft/kernels/cuda/grouped_call.h"
 #include "weft/kernels/cuda/launchers.h"
 #include "weft/kernels/cuda/linear_call.h"
@@ -23,7 +24,19 @@ class CudaKernels final : public Kernels {
 
   void count(const UnaryOperands<>& args, CountOptions options) override { run(cuda::count, args, options); }
 
-  void gemm(const GemmOperands<>& args, GemmOptions options) override { fused_gemm({args, options}); }
+  void gemm(const GemmOperands<>& args, GemmOptions options) override {
+    if (options.quantized) return cuda::run_fp8_gemm(selector_, queue(), cublas_.get(), args, {}, options);
+    fused_gemm({args, options});
+  }
+
+  void quantize(const UnaryOperands<>& args) override {
+    cuda::check_has_fp8();
+    run(cuda::quantize, args);
+  }
+
+  void dequantize(const UnaryOperands<>& args) override { run(cuda::dequantize, args); }
+
+  void check_can_quantize() const override { cuda::check_has_fp8(); }
 
   void layer_norm(const NormOperands<>& args, NormOptions options) override { run(cuda::layer_norm, args, options); }
 
@@ -98,7 +111,8 @@ class CudaKernels final : public Kernels {
   }
 
   void grouped_gemm(const GroupedGemmOperands<>& args, GemmOptions options) override {
-    cuda::run_grouped_gemm(selector_, queue(), args, options);
+    if (!options.quantized) return cuda::run_grouped_gemm(selector_, queue(), args, options);
+    cuda::run_fp8_gemm(selector_, queue(), nullptr, {.a = args.a, .b = args.b, .out = args.out}, args.offsets, options);
   }
 
   void dispatch(const DispatchOperands<>& args, ExpertPiece piece) override { run(cuda::dispatch, args, piece); }

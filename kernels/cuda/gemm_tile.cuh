@@ -45,11 +45,16 @@ Grid gemm_grid(int64_t blocks) {
   return {blocks, kGemmThreads, most(sizeof(GemmStages<A, B>), kGemmThreads / kWarp * sizeof(GemmSums::Staging))};
 }
 
+struct KeepSums {
+  __device__ void operator()(GemmSums& /*sums*/, int64_t /*top*/, int64_t /*left*/) const {}
+};
+
 /// Computes the tile of out (+) = a bᵀ + bias that starts at (top, left), where A and B are the Slices of the operands.
-/// The whole block must call it, and must meet at a barrier before it calls it again.
-template <class A, class B>
+/// The whole block must call it, and must meet at a barrier before it calls it again. Each warp may `adjust` its sums
+/// before the bias is added.
+template <class A, class B, class Adjust = KeepSums>
 __device__ void multiply_tile(const View& a, const View& b, const View& bias, const View& out, int64_t top,
-                              int64_t left, int64_t depth) {
+                              int64_t left, int64_t depth, Adjust adjust = {}) {
   const int warp_top = warp_index() / 2 * kGemmQuarter;
   const int warp_left = warp_index() % 2 * kGemmQuarter;
   const View mine = part_of(out, top + warp_top, left + warp_left, kGemmQuarter, kGemmQuarter);
@@ -72,6 +77,7 @@ __device__ void multiply_tile(const View& a, const View& b, const View& bias, co
     const unsigned stage = static_cast<unsigned>(slice) % kGemmStages;
     sums.add_product<A::kDepth>(stages.a[stage].from(warp_top), stages.b[stage].from(warp_left));
   }
+  adjust(sums, top + warp_top, left + warp_left);
   sums.write(mine, part_of(bias, 0, left + warp_left, 1, kGemmQuarter));
 }
 

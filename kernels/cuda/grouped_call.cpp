@@ -30,26 +30,13 @@ class GroupedCall final : public Call {
     options.first_row = 0;
     trial.relocate({&args.a, &args.b, &args.out});
 
-    // Every row is live, and the groups grow from the first, which may be empty, to the last, which never is.
-    std::vector<int32_t> offsets(groups() + 1);
-    for (int64_t group = 0; group <= groups(); ++group) {
-      offsets[group] = static_cast<int32_t>(args.a.rows * group / groups() * group / groups());
-    }
+    const std::vector<int32_t> offsets = trial_offsets(groups(), args.a.rows);
     args.offsets = trial.upload(1, groups() + 1, offsets);
     const int64_t depth = options.transpose_a ? args.a.rows - offsets[groups() - 1] : args.a.cols;
     trial.randomize(args.a);
     trial.randomize(args.b, 1 / std::sqrt(static_cast<float>(depth)));
     trial.reset(args.out);
-
-    for (const int group : {(groups() - 1) / 2, groups() - 1}) {
-      const GemmOperands<> own = formulas::gemm_of_group(args, options, group, offsets[group], offsets[group + 1]);
-      if (own.out.rows == 0) continue;
-      const RowSample rows = RowSample::spread_over(own.out.rows);
-      gemm_on_rows(queue, own, options, rows);
-      trial.expect("the result", args.out, rows.of(own.out), trial.copy_as_f32(rows.of(own.out)),
-                   Trial::for_product(args.out.dtype, depth));
-      if (groups() == 1) break;
-    }
+    expect_groups(queue, trial, args, {}, offsets, options, Trial::for_product(args.out.dtype, depth));
     return std::make_unique<GroupedCall>(args, options);
   }
 
@@ -61,6 +48,26 @@ class GroupedCall final : public Call {
 };
 
 }  // namespace
+
+std::vector<int32_t> trial_offsets(int groups, int64_t rows) {
+  std::vector<int32_t> offsets(groups + 1);
+  for (int64_t group = 0; group <= groups; ++group)
+    offsets[group] = static_cast<int32_t>(rows * group / groups * group / groups);
+  return offsets;
+}
+
+void expect_groups(Queue queue, Trial& trial, const GroupedGemmOperands<>& args, const View& bias,
+                   std::span<const int32_t> offsets, GemmOptions options, Trial::Tolerance tolerance) {
+  const int last = static_cast<int>(offsets.size()) - 2;
+  for (const int group : std::set{last / 2, last}) {
+    GemmOperands<> own = formulas::gemm_of_group(args, options, group, offsets[group], offsets[group + 1]);
+    if (own.out.rows == 0) continue;
+    own.bias = bias;
+    const RowSample rows = RowSample::spread_over(own.out.rows);
+    gemm_on_rows(queue, own, options, rows);
+    trial.expect("the result", args.out, rows.of(own.out), trial.copy_as_f32(rows.of(own.out)), tolerance);
+  }
+}
 
 void run_grouped_gemm(Selector& selector, Queue queue, const GroupedGemmOperands<>& args, GemmOptions options) {
   if (args.out.size() > 0 && args.offsets.cols > 1) selector.run(queue, GroupedCall(args, options));

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-// Every instruction that the kernels reach through inline assembly. All exist from sm_80 on.
+// Every instruction that the kernels reach through inline assembly. All but the last exist from sm_80 on.
 
 namespace weft::detail::cuda::ptx {
 
@@ -66,6 +66,31 @@ __device__ inline void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint3
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+/// The same for c[16, 8] += a[16, 32] b[8, 32]ᵀ from E4M3, whose words hold four elements. Hopper multiplies FP8 only
+/// in `wgmma`, so this widens it to f16, which is exact. The compiler would do that for an `mma` in FP8 too, but in
+/// more registers than we have.
+__device__ inline void multiply_add_fp8(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 900
+  const auto widen = [](uint32_t codes) {
+    uint32_t pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<uint16_t>(codes)));
+    return pair;
+  };
+  const auto add_half = [&](uint32_t upper, uint32_t lower, uint32_t b) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(widen(upper)), "r"(widen(lower)), "r"(widen(upper >> 16)), "r"(widen(lower >> 16)), "r"(widen(b)),
+          "r"(widen(b >> 16)));
+  };
+  add_half(a[0], a[1], b0);
+  add_half(a[2], a[3], b1);
+#else
+  __trap();  // Kernels::check_can_quantize has refused such a GPU.
+#endif
 }
 
 }  // namespace weft::detail::cuda::ptx

@@ -17,6 +17,7 @@ namespace {
 const char* source_name(Source source) {
   switch (source) {
     case Source::cublas: return "cuBLASLt";
+    case Source::cublas_fp8: return "cuBLASLt in FP8";
     case Source::cudnn: return "cuDNN";
     case Source::hopper: return "our Hopper GEMM";
     case Source::portable: return "our portable kernel";

@@ -13,7 +13,7 @@
 namespace weft::detail::cuda {
 
 /// Whose kernel runs a call. Our portable kernels take every call, on every GPU.
-enum class Source { cublas, cudnn, hopper, portable };
+enum class Source { cublas, cudnn, hopper, portable, cublas_fp8 };
 
 /// A matrix product or an attention, which more than one Source can run.
 class Call {

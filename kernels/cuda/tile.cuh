@@ -10,6 +10,11 @@ namespace weft::detail::cuda {
 __device__ inline int lane_index() { return threadIdx.x % kWarp; }
 __device__ inline int warp_index() { return threadIdx.x / kWarp; }
 
+/// Two E4M3 codes. Tensor cores take them from the same places in the same registers as one bf16.
+struct Fp8Pair {
+  uint16_t bits;
+};
+
 /// Part of a tile, seen as [outer, depth], where depth is the dimension that a product sums over.
 template <class T, int Pitch, bool Transposed>
 struct Operand {
@@ -193,8 +198,13 @@ struct Fragment {
       b.template load_square<false>(right, 8 * n, depth);
 #pragma unroll
       for (int m = 0; m < Rows / 16; ++m) {
-        ptx::multiply_add(piece[m][n], left[m], right[0], right[1]);
-        ptx::multiply_add(piece[m][n + 1], left[m], right[2], right[3]);
+        if constexpr (std::is_same_v<typename B::Element, Fp8Pair>) {
+          ptx::multiply_add_fp8(piece[m][n], left[m], right[0], right[1]);
+          ptx::multiply_add_fp8(piece[m][n + 1], left[m], right[2], right[3]);
+        } else {
+          ptx::multiply_add(piece[m][n], left[m], right[0], right[1]);
+          ptx::multiply_add(piece[m][n + 1], left[m], right[2], right[3]);
+        }
       }
     }
   }

@@ -27,8 +27,8 @@ std::byte* Trial::allocate_bytes(size_t bytes) try {
   throw OutOfMemory();
 }
 
-View Trial::allocate(int64_t rows, int64_t cols) {
-  return {allocate_bytes(rows * cols * sizeof(float)), rows, cols, cols, DType::f32};
+View Trial::allocate(int64_t rows, int64_t cols, DType dtype) {
+  return {allocate_bytes(rows * cols * size_of(dtype)), rows, cols, cols, dtype};
 }
 
 void Trial::relocate(std::vector<View*> views) {
@@ -62,6 +62,10 @@ View Trial::upload(int64_t rows, int64_t cols, std::span<const int32_t> values) 
 
 void Trial::randomize(const View& view, float deviation) {
   if (view) fill_uniform(queue_, view, ++seed_, deviation);
+}
+
+void Trial::randomize_for_fp8(const View& view, float deviation) {
+  fill_uniform(queue_, view, ++seed_, deviation, /*for_fp8=*/true);
 }
 
 void Trial::reset(const View& output) {

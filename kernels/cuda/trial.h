@@ -36,9 +36,9 @@ class Trial {
   /// Points `views` at uninitialised memory of the trial's, without reading their own. They keep their strides and
   /// alignments, and those that overlap still do so in the same way.
   void relocate(std::vector<View*> views);
-  /// An uninitialised, contiguous f32 matrix.
-  View allocate(int64_t rows, int64_t cols);
-  /// The same, holding the values of `view`.
+  /// An uninitialised, contiguous matrix.
+  View allocate(int64_t rows, int64_t cols, DType dtype = DType::f32);
+  /// The same in f32, holding the values of `view`.
   View copy_as_f32(const View& view);
   /// A contiguous i32 matrix that holds `values`.
   View upload(int64_t rows, int64_t cols, std::span<const int32_t> values);
@@ -46,6 +46,8 @@ class Trial {
 
   /// Fills an input with new random values, whose mean is 0. The view may be absent.
   void randomize(const View& view, float deviation = 1);
+  /// The same with values that FP8 can hold, and with rows and columns that need different scales.
+  void randomize_for_fp8(const View& view, float deviation);
   /// Fills an output with NaN or, if it accumulates, with the same random values each time.
   void reset(const View& output);
 
@@ -85,7 +87,7 @@ class Trial {
 // A trial's own kernels are as plain as can be, and share no code with those that they check.
 
 /// Uniform values with mean 0.
-void fill_uniform(Queue queue, const View& out, uint64_t seed, float deviation);
+void fill_uniform(Queue queue, const View& out, uint64_t seed, float deviation, bool for_fp8 = false);
 
 /// Every `step`-th row of a matrix, from `first` on.
 struct RowSample {

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <string>
 
+#include "tests/cuda_host/kernels/faults.h"
 #include "tests/cuda_host/machine.h"
 
 namespace weft::cuda_host {
@@ -88,7 +89,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int /*device
   switch (attr) {
     case cudaDevAttrMultiProcessorCount: *value = 2; return cudaSuccess;
     case cudaDevAttrMaxSharedMemoryPerBlockOptin: *value = 101376; return cudaSuccess;
-    case cudaDevAttrComputeCapabilityMajor: *value = 9; return cudaSuccess;
+    case cudaDevAttrComputeCapabilityMajor: *value = weft::cuda_host::has_fault("ampere") ? 8 : 9; return cudaSuccess;
     default: return cudaErrorInvalidValue;
   }
 }

@@ -1,6 +1,6 @@
 weft_test(kernels
   SOURCES attention_test.cpp experts_test.cpp fused_test.cpp gemm_test.cpp map_test.cpp model_kernels_test.cpp reference.cpp
-          rig.cpp row_test.cpp thread_pool_test.cpp
+          quantized_test.cpp rig.cpp row_test.cpp thread_pool_test.cpp
   LIBRARIES weft_launch Eigen3::Eigen)
 if(WEFT_HAS_CUDA)
   target_sources(kernels_test PRIVATE cuda_test.cpp self_check_test.cpp)
@@ -27,9 +27,11 @@ set_source_files_properties(reference.cpp PROPERTIES COMPILE_OPTIONS "-O1;-g0;-f
 # The CPU kernels again, as they run on older processors.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   foreach(isa avx2 avx512)
-    add_test(NAME kernels_on_${isa} COMMAND kernels_test --gtest_filter=*/cpu)
+    add_test(NAME kernels_on_${isa} COMMAND kernels_test --gtest_filter=*/cpu:QuantizedKernels.*)
     set_tests_properties(kernels_on_${isa} PROPERTIES ENVIRONMENT WEFT_MAX_ISA=${isa})
   endforeach()
+  add_test(NAME kernels_on_avx_vnni COMMAND kernels_test --gtest_filter=QuantizedKernel.*/cpu)
+  set_tests_properties(kernels_on_avx_vnni PROPERTIES ENVIRONMENT WEFT_MAX_ISA=avx_vnni)
 endif()
 
 # And as they run on processors with AMX.

@@ -4,10 +4,12 @@
 #include <cublasLt.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <vector>
 
 #include "tests/cuda_host/kernels/faults.h"
+#include "tests/cuda_host/kernels/warp.h"
 #include "tests/cuda_host/streams.h"
 #include "weft/runtime/dtype.h"
 
@@ -17,12 +19,15 @@ namespace {
 
 constexpr size_t kWantedWorkspace = 1024;
 
+bool is_aligned_to(const void* data, uint32_t bytes) { return reinterpret_cast<uintptr_t>(data) % bytes == 0; }
+
 struct MatrixLayout {
   cudaDataType type;
   int64_t rows, cols, ld;
 
   float read(const void* data, int64_t row, int64_t col) const {
     if (type == CUDA_R_32F) return static_cast<const float*>(data)[row + col * ld];
+    if (type == CUDA_R_8F_E4M3) return weft::cuda_host::from_e4m3(static_cast<const uint8_t*>(data)[row + col * ld]);
     return to_float(static_cast<const weft::BFloat16*>(data)[row + col * ld]);
   }
   void write(void* data, int64_t row, int64_t col, float value) const {
@@ -49,6 +54,8 @@ struct MatmulDescription {
   int32_t transb = CUBLAS_OP_N;
   uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
   const void* bias = nullptr;
+  const float *a_scales = nullptr, *b_scales = nullptr;
+  int32_t a_scale_mode = 0, b_scale_mode = 0;
 };
 
 /// The algorithm that the heuristic offers is a copy of this: it relies on all that the caller has promised.
@@ -88,6 +95,8 @@ struct Matmul {
   MatrixLayout a, b, c, d;
   /// A planted fault: products with a transposed B, as weight gradients have, leave out the last term of each sum.
   bool drops_a_term = weft::cuda_host::has_fault("cublas") && transposes_b();
+  /// Another: in FP8, the first of B's scales serves for all its columns.
+  bool reads_one_scale = weft::cuda_host::has_fault("cublas_fp8");
 
   Matmul(cublasLtMatmulDesc_t operation, cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c,
          cublasLtMatrixLayout_t d)
@@ -102,6 +111,19 @@ struct Matmul {
   bool has_bias() const { return description.epilogue == CUBLASLT_EPILOGUE_BIAS; }
   int64_t depth() const { return transposes_a() ? a.rows : a.cols; }
 
+  bool is_fp8() const { return a.type == CUDA_R_8F_E4M3; }
+
+  /// FP8 has one layout, and everything must come in whole vectors of 16 bytes. We know only scales for each line.
+  bool suits_fp8() const {
+    constexpr int32_t kScaleForEachLine = 3;
+    const int64_t in_vector = d.type == CUDA_R_32F ? 4 : 8;
+    return transposes_a() && !transposes_b() && depth() % 16 == 0 && a.ld % 16 == 0 && b.ld % 16 == 0 &&
+           d.rows % in_vector == 0 && c.ld % in_vector == 0 && d.ld % in_vector == 0 && d.type != a.type &&
+           description.a_scale_mode == kScaleForEachLine && description.b_scale_mode == kScaleForEachLine &&
+           std::ranges::all_of(std::array{description.a_scales, description.b_scales},
+                               [](const float* scales) { return scales != nullptr && is_aligned_to(scales, 16); });
+  }
+
   cublasStatus_t validate() const {
     for (const MatrixLayout& matrix : {a, b, c, d}) {
       if (matrix.rows < 1 || matrix.cols < 1 || matrix.ld < matrix.rows) return CUBLAS_STATUS_INVALID_VALUE;
@@ -110,7 +132,8 @@ struct Matmul {
         (transposes_b() ? b.cols : b.rows) != depth() || c.rows != d.rows || c.cols != d.cols) {
       return CUBLAS_STATUS_INVALID_VALUE;
     }
-    const bool has_types = a.type == b.type && c.type == d.type && (d.type == a.type || d.type == CUDA_R_32F);
+    const bool has_types =
+        a.type == b.type && c.type == d.type && (is_fp8() ? suits_fp8() : d.type == a.type || d.type == CUDA_R_32F);
     const bool has_epilogue = has_bias() || description.epilogue == CUBLASLT_EPILOGUE_DEFAULT;
     return has_types && has_epilogue ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
   }
@@ -122,6 +145,8 @@ struct Matmul {
       std::vector<float> sums(d.rows);
       multiply(left.data(), &right[col * depth()], sums.data(), d.rows, depth() - (drops_a_term ? 1 : 0));
       for (int64_t row = 0; row < d.rows; ++row) {
+        if (is_fp8())
+          sums[row] = sums[row] * description.a_scales[row] * description.b_scales[reads_one_scale ? 0 : col];
         const float old = beta == 0 ? 0 : beta * c.read(c_data, row, col);
         d.write(d_data, row, col, alpha * sums[row] + old + (has_bias() ? d.read(description.bias, row, 0) : 0));
       }
@@ -138,8 +163,6 @@ struct Matmul {
   }
 };
 
-bool is_aligned_to(const void* data, uint32_t bytes) { return reinterpret_cast<uintptr_t>(data) % bytes == 0; }
-
 }  // namespace
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
@@ -153,7 +176,7 @@ cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) { return destroy<cublasL
 
 cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType type, uint64_t rows,
                                           uint64_t cols, int64_t ld) {
-  if (type != CUDA_R_32F && type != CUDA_R_16BF) return CUBLAS_STATUS_NOT_SUPPORTED;
+  if (type != CUDA_R_32F && type != CUDA_R_16BF && type != CUDA_R_8F_E4M3) return CUBLAS_STATUS_NOT_SUPPORTED;
   return create(layout, MatrixLayout{type, static_cast<int64_t>(rows), static_cast<int64_t>(cols), ld});
 }
 cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) { return destroy<MatrixLayout>(layout); }
@@ -175,6 +198,12 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation, cu
     case CUBLASLT_MATMUL_DESC_TRANSB: return assign(description.transb, value, bytes);
     case CUBLASLT_MATMUL_DESC_EPILOGUE: return assign(description.epilogue, value, bytes);
     case CUBLASLT_MATMUL_DESC_BIAS_POINTER: return assign(description.bias, value, bytes);
+    case CUBLASLT_MATMUL_DESC_A_SCALE_POINTER: return assign(description.a_scales, value, bytes);
+    case CUBLASLT_MATMUL_DESC_B_SCALE_POINTER: return assign(description.b_scales, value, bytes);
+#if CUBLAS_VERSION >= 120900
+    case CUBLASLT_MATMUL_DESC_A_SCALE_MODE: return assign(description.a_scale_mode, value, bytes);
+    case CUBLASLT_MATMUL_DESC_B_SCALE_MODE: return assign(description.b_scale_mode, value, bytes);
+#endif
     default: return CUBLAS_STATUS_NOT_SUPPORTED;
   }
 }
@@ -208,8 +237,10 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/, cubla
                                               cublasLtMatmulHeuristicResult_t results[], int* found) {
   *found = 0;
   if (wanted < 1) return CUBLAS_STATUS_INVALID_VALUE;
-  if (const cublasStatus_t status = Matmul(operation, a, b, c, d).validate()) return status;
+  const Matmul matmul(operation, a, b, c, d);
+  if (const cublasStatus_t status = matmul.validate()) return status;
   MatmulPreference algorithm = object_of<MatmulPreference>(handle);
+  if (matmul.is_fp8() && std::ranges::min(algorithm.alignment) < 16) return CUBLAS_STATUS_NOT_SUPPORTED;
   if (weft::cuda_host::has_fault("cublas_refuses")) return CUBLAS_STATUS_NOT_SUPPORTED;
   algorithm.workspace_bytes = std::min(algorithm.workspace_bytes, kWantedWorkspace);
   results[0] = {.workspaceSize = algorithm.workspace_bytes, .state = CUBLAS_STATUS_SUCCESS};

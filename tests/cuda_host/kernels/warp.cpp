@@ -66,28 +66,36 @@ struct LoadMatrices {
 };
 
 /// Element numbers and positions are those of the manual's "Matrix Fragments for mma.m16n8k16 with floating point
-/// type".
+/// type", or with four elements in a word, of those for mma.m16n8k32.
+template <int kInWord>
 struct MultiplyAdd {
+  static constexpr int kDepth = 8 * kInWord;
+
   float* c;
   const uint32_t* a;
   uint32_t b[2];
 
   static float element(const uint32_t* words, int i) {
+    if (kInWord == 4) return from_e4m3(words[i / 4] >> (i % 4 * 8));
     return std::bit_cast<float>(words[i / 2] >> (i % 2 * 16) << 16);
   }
 
   static void run(auto lanes) {
-    float left[16][16];
-    float right[16][8];
+    float left[16][kDepth];
+    float right[kDepth][8];
     for (int lane = 0; lane < kLanes; ++lane) {
       const int group = lane / 4;
-      const int pair = lane % 4 * 2;
-      for (int i = 0; i < 8; ++i) left[group + i / 2 % 2 * 8][pair + i % 2 + i / 4 * 8] = element(lanes(lane).a, i);
-      for (int i = 0; i < 4; ++i) right[pair + i % 2 + i / 2 * 8][group] = element(lanes(lane).b, i);
+      const int first = lane % 4 * kInWord;
+      for (int i = 0; i < 4 * kInWord; ++i) {
+        left[group + i / kInWord % 2 * 8][first + i % kInWord + i / (2 * kInWord) * kDepth / 2] =
+            element(lanes(lane).a, i);
+      }
+      for (int i = 0; i < 2 * kInWord; ++i)
+        right[first + i % kInWord + i / kInWord * kDepth / 2][group] = element(lanes(lane).b, i);
     }
     float product[16][8] = {};
     for (int m = 0; m < 16; ++m) {
-      for (int k = 0; k < 16; ++k) {
+      for (int k = 0; k < kDepth; ++k) {
         for (int n = 0; n < 8; ++n) product[m][n] += left[m][k] * right[k][n];
       }
     }
@@ -115,6 +123,10 @@ void load_matrices(uint32_t* words, const void* row, bool transposed) {
   together(LoadMatrices{words, row, transposed});
 }
 
-void multiply_add(float* c, const uint32_t* a, uint32_t b0, uint32_t b1) { together(MultiplyAdd{c, a, {b0, b1}}); }
+void multiply_add(float* c, const uint32_t* a, uint32_t b0, uint32_t b1) { together(MultiplyAdd<2>{c, a, {b0, b1}}); }
+
+void multiply_add_fp8(float* c, const uint32_t* a, uint32_t b0, uint32_t b1) {
+  together(MultiplyAdd<4>{c, a, {b0, b1}});
+}
 
 }  // namespace weft::cuda_host

@@ -61,6 +61,7 @@ namespace weft::detail::cuda::ptx {
 
 using cuda_host::commit_copies;
 using cuda_host::multiply_add;
+using cuda_host::multiply_add_fp8;
 
 inline void* shared_memory() { return cuda_host::block_memory(); }
 
