@@ -25,6 +25,7 @@
 #include "weft/models/llama_plan.h"
 #include "weft/models/sparse_llama.h"
 #include "weft/nn/experts.h"
+#include "weft/nn/gemm_dtype.h"
 #include "weft/nn/layers.h"
 #include "weft/nn/lora.h"
 #include "weft/nn/loss_terms.h"

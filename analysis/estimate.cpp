@@ -30,7 +30,9 @@ class Costs {
       const double rate = action.kind == InstructionKind::attention ? rates.attention : rates.gemm;
       check(rate > 0, "{} has no rate for {} in {}; measure it with kernels_bench.", hardware_.name, action.name,
             name_of(dtype));
-      seconds = std::max(seconds, action.flops / rate);
+      // The instructions for 8 bits do twice the work of those for bf16, and rounding the operands takes some of that.
+      constexpr double kGainOf8Bits = 1.6;
+      seconds = std::max(seconds, action.flops / (action.quantized ? kGainOf8Bits * rate : rate));
     }
     return seconds + hardware_.instruction_seconds;
   }

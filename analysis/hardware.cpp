@@ -51,7 +51,7 @@ class Measurements {
       const double bytes = run["bytes"].number(1, 1e18);
       collectives_[bytes].rate.add(rate("busbw_GB/s"));
       collectives_[bytes].per_second.add(rate("algbw_GB/s") / bytes);
-    } else if (run["GB/s"]) {
+    } else if (run["GB/s"] && run["GB/s"].number(0, 1e12) > 0) {  // The experts' and the 8-bit products have none.
       memory_.add(rate("GB/s"));
     }
   }

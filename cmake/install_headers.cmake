@@ -16,7 +16,7 @@ set(headers
   dtensor/ops/norm.h dtensor/ops/rearrange.h dtensor/ops/reduce.h dtensor/ops/reshape.h dtensor/signature.h
   dtensor/ops/compare.h dtensor/ops/create.h dtensor/ops/functions.h dtensor/ops/gather.h dtensor/ops/number.h
   dtensor/ops/experts.h dtensor/ops/topk.h
-  nn/balance.h nn/experts.h
+  nn/balance.h nn/experts.h nn/gemm_dtype.h
   nn/layers.h nn/lora.h nn/materialize.h nn/loss_terms.h nn/module.h nn/parameter.h nn/recompute.h
   fsdp/fully_shard.h fsdp/replicate.h
   tp/linear.h tp/parallelize.h

@@ -1,7 +1,7 @@
 weft_library(dtensor
   SOURCES autograd.cpp call_site.cpp distribute.cpp dtensor.cpp emit.cpp layout.cpp op.cpp print.cpp relocate.cpp route.cpp
           signature.cpp
-          check_op.cpp custom_op.cpp
+          check_op.cpp custom_op.cpp quantized.cpp
           ops/activation.cpp ops/attention.cpp ops/dimensions.cpp ops/dropout.cpp ops/elementwise.cpp ops/embedding.cpp
           ops/linear.cpp ops/local_adapters.cpp
           ops/local_linear.cpp ops/loss.cpp ops/matmul.cpp ops/norm.cpp ops/rearrange.cpp

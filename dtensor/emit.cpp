@@ -16,8 +16,9 @@ void emit_gemm(const DeviceMesh& mesh, const char* name, const Tensor& a, const 
                const Operand& out, GemmOptions options) {
   if (!out.tensor) return;
   const int64_t depth = options.transpose_a ? a.rows() : a.cols();
-  emit_kernel(mesh, gemm_label(name, out.tensor.size(), depth), &Kernels::gemm,
-              {.a = a, .b = b, .bias = bias, .out = out}, options);
+  KernelLabel label = gemm_label(name, out.tensor.size(), depth);
+  label.quantized = options.quantized;
+  emit_kernel(mesh, label, &Kernels::gemm, {.a = a, .b = b, .bias = bias, .out = out}, options);
 }
 
 void emit_sum(const DeviceMesh& mesh, const Tensor& in, const Operand& out, SumOptions options) {

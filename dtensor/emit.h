@@ -21,6 +21,7 @@ struct KernelLabel {
   InstructionKind kind = InstructionKind::rowwise;
   double flops = 0;
   double expected_share = 1;  ///< As in an Action.
+  bool quantized = false;     ///< Likewise.
 };
 
 /// The label of a matrix product with `outputs` elements, each of which is a sum of `depth` products.
@@ -35,8 +36,9 @@ void emit_kernel(const DeviceMesh& mesh, KernelLabel label, void (Kernels::*kern
   const auto run = [&kernels = mesh.kernels(), kernel, options...](std::span<const View> views) {
     (kernels.*kernel)(from_flat<Operands>(views), options...);
   };
-  mesh.device().recorder().emit({label.name, run, label.kind, label.flops, nullptr, label.expected_share},
-                                operands.flat(), operands.names());
+  mesh.device().recorder().emit(
+      {label.name, run, label.kind, label.flops, nullptr, label.expected_share, label.quantized}, operands.flat(),
+      operands.names());
 }
 
 void emit_map(const DeviceMesh& mesh, const char* name, const Formula& formula, const std::vector<Operand>& operands);

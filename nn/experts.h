@@ -12,7 +12,9 @@ class Experts : public Layer<Experts> {
   Experts(int64_t experts, int64_t features, int64_t width, float deviation = 0.02F);
   /// As the op `swiglu_experts`.
   DTensor forward(const DTensor& x, const DTensor& choices, const DTensor& weights) const {
-    return swiglu_experts(x, choices, weights, {gate_proj.value(), up_proj.value(), down_proj.value()});
+    return swiglu_experts(
+        x, choices, weights,
+        {gate_proj.gemm_value(), up_proj.gemm_value(), down_proj.gemm_value(), gate_proj.gemm_dtype()});
   }
 
   Parameter gate_proj;  ///< [experts, width, features]

@@ -31,7 +31,9 @@ class Linear : public Layer<Linear> {
   /// Gives it a LoRA adapter, which adds `scale * lora_b lora_a` to the weight and starts at zero. See `add_lora`.
   void add_adapter(int64_t rank, float scale);
   /// Its parameters, as the op `linear` takes them.
-  LinearWeights values() const { return {weight.value(), bias.value(), {lora_a.value(), lora_b.value(), lora_scale_}}; }
+  LinearWeights values() const {
+    return {weight.gemm_value(), bias.value(), {lora_a.value(), lora_b.value(), lora_scale_}, weight.gemm_dtype()};
+  }
 
   void set_product(LinearProduct product) { product_ = std::move(product); }
   /// Whether `project` may make it one op with other layers.

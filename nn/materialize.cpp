@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "weft/dtensor/emit.h"
+#include "weft/dtensor/quantized.h"
 #include "weft/nn/parameter_state.h"
 #include "weft/nn/parameter_unit.h"
 #include "weft/runtime/error.h"
@@ -43,22 +43,27 @@ void draw_block(const ParameterState& state, RandomOptions options, const Tensor
 }
 
 void initialize(const ParameterState& state, uint64_t seed) {
-  const auto [mean, deviation] = state.init;
-  if (deviation == 0) return emit_map(state.mesh, "fill", formulas::Fill{mean}, {write_to(state.master)});
-  draw_block(state, {.seed = seed, .stream = hash_name(state.name), .mean = mean, .deviation = deviation}, state.master,
-             0, 0);
+  overwrite_weight(state.mesh, state.master, [&](const Tensor& master) {
+    const auto [mean, deviation] = state.init;
+    if (deviation == 0) return emit_map(state.mesh, "fill", formulas::Fill{mean}, {write_to(master)});
+    draw_block(state, {.seed = seed, .stream = hash_name(state.name), .mean = mean, .deviation = deviation}, master, 0,
+               0);
+  });
 }
 
 /// Points a parameter at its span of the slabs. What a stage only borrows from another lies outside them.
-void place(ParameterState& state) {
+void place(ParameterState& state, bool quantized) {
+  const ParameterPlacement held = quantized ? state.quantized(state.mesh) : state;
   const bool borrowed = state.used_here && !state.owned_here(state.mesh);
-  const Shape owned = state.master_layout().local_shape(state.mesh, state.shape);
+  const Shape owned = held.master_layout().local_shape(state.mesh, held.shape);
   const auto working = [&](const Tensor& slab) {
     if (!borrowed) return slab_view(slab, state.span.begin, owned);
-    const Tensor own = Tensor::zeros(slab.device(), {slab_size({state.padded_size(state.mesh)})}, slab.dtype());
-    return slab_view(own, 0, state.layout.local_shape(state.mesh, state.shape));
+    const Tensor own = Tensor::zeros(slab.device(), {slab_size({held.padded_size(state.mesh)})}, slab.dtype());
+    return slab_view(own, 0, held.layout.local_shape(state.mesh, held.shape));
   };
   state.master = slab_view(state.slabs->master, state.span.begin, owned);
+  if (quantized)
+    state.master = placeholder_for_quantized(state.master, state.master_layout().local_shape(state.mesh, state.shape));
   state.compute = working(state.slabs->compute);
   if (!state.frozen) state.grad = {state.layout, working(state.slabs->grad)};
 }
@@ -71,7 +76,9 @@ void allocate(std::vector<Parameter> parameters, const DeviceMesh& mesh, const M
   int64_t size = 0;
   for (const Parameter& parameter : parameters) {
     ParameterState& state = parameter.state();
-    state.span = {size, size + (state.owned_here(mesh) ? slab_size({state.padded_size(mesh)}) : 0)};
+    check_gemm_dtype(state.gemm_dtype, mesh.device(), options.dtype);
+    const ParameterPlacement held = state.is_to_be_held_quantized() ? state.quantized(mesh) : state;
+    state.span = {size, size + (state.owned_here(mesh) ? slab_size({held.padded_size(mesh)}) : 0)};
     size = state.span.end;
   }
   const bool trains = !parameters[0].frozen();
@@ -85,7 +92,7 @@ void allocate(std::vector<Parameter> parameters, const DeviceMesh& mesh, const M
     ParameterState& state = parameter.state();
     state.mesh = mesh.root();
     state.slabs = slabs;
-    place(state);
+    place(state, state.is_to_be_held_quantized());
     if (!parameter.unit()) std::make_shared<ParameterUnit>(state.name)->adopt({parameter});
     if (!state.used_here) parameter.unit()->update_members();
     // An adapter whose A is zero would never learn, and a base model's files have none to load.
@@ -101,7 +108,7 @@ void allocate(std::vector<Parameter> parameters, const DeviceMesh& mesh, const M
 
 void detail::borrow(const Parameter& parameter) {
   if (std::exchange(parameter.state().used_here, true)) return;
-  place(parameter.state());
+  place(parameter.state(), parameter.state().is_held_quantized());
   parameter.unit()->update_members();
 }
 

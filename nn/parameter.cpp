@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "weft/dtensor/op.h"
+#include "weft/dtensor/quantized.h"
 #include "weft/nn/parameter_state.h"
 #include "weft/nn/parameter_unit.h"
 #include "weft/runtime/error.h"
@@ -71,7 +72,17 @@ void Parameter::freeze() const {
 
 bool Parameter::frozen() const { return state().frozen; }
 
+GemmDType Parameter::gemm_dtype() const { return state().gemm_dtype; }
+
 DTensor Parameter::value() const {
+  DTensor at_hand = gemm_value();
+  if (!at_hand || !quantized_behind(at_hand.to_local())) return at_hand;
+  const ParameterState& s = state();
+  if (!s.is_held_quantized()) return unit()->stored_value(s).redistribute(s.compute_layout).set_name(s.name);
+  return DTensor(dequantized(s.mesh, at_hand.to_local()), s.mesh, s.shape, s.compute_layout).set_name(s.name);
+}
+
+DTensor Parameter::gemm_value() const {
   if (!shared_) return {};
   const ParameterState& s = state_with_memory(*this);
   Recorder& recorder = s.mesh.device().recorder();
@@ -114,7 +125,7 @@ void Parameter::assign(std::span<const float> values) const {
         to_string(shape()));
   std::vector<float> local;
   append_local(master(), 0, values, local);
-  state().master.set_values(local);
+  overwrite_weight(state().mesh, state().master, [&](const Tensor& master) { master.set_values(local); });
   refresh();
 }
 
@@ -126,8 +137,12 @@ void Parameter::assign(const DTensor& value) const {
   Recorder& recorder = s.mesh.device().recorder();
   check(!recorder.recording() || recorder.muted() || s.owned_here(s.mesh),
         "assign: \"{}\" belongs to another pipeline stage; assign to it in its own module, or between steps.", s.name);
+  check(!recorder.assignment_sink() || !s.is_held_quantized(),
+        "assign: \"{}\" is held in 8 bits alone; assign to it between steps.", s.name);
   if (recorder.assignment_sink()) return recorder.assignment_sink()(*this, value.alias());
-  relocate(s.mesh, Move{value.to_local(), s.shape, value.layout(), s.master_layout(), write_to(s.master)});
+  overwrite_weight(s.mesh, s.master, [&](const Tensor& master) {
+    relocate(s.mesh, Move{value.to_local(), s.shape, value.layout(), s.master_layout(), write_to(master)});
+  });
   refresh();
 }
 

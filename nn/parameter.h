@@ -36,6 +36,11 @@ class Parameter {
 
   /// The tensor that ops use, in the compute type and with FSDP's shards gathered. Null if the parameter is absent.
   DTensor value() const;
+  /// What its layer multiplies in. See `set_gemm_dtype`.
+  GemmDType gemm_dtype() const;
+  /// The same as `value`, for `linear` or `swiglu_experts` with that GemmDType. If the weight is gathered or held in
+  /// 8 bits, this leaves it so, and no other op can read the result.
+  DTensor gemm_value() const;
 
   /// This rank's shard of the master weight. The compute copy follows `set_values`, `load_state` and ops that write it.
   DTensor master() const;

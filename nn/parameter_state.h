@@ -63,6 +63,8 @@ struct ParameterPlacement {
   bool is_vector() const { return shape.size() < 2; }
   /// The key for that order. Adapters follow the other matrices, so that they don't come between Q, K and V.
   std::pair<bool, bool> order() const { return {is_vector(), is_adapter}; }
+  /// The placement of its rows in 8 bits. Each shard of the last dimension has scales of its own, and counts as whole.
+  ParameterPlacement quantized(const DeviceMesh& mesh) const;
 
   Shape shape;
   Layout compute_layout;  ///< As ops see it.
@@ -87,9 +89,20 @@ struct ParameterStorage {
 };
 
 struct ParameterState : ParameterPlacement, ParameterStorage {
+  /// Then `compute` has its rows in 8 bits, and `master` is only a placeholder for those. See dtensor/quantized.h.
+  bool is_held_quantized() const { return master && master.buffer()->quantized; }
+  /// Whether it will be so, once it has memory.
+  bool is_to_be_held_quantized() const { return frozen && quantizes_if_frozen; }
+  /// Whether its unit provides it in 8 bits: if it is held so, or if FSDP then has less to gather.
+  bool arrives_quantized() const;
+  /// That of `compute`.
+  ParameterPlacement compute_placement() const;
+
   std::string name;  ///< Set by `materialize`.
   Init init;
   bool frozen = false;
+  GemmDType gemm_dtype = GemmDType::none;
+  bool quantizes_if_frozen = false;
   bool syncs_gradient = true;  ///< See Module::set_gradient_sync.
   /// The forward pass in which `value` was last called, and the recorder's serial number at its first call there.
   uint64_t read_in_pass = 0, read_at = 0;

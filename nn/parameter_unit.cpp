@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "weft/dtensor/quantized.h"
 #include "weft/nn/parameter_state.h"
 #include "weft/runtime/error.h"
 #include "weft/runtime/hash.h"
@@ -188,7 +189,11 @@ void ParameterUnit::acquire() {
   const std::vector<Tensor> locals = local_values();
   for (size_t i = 0; i < members_.size(); ++i) {
     const ParameterState& member = *members_[i];
-    values_.emplace_back(locals[i], member.mesh, member.shape, member.compute_layout, edge_of(i));
+    const Tensor local =
+        member.arrives_quantized()
+            ? placeholder_for_quantized(locals[i], member.compute_layout.local_shape(member.mesh, member.shape))
+            : locals[i];
+    values_.emplace_back(local, member.mesh, member.shape, member.compute_layout, edge_of(i));
   }
 }
 

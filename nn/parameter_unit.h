@@ -45,7 +45,7 @@ class ParameterUnit : public std::enable_shared_from_this<ParameterUnit> {
     int64_t overrun_rows = 0;  ///< How far past the end of a gradient `emit` would like to read.
   };
 
-  /// This rank's tensors of the members, laid out as ops see them.
+  /// This rank's tensors of the members, laid out as ops see them, and in 8 bits for those that arrive so.
   virtual std::vector<Tensor> local_values();
 
   const Members& members() const { return members_; }

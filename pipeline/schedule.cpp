@@ -27,7 +27,8 @@ std::string describe_contents(const std::vector<DTensor>& tensors) {
 
 DTensor as_stored(const Parameter& parameter, const Tensor& local) {
   const ParameterState& state = parameter.state();
-  return {local, state.mesh, state.shape, state.layout};
+  const ParameterPlacement held = state.compute_placement();
+  return {local, state.mesh, held.shape, held.layout};
 }
 
 /// New memory for the gradient of `value`, which is sharded as that is and never partial.

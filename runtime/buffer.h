@@ -7,6 +7,7 @@
 
 namespace weft {
 class Device;
+class Tensor;
 }  // namespace weft
 
 namespace weft::detail {
@@ -25,7 +26,7 @@ struct Allocation {
 };
 
 /// The storage that tensors are views of. A buffer with no allocation is either evicted, and then has something to
-/// refill it, or is a placeholder for a tensor of another pipeline stage.
+/// refill it, or is a placeholder: for a tensor of another pipeline stage, or for a weight that is at hand in 8 bits.
 struct Buffer {
   std::shared_ptr<Device> device;
   size_t bytes = 0;
@@ -34,6 +35,7 @@ struct Buffer {
   std::shared_ptr<Rematerializer> gather;  ///< Set if it is an op's gathered input. See Recorder::keep_gather.
   /// Goes up with each write from the host or from an op outside a recording, so that copies can tell they are stale.
   uint64_t writes = 0;
+  std::shared_ptr<const Tensor> quantized;  ///< The 8-bit weight that it stands for. See dtensor/quantized.h.
 };
 
 }  // namespace weft::detail

@@ -115,6 +115,7 @@ void remove_dead_code(Program& program) {
 
 void prefetch(Program& program) {
   std::vector<Program> starts_before(program.size());
+  std::vector<bool> has_moved(program.size());
   std::unordered_map<const void*, size_t> idle_from;  // By communicator.
   for (size_t i = 0; i < program.size(); ++i) {
     Instruction& instruction = program[i];
@@ -126,16 +127,28 @@ void prefetch(Program& program) {
       continue;
     }
     const size_t earliest = overlap == Overlap::prefetch ? after_previous : 0;
-    size_t place = i;
-    while (place > earliest && !conflict(program[place - 1], instruction)) --place;
+    // The kernels that prepare what a prefetch sends, as by quantising it, go along with it.
+    size_t first = i;
+    while (overlap == Overlap::prefetch && first > earliest && !program[first - 1].asynchronous() &&
+           program[first - 1].context.defer_group == instruction.context.defer_group) {
+      --first;
+    }
+    const std::span moved(&program[first], i + 1 - first);
+    size_t place = first;
+    const auto is_blocked = [&](const Instruction& each) { return conflict(program[place - 1], each); };
+    while (place > earliest && std::ranges::none_of(moved, is_blocked)) --place;
     const bool passes_a_product = std::any_of(&program[place], &instruction, std::mem_fn(&Instruction::is_product));
-    if (overlap == Overlap::prefetch ? place < i : passes_a_product)
-      starts_before[place].push_back(split_off_start(instruction));
+    if (overlap == Overlap::prefetch ? place == first : !passes_a_product) continue;
+    for (size_t kernel = first; kernel < i; ++kernel) {
+      starts_before[place].push_back(program[kernel]);
+      has_moved[kernel] = true;
+    }
+    starts_before[place].push_back(split_off_start(instruction));
   }
   Program output;
   for (size_t i = 0; i < program.size(); ++i) {
     std::ranges::move(starts_before[i], std::back_inserter(output));
-    output.push_back(std::move(program[i]));
+    if (!has_moved[i]) output.push_back(std::move(program[i]));
   }
   program = std::move(output);
 }

@@ -64,6 +64,7 @@ struct Action {
   std::shared_ptr<CollectiveCall> collective;  ///< Takes the place of `run` in a collective.
   /// For estimates: how much of its operands a kernel is expected to touch, if only the device knows their sizes.
   double expected_share = 1;
+  bool quantized = false;  ///< Whether it is a product in 8 bits.
 };
 
 /// Whether a collective may run beside the compute stream. The passes of the same names act on it.

@@ -52,6 +52,8 @@ void Recorder::submit(Emitted emitted) {
     if (buffer == nullptr) continue;
     check(&buffer->device->recorder() == this, "{}: an operand belongs to another rank.", instruction.action.name);
     restore(*buffer);
+    check(!buffer->quantized, "{} reads a weight that is at hand only in 8 bits; Parameter::value gives it in bf16.",
+          instruction.action.name);
     check(buffer->allocation != nullptr,
           "{} uses a local tensor of another pipeline stage. Only a DTensor crosses a cut, so call to_local after it.",
           instruction.action.name);

@@ -188,6 +188,9 @@ std::vector<int32_t> Tensor::integers() const {
 }
 
 std::byte* Tensor::data() const {
+  check(!buffer_->quantized,
+        "this weight is held in 8 bits alone, so its first values are gone. Leave it out of what is saved, with "
+        "without_frozen, or read its rounded values with Parameter::value.");
   check(
       !buffer_->refill,
       "this tensor was resharded or left for recompute, so one rank can't read it; call full_tensor() on every rank.");

@@ -33,8 +33,9 @@ std::vector<DTensor> gather_and_multiply(LinearGroup& group) {
   OpCall op("linear", group.sharding, group.inputs);
   const LocalLinear local(op, group);
   local.allocate_outputs(op, group);
+  const GemmWeights weights = local.gemm_weights();
   gather->all_gather(x.to_local(), local.x(), [&](Range rows) {
-    local.emit_forward(rows, rows_of(op.outputs(), rows), {}, rows_of(group.activation, rows));
+    local.emit_forward(weights, rows, rows_of(op.outputs(), rows), {}, rows_of(group.activation, rows));
   });
 
   const Layout reduced{x.layout().dims, port.gradient.partial & ~x.layout().sharded()};
@@ -65,8 +66,10 @@ DTensor multiply_and_reduce(LinearGroup& group, const DeviceMesh& axis, const Pl
   group.sharding.outputs[0] = {partial.shape, reduced, gradient, partial.factors};
   OpCall op("linear", group.sharding, group.inputs);
   const LocalLinear local(op, group);
-  op.set_output(0, reduction->reduce_scatter(local.x().dtype(),
-                                             [&](Range rows, const Tensor& out) { local.emit_forward(rows, {out}); }));
+  const GemmWeights weights = local.gemm_weights();
+  op.set_output(0, reduction->reduce_scatter(local.x().dtype(), [&](Range rows, const Tensor& out) {
+    local.emit_forward(weights, rows, {out});
+  }));
 
   return op.finish([local, gather](OpBackward& back) {
     const Tensor& own = back.grad();

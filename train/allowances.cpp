@@ -14,9 +14,11 @@ std::vector<Named<size_t>> Allowances::parts() const {
 Allowances detail::guess_allowances(const DeviceMesh& mesh, std::span<const Trainer::Segment> segments) {
   constexpr size_t kMebibyte = size_t{1} << 20;
   // Attention's backward pass takes the most scratch memory, for f32 sums that are smaller than its operands.
-  size_t attention = 0;
+  // On CUDA, a product in 8 bits may take more, for its rounded operands.
+  size_t attention = 0, rounded = 0;
   for (const Trainer::Segment& segment : segments) {
     for (const Instruction& instruction : segment.executable->program()) {
+      if (instruction.action.quantized) rounded = std::max(rounded, static_cast<size_t>(instruction.bytes()) / 2);
       if (instruction.action.kind != InstructionKind::attention) continue;
       attention = std::max(attention, static_cast<size_t>(instruction.bytes()));
     }
@@ -30,7 +32,7 @@ Allowances detail::guess_allowances(const DeviceMesh& mesh, std::span<const Trai
   const size_t communicators = axes > 1 ? 1 + 2 * axes : axes;
   return {.device = DeviceKind::cuda,
           .process = 768 * kMebibyte,
-          .workspace = 64 * kMebibyte + attention,
+          .workspace = 64 * kMebibyte + attention + rounded,
           .nccl = communicators * 512 * kMebibyte};
 }
 

@@ -77,7 +77,9 @@ void check_state_fits(const Module& model, const DeviceMesh& mesh, const UpdateR
     const int64_t moments = std::ssize(rule_for(parameter, rule, options).state_names());
     int64_t each = state.frozen ? 0 : moments * kFloat;
     if (!state.materialized()) each += size_of(dtype) + (state.frozen ? 0 : (dtype == DType::f32 ? 1 : 2) * kFloat);
-    bytes += each * slab_size(state.master_layout().local_shape(mesh, state.shape));
+    const ParameterPlacement& plain = state;
+    const ParameterPlacement held = state.is_to_be_held_quantized() ? plain.quantized(mesh) : plain;
+    bytes += each * slab_size(held.master_layout().local_shape(mesh, held.shape));
   }
   if (const auto shortfall = find_shortfall(mesh, bytes)) {
     fail(

@@ -82,7 +82,8 @@ DTensor swiglu_experts(const OpArgument& x, const DTensor& choices, const DTenso
   const std::vector<Tensor> gathered = exchange.gather({own_tokens, op.input(kChoices), op.input(kChoiceWeights)});
   LocalExperts local(op.mesh(), {op.input(kGate), op.input(kUp), op.input(kDown)},
                      {.first = op.input_range(kGate, 0).begin, .size = experts.gate.shape()[0]},
-                     !rule.inputs[kGate].layout.dims[0].empty(), gathered[kChoices], gathered[kChoiceWeights]);
+                     !rule.inputs[kGate].layout.dims[0].empty(), gathered[kChoices], gathered[kChoiceWeights],
+                     experts.gemm_dtype);
   op.set_output(0, exchange.reduce({local.emit_forward(gathered[kTokens])})[0]);
 
   return op.finish([exchange, local, own_tokens](OpBackward& back) {

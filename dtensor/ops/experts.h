@@ -6,9 +6,10 @@ namespace weft {
 
 /// The matrices of some SwiGLU experts, stacked. Each matrix lies as a Linear's weight does.
 struct ExpertWeights {
-  DTensor gate;  ///< [experts, width, features]
-  DTensor up;    ///< [experts, width, features]
-  DTensor down;  ///< [experts, features, width]
+  DTensor gate;                            ///< [experts, width, features]
+  DTensor up;                              ///< [experts, width, features]
+  DTensor down;                            ///< [experts, features, width]
+  GemmDType gemm_dtype = GemmDType::none;  ///< What all their products are rounded to.
 };
 
 /// Runs each row of x, which is [tokens, features], through the experts that it chose, and adds up their results times

@@ -14,7 +14,7 @@ using namespace detail;
 namespace {
 
 Sharding shard_projection(const DTensor& x, const LinearWeights& projection) {
-  const auto& [weight, bias, adapter] = projection;
+  const auto& [weight, bias, adapter, gemm_dtype] = projection;
   Signature signature{.factors = "... i, o i, o -> ... o", .weights = {1}, .addends = {2}, .optional = {2}};
   if (!adapter.a && !adapter.b) return propagate("linear", signature, std::vector{x, weight, bias});
   signature.factors = "... i, o i, o, r i, o r -> ... o";
@@ -26,8 +26,9 @@ std::vector<LinearGroup> group_projections(const DTensor& x, const std::vector<L
   std::vector<LinearGroup> groups;
   for (const LinearWeights& projection : projections) {
     const Sharding own = shard_projection(x, projection);
-    if (groups.empty() || own.inputs[0] != groups.back().sharding.inputs[0]) {
-      groups.push_back({.sharding = {.inputs = {own.inputs[0]}}, .inputs = {x}});
+    if (groups.empty() || own.inputs[0] != groups.back().sharding.inputs[0] ||
+        projection.gemm_dtype != groups.back().gemm_dtype) {
+      groups.push_back({.sharding = {.inputs = {own.inputs[0]}}, .inputs = {x}, .gemm_dtype = projection.gemm_dtype});
     }
     LinearGroup& group = groups.back();
     std::vector<Sharding::Port>& ports = group.sharding.inputs;
@@ -65,7 +66,8 @@ std::vector<DTensor> detail::run_linear_groups(const DTensor& x, const std::vect
   check((!epilogue.swiglu || projections.size() == 2) && (!epilogue.residual || projections.size() == 1),
         "linear: SwiGLU follows two projections and a residual follows one, but there are {}.", projections.size());
   std::vector<LinearGroup> groups = group_projections(x, projections);
-  if (groups.size() == 1 && x.mesh().device().recorder().options().fuse) groups[0].epilogue = epilogue;
+  if (groups.size() == 1 && x.mesh().device().recorder().options().fuse && groups[0].gemm_dtype == GemmDType::none)
+    groups[0].epilogue = epilogue;
   std::vector<DTensor> results;
   for (LinearGroup& group : groups) std::ranges::move(run(group), std::back_inserter(results));
 
@@ -80,7 +82,8 @@ std::vector<DTensor> detail::run_whole_linear(LinearGroup& group) {
   const LocalLinear local(op, group);
   const bool adds = group.residual_absorbed;
   local.allocate_outputs(op, group);
-  local.emit_forward({}, op.outputs(), adds ? op.input(local.residual_input()) : Tensor{}, group.activation);
+  local.emit_forward(local.gemm_weights(), {}, op.outputs(), adds ? op.input(local.residual_input()) : Tensor{},
+                     group.activation);
   return op.finish([local, adds](OpBackward& back) {
     const LinearGradients grads = local.output_gradients(back);
     local.input_gradient(back, grads)({});

@@ -17,6 +17,8 @@ struct LinearWeights {
   DTensor weight;       ///< [out, in]
   DTensor bias;         ///< [out], optional.
   LowRankTerm adapter;  ///< Optional. It adds no collective of activations, however the weight is sharded.
+  /// What the weight's three products are rounded to. The adapter's stay in the compute type.
+  GemmDType gemm_dtype = GemmDType::none;
 };
 
 /// What follows a linear layer. Where TrainerOptions::fuse and the layouts allow, the GEMM's own kernel does it.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "weft/dtensor/quantized.h"
 #include "weft/runtime/error.h"
 
 namespace weft::detail {
@@ -15,15 +16,17 @@ constexpr int64_t kMostRowsInPiece = 1 << 17;
 }  // namespace
 
 LocalExperts::LocalExperts(const DeviceMesh& mesh, const ExpertMatrices<Tensor>& matrices, ExpertShard shard,
-                           bool is_split, const Tensor& choices, const Tensor& weights)
+                           bool is_split, const Tensor& choices, const Tensor& weights, GemmDType gemm_dtype)
     : mesh_(mesh),
       matrices_{contiguous(mesh, matrices.gate), contiguous(mesh, matrices.up), contiguous(mesh, matrices.down)},
       width_(matrices.gate.shape()[1]),
       features_(matrices.gate.shape()[2]),
+      quantized_(gemm_dtype != GemmDType::none),
       weights_(contiguous(mesh, weights)),
       offsets_(Tensor::empty(mesh.device(), {1, matrices.gate.shape()[0] + 1}, DType::i32)),
       sources_(Tensor::empty(mesh.device(), {choices.size(), 1}, DType::i32)),
       places_(Tensor::empty(mesh.device(), choices.shape(), DType::i32)) {
+  check_gemm_dtype(gemm_dtype, mesh.device(), matrices.gate.dtype());
   const int64_t held = matrices.gate.shape()[0], most = held > 0 ? choices.size() : 0;
   check(most <= INT32_MAX, "swiglu_experts: a rank can't sort {} choices, which is over 2^31; use micro-batches.",
         most);
@@ -77,22 +80,30 @@ void LocalExperts::multiply(const char* name, const Piece& piece, const Tensor& 
   KernelLabel product = gemm_label(name, piece.rows.size() * width_, features_);
   product.flops *= piece.live_share;
   product.expected_share = piece.live_share;
+  product.quantized = options.quantized = quantized_;
   options.first_row = piece.rows.begin;
   emit_kernel(mesh_, product, &Kernels::grouped_gemm, {.a = a, .b = b, .offsets = offsets_, .out = out}, options);
 }
 
-Tensor LocalExperts::project(const Piece& piece, const Tensor& rows) const {
+ExpertMatrices<Tensor> LocalExperts::gemm_matrices() const {
+  if (!quantized_) return matrices_;
+  const std::vector<Tensor> rounded = quantized_weights(mesh_, {matrices_.gate, matrices_.up, matrices_.down});
+  return {rounded[0], rounded[1], rounded[2]};
+}
+
+Tensor LocalExperts::project(const Piece& piece, const Tensor& rows, const ExpertMatrices<Tensor>& matrices) const {
   Tensor both = buffer(piece, 2 * width_);
-  multiply("experts.linear", piece, rows, matrices_.gate, write_to(gate_half(both)), {.transpose_b = true});
-  multiply("experts.linear", piece, rows, matrices_.up, write_to(up_half(both)), {.transpose_b = true});
+  multiply("experts.linear", piece, rows, matrices.gate, write_to(gate_half(both)), {.transpose_b = true});
+  multiply("experts.linear", piece, rows, matrices.up, write_to(up_half(both)), {.transpose_b = true});
   return both;
 }
 
 // A choice's weight is applied before the last product. Its gradient then needs no saved copy of that product.
 Tensor LocalExperts::emit_forward(const Tensor& x) {
+  const ExpertMatrices<Tensor> matrices = gemm_matrices();
   Tensor out = Tensor::empty(mesh_.device(), x.shape(), x.dtype());
   for (Piece& piece : pieces_) {
-    const Tensor both = project(piece, dispatch(piece, x));
+    const Tensor both = project(piece, dispatch(piece, x), matrices);
     if (piece.is_kept) piece.gate_up = both;
     const Tensor hidden = buffer(piece, width_), results = buffer(piece, features_);
     emit_kernel(mesh_, label("experts.swiglu", piece), &Kernels::expert_swiglu,
@@ -103,7 +114,7 @@ Tensor LocalExperts::emit_forward(const Tensor& x) {
                  .offsets = offsets_,
                  .out = write_to(hidden)},
                 place_of(piece));
-    multiply("experts.linear", piece, hidden, matrices_.down, write_to(results), {.transpose_b = true});
+    multiply("experts.linear", piece, hidden, matrices.down, write_to(results), {.transpose_b = true});
     combine(piece, results, out);
   }
   return out;
@@ -111,15 +122,16 @@ Tensor LocalExperts::emit_forward(const Tensor& x) {
 
 std::vector<Tensor> LocalExperts::emit_backward(const Tensor& x, const Tensor& grad_out,
                                                 ExpertMatrices<Operand> grads) const {
+  const ExpertMatrices<Tensor> matrices = gemm_matrices();
   const Tensor grad_x = Tensor::empty(mesh_.device(), x.shape(), x.dtype());
   const Tensor grad_weights = Tensor::empty(mesh_.device(), weights_.shape(), DType::f32);
   emit_map(mesh_, "zero", formulas::Fill{}, {write_to(grad_weights)});
   for (const Piece& piece : pieces_) {
-    const Tensor both = piece.is_kept ? piece.gate_up : project(piece, dispatch(piece, x));
+    const Tensor both = piece.is_kept ? piece.gate_up : project(piece, dispatch(piece, x), matrices);
     const Tensor grad_results = dispatch(piece, grad_out);
     // This holds the gradient of the hidden rows, and then those rows themselves.
     const Tensor hidden = buffer(piece, width_), grad_both = buffer(piece, 2 * width_);
-    multiply("experts.grad_input", piece, grad_results, matrices_.down, write_to(hidden), {});
+    multiply("experts.grad_input", piece, grad_results, matrices.down, write_to(hidden), {});
     emit_kernel(mesh_, label("experts.swiglu.backward", piece), &Kernels::expert_swiglu_backward,
                 {.grad_out = hidden,
                  .gate = gate_half(both),
@@ -135,8 +147,8 @@ std::vector<Tensor> LocalExperts::emit_backward(const Tensor& x, const Tensor& g
     multiply("experts.grad_weight", piece, grad_results, hidden, grads.down, {.transpose_a = true});
 
     const Tensor grad_rows = buffer(piece, features_);
-    multiply("experts.grad_input", piece, gate_half(grad_both), matrices_.gate, write_to(grad_rows), {});
-    multiply("experts.grad_input", piece, up_half(grad_both), matrices_.up, add_to(grad_rows), {});
+    multiply("experts.grad_input", piece, gate_half(grad_both), matrices.gate, write_to(grad_rows), {});
+    multiply("experts.grad_input", piece, up_half(grad_both), matrices.up, add_to(grad_rows), {});
     combine(piece, grad_rows, grad_x);
 
     const Tensor rows = dispatch(piece, x);

@@ -21,7 +21,7 @@ class LocalExperts {
  public:
   /// Emits the sort. `is_split` says whether the experts are dealt out over several ranks, even if one has them all.
   LocalExperts(const DeviceMesh& mesh, const ExpertMatrices<Tensor>& matrices, ExpertShard shard, bool is_split,
-               const Tensor& choices, const Tensor& weights);
+               const Tensor& choices, const Tensor& weights, GemmDType gemm_dtype);
 
   /// Returns the sum over this rank's experts, for each row of x.
   Tensor emit_forward(const Tensor& x);
@@ -43,13 +43,16 @@ class LocalExperts {
   void combine(const Piece& piece, const Tensor& rows, const Tensor& tokens) const;
   void multiply(const char* name, const Piece& piece, const Tensor& a, const Tensor& b, const Operand& out,
                 GemmOptions options) const;
-  Tensor project(const Piece& piece, const Tensor& rows) const;
+  /// The matrices as the GEMMs take them. Each pass rounds them to 8 bits anew, if it must.
+  ExpertMatrices<Tensor> gemm_matrices() const;
+  Tensor project(const Piece& piece, const Tensor& rows, const ExpertMatrices<Tensor>& matrices) const;
   Tensor gate_half(const Tensor& both) const { return both.columns({0, width_}); }
   Tensor up_half(const Tensor& both) const { return both.columns({width_, 2 * width_}); }
 
   DeviceMesh mesh_;
   ExpertMatrices<Tensor> matrices_;
   int64_t width_, features_;
+  bool quantized_;
   Tensor weights_, offsets_, sources_, places_;  ///< As `Kernels::sort_by_expert` describes the last three.
   std::vector<Piece> pieces_;
 };

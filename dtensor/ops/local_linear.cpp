@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "weft/dtensor/quantized.h"
+
 namespace weft::detail {
 namespace {
 
@@ -46,18 +48,26 @@ std::vector<Tensor> rows_of(std::vector<Tensor> tensors, Rows rows) {
 }
 
 LocalLinear::LocalLinear(const OpCall& op, const LinearGroup& group)
-    : mesh_(op.mesh()), x_(op.input(0)), adapters_(op, group.adapters, weight_input(group.sharding.outputs.size())) {
+    : mesh_(op.mesh()),
+      x_(op.input(0)),
+      quantized_(group.gemm_dtype != GemmDType::none),
+      adapters_(op, group.adapters, weight_input(group.sharding.outputs.size())) {
   for (size_t i = 0; i < group.sharding.outputs.size(); ++i) {
     op.common_type({0, weight_input(i), bias_input(i)});
     weights_.push_back(op.input(weight_input(i)));
     biases_.push_back(op.input(bias_input(i)));
   }
-  all_weights_ = join_matrices(weights_);
+  check_gemm_dtype(group.gemm_dtype, mesh_.device(), x_.dtype());
   all_biases_ = join_vectors(biases_);
 }
 
-bool LocalLinear::is_joint(const std::vector<Tensor>& outputs) const {
-  return all_weights_ && Tensor::join_columns(outputs) &&
+GemmWeights LocalLinear::gemm_weights() const {
+  const std::vector<Tensor> each = quantized_ ? quantized_weights(mesh_, weights_) : weights_;
+  return {each, join_matrices(each)};
+}
+
+bool LocalLinear::is_joint(const Tensor& all_weights, const std::vector<Tensor>& outputs) const {
+  return all_weights && Tensor::join_columns(outputs) &&
          (all_biases_ || std::ranges::none_of(biases_, &Tensor::operator bool));
 }
 
@@ -84,30 +94,32 @@ void LocalLinear::allocate_outputs(OpCall& op, LinearGroup& group) const {
   // Cheap recompute keeps whatever a GEMM writes, and the activation is what it is meant to drop. Adapters add
   // to gate and up after their GEMM, which is too late for an epilogue.
   const std::vector<Sharding::Port>& ports = op.sharding().outputs;
-  if (group.epilogue.swiglu && ports[0] == ports[1] && ports[0].layout.partial == 0 && is_joint(op.outputs()) &&
-      !mesh_.device().recorder().capturing_cheap() && adapters_.size() == 0) {
+  if (group.epilogue.swiglu && ports[0] == ports[1] && ports[0].layout.partial == 0 &&
+      is_joint(join_matrices(weights_), op.outputs()) && !mesh_.device().recorder().capturing_cheap() &&
+      adapters_.size() == 0) {
     group.activation = Tensor::empty(mesh_.device(), op.output_shape(0), x_.dtype());
   }
 }
 
-void LocalLinear::emit_forward(Rows rows, const std::vector<Tensor>& outputs, const Tensor& residual,
-                               const Tensor& activation) const {
+void LocalLinear::emit_forward(const GemmWeights& weights, Rows rows, const std::vector<Tensor>& outputs,
+                               const Tensor& residual, const Tensor& activation) const {
   const Tensor x = rows_of(x_, rows), all_outputs = Tensor::join_columns(outputs);
+  const GemmOptions options{.transpose_b = true, .quantized = quantized_};
   if (activation) {
     emit_kernel(mesh_, gemm_label("linear+swiglu", all_outputs.size(), x.cols()), &Kernels::linear_swiglu,
                 {.x = x,
-                 .weights = all_weights_,
+                 .weights = weights.all,
                  .biases = all_biases_,
                  .gate_up = write_to(all_outputs),
                  .out = write_to(activation)});
   } else if (residual) {
     emit_kernel(mesh_, gemm_label("linear+add", outputs[0].size(), x.cols()), &Kernels::linear_add,
                 {.x = x, .weight = weights_[0], .bias = biases_[0], .residual = residual, .out = write_to(outputs[0])});
-  } else if (is_joint(outputs)) {
-    emit_gemm(mesh_, "linear", x, all_weights_, all_biases_, write_to(all_outputs), {.transpose_b = true});
+  } else if (is_joint(weights.all, outputs)) {
+    emit_gemm(mesh_, "linear", x, weights.all, all_biases_, write_to(all_outputs), options);
   } else {
     for (size_t i = 0; i < weights_.size(); ++i) {
-      emit_gemm(mesh_, "linear", x, weights_[i], biases_[i], write_to(outputs[i]), {.transpose_b = true});
+      emit_gemm(mesh_, "linear", x, weights.each[i], biases_[i], write_to(outputs[i]), options);
     }
   }
   adapters_.emit_forward(x, rows, outputs);
@@ -120,17 +132,17 @@ LinearGradients LocalLinear::output_gradients(OpBackward& back) const {
 }
 
 LinearGradients LocalLinear::gradients_from(std::vector<Tensor> outputs) const {
-  return {std::move(outputs), adapters_.allocate_gradient()};
+  return {std::move(outputs), adapters_.allocate_gradient(), gemm_weights()};
 }
 
 void LocalLinear::emit_input_gradient(const LinearGradients& all, Rows rows, Operand out) const {
   const std::vector<Tensor> grads = rows_of(all.outputs, rows);
-  if (const Tensor joined = join_gradients(grads); joined && all_weights_) {
-    emit_gemm(mesh_, "linear.grad_input", joined, all_weights_, {}, out, {});
+  if (const Tensor joined = join_gradients(grads); joined && all.weights.all) {
+    emit_gemm(mesh_, "linear.grad_input", joined, all.weights.all, {}, out, {.quantized = quantized_});
   } else {
     for (size_t i = 0; i < weights_.size(); ++i) {
       if (!grads[i]) continue;
-      emit_gemm(mesh_, "linear.grad_input", grads[i], weights_[i], {}, out, {});
+      emit_gemm(mesh_, "linear.grad_input", grads[i], all.weights.each[i], {}, out, {.quantized = quantized_});
       out.access = Access::accumulate;
     }
   }
@@ -138,7 +150,7 @@ void LocalLinear::emit_input_gradient(const LinearGradients& all, Rows rows, Ope
 }
 
 std::function<void(Rows)> LocalLinear::input_gradient(OpBackward& back, const LinearGradients& grads) const {
-  const bool is_one_product = weights_.size() == 1 && adapters_.size() == 0;
+  const bool is_one_product = weights_.size() == 1 && adapters_.size() == 0 && !quantized_;
   if (const Gradient::ProductSink sink = is_one_product ? back.product_sink(0) : nullptr) {
     return [this, sink, grads](Rows rows) { sink(rows_of(grads.outputs[0], rows), weights_[0], rows); };
   }
@@ -158,7 +170,7 @@ void LocalLinear::emit_parameter_gradients(OpBackward& back, const LinearGradien
   emit_jointly(grads, bias_grads, join_vectors,
                [&](const Tensor& grad, const Operand& out) { emit_sum(mesh_, grad, out); });
   emit_jointly(grads, weight_grads, join_matrices, [&](const Tensor& grad, const Operand& out) {
-    emit_gemm(mesh_, "linear.grad_weight", grad, x_, {}, out, {.transpose_a = true});
+    emit_gemm(mesh_, "linear.grad_weight", grad, x_, {}, out, {.transpose_a = true, .quantized = quantized_});
   });
 }
 

@@ -17,6 +17,7 @@ struct LinearGroup {
   /// x, then each projection's weight and bias, then each adapter's A and B, and last any absorbed residual.
   std::vector<DTensor> inputs;
   std::vector<AdapterUse> adapters;
+  GemmDType gemm_dtype = GemmDType::none;
   LinearEpilogue epilogue;  ///< What the op may do in its GEMM.
   bool residual_absorbed = false;
   Tensor activation;  ///< Set by an op that has computed the epilogue's SwiGLU.
@@ -30,11 +31,18 @@ std::vector<DTensor> run_linear_groups(const DTensor& x, const std::vector<Linea
 /// The ordinary op, which communicates before and after its GEMMs as its signature asks.
 std::vector<DTensor> run_whole_linear(LinearGroup& group);
 
+/// A LinearGroup's weights as its GEMMs take them.
+struct GemmWeights {
+  std::vector<Tensor> each;
+  Tensor all;  ///< Null unless they lie side by side.
+};
+
 /// What the GEMMs of a LinearGroup's backward pass share.
 struct LinearGradients {
   /// An output that nothing used has a null one, and its weights then get no gradient, as if it had not been made.
   std::vector<Tensor> outputs;
   Tensor low_rank;  ///< That of the adapters' x Aᵀ, which is filled on the way to x's. Null without adapters.
+  GemmWeights weights;
 };
 
 /// This rank's GEMMs for a LinearGroup, on all of its rows or on some of them. Tensors that lie side by side in memory
@@ -45,13 +53,17 @@ class LocalLinear {
 
   const Tensor& x() const { return x_; }
 
+  /// The weights for `emit_forward`. Rounding them to 8 bits costs less than keeping them so, so each pass does it
+  /// anew.
+  GemmWeights gemm_weights() const;
+
   /// Makes the op's outputs, and in due course their gradients, neighbouring columns of one tensor. Also makes
   /// `group.activation`, if SwiGLU can be the GEMM's epilogue.
   void allocate_outputs(OpCall& op, LinearGroup& group) const;
 
   /// Computes `rows` of the result into `outputs`, which hold only those rows, as `residual` and `activation` do.
-  void emit_forward(Rows rows, const std::vector<Tensor>& outputs, const Tensor& residual = {},
-                    const Tensor& activation = {}) const;
+  void emit_forward(const GemmWeights& weights, Rows rows, const std::vector<Tensor>& outputs,
+                    const Tensor& residual = {}, const Tensor& activation = {}) const;
 
   LinearGradients output_gradients(OpBackward& back) const;
   /// The same for a caller that gathers the outputs' gradients itself.
@@ -68,12 +80,13 @@ class LocalLinear {
 
  private:
   /// Whether one GEMM makes all the outputs.
-  bool is_joint(const std::vector<Tensor>& outputs) const;
+  bool is_joint(const Tensor& all_weights, const std::vector<Tensor>& outputs) const;
 
   DeviceMesh mesh_;
   Tensor x_;
   std::vector<Tensor> weights_, biases_;
-  Tensor all_weights_, all_biases_;  ///< Null unless they lie side by side.
+  Tensor all_biases_;  ///< Null unless they lie side by side.
+  bool quantized_;
   LocalAdapters adapters_;
 };
 

@@ -1,6 +1,6 @@
 #include "weft/train/checkpoint/state.h"
 
-#include "weft/dtensor/emit.h"
+#include "weft/dtensor/quantized.h"
 #include "weft/mesh/host_exchange.h"
 #include "weft/runtime/error.h"
 #include "weft/runtime/recorder.h"
@@ -62,7 +62,11 @@ bool detail::saves_part(const DTensor& tensor, int64_t turn) {
 
 void load_state(const TensorStore& store, const StateDict& state) {
   for (const auto& [name, tensor] : state) store.require({name, tensor.shape(), tensor.dtype()});
-  for (const auto& [name, tensor] : state) store.read(name, local_region(tensor), tensor.to_local());
+  for (const auto& [name, tensor] : state) {
+    const Region region = local_region(tensor);
+    overwrite_weight(tensor.mesh(), tensor.to_local(),
+                     [&, &name = name](const Tensor& local) { store.read(name, region, local); });
+  }
 }
 
 void detail::stream_to_first_rank(
