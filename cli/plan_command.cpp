@@ -50,7 +50,7 @@ std::string describe_work(const RunSetup& setup) {
   return fmt::format("{}: {} parameters{} in {} on {}, {} x {} tokens a step", setup.options.model,
                      millions(model.parameter_count()),
                      model.experts > 0 ? fmt::format(" ({} active)", millions(model.active_parameter_count())) : "",
-                     name_of(setup.dtype), setup.launch.device == DeviceKind::cuda ? "cuda" : "cpu",
+                     setup.describe_types(), setup.launch.device == DeviceKind::cuda ? "cuda" : "cpu",
                      setup.options.batch, setup.options.seq);
 }
 
@@ -88,6 +88,8 @@ RunSetup setup_of_shape(const TrainOptions& given) {
   RunSetup setup(std::move(options));
   setup.options.model = given.model;
   setup.options.data = given.data;
+  // A shape stands for a trained model, whose files would have the frozen weights.
+  if (setup.tuning.is_partial() && setup.options.model_checkpoint.empty()) setup.tuning.base = given.model;
   return setup;
 }
 

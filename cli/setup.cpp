@@ -7,8 +7,10 @@
 #include "weft/cli/documents.h"
 #include "weft/cli/model_source.h"
 #include "weft/cli/optimizer.h"
+#include "weft/dtensor/quantized.h"
 #include "weft/mesh/axis_roles.h"
 #include "weft/models/parallelize.h"
+#include "weft/nn/gemm_dtype.h"
 #include "weft/nn/materialize.h"
 #include "weft/runtime/error.h"
 #include "weft/train/checkpoint/state.h"
@@ -24,6 +26,17 @@ constexpr int64_t kDefaultWarmup = 20;
 LaunchOptions resolve_launch(const TrainOptions& options) {
   const DeviceKind device = options.device ? *options.device : gpu_count() > 0 ? DeviceKind::cuda : DeviceKind::cpu;
   return {.device = device, .kernels = options.kernels, .timeout = std::chrono::duration<double>(options.timeout)};
+}
+
+DType resolve_dtype(const TrainOptions& options, DeviceKind device) {
+  if (options.gemm_dtype == GemmDType::none)
+    return options.dtype.value_or(device == DeviceKind::cuda ? DType::bf16 : DType::f32);
+  const GemmDType own = detail::gemm_dtype_of(device);
+  check(options.gemm_dtype == own, "--gemm-dtype {} doesn't run on --device {}; give --gemm-dtype {}.",
+        name_of(options.gemm_dtype), device == DeviceKind::cuda ? "cuda" : "cpu", name_of(own));
+  check(options.dtype.value_or(DType::bf16) == DType::bf16, "--gemm-dtype {} needs --dtype bf16, and this run has f32.",
+        name_of(own));
+  return DType::bf16;
 }
 
 std::vector<DataSet> open_sets(DataFiles& files, const std::vector<FileSet>& named) {
@@ -92,6 +105,9 @@ void check_tokens_suit_the_checkpoint(const RunSetup& setup) {
 
 LanguageModel& spread(LanguageModel& model, const RunSetup& setup, const DeviceMesh& mesh, bool initialize) {
   setup.tuning.apply(model, setup.source.config);
+  // A frozen weight that is in the base model's files is never saved or exported from memory, so 8 bits of it will do.
+  set_gemm_dtype(model, setup.options.gemm_dtype, {.quantize_frozen = !setup.tuning.base.empty()});
+  set_gemm_dtype(model.lm_head, GemmDType::none);
   parallelize_model(model, mesh,
                     {.recompute = setup.options.recompute,
                      .reshard_after_forward = !setup.options.no_reshard,
@@ -116,7 +132,7 @@ RunSetup::RunSetup(TrainOptions given)
     : options(std::move(given)),
       mesh(options.mesh),
       launch(resolve_launch(options)),
-      dtype(options.dtype.value_or(launch.device == DeviceKind::cuda ? DType::bf16 : DType::f32)) {
+      dtype(resolve_dtype(options, launch.device.value_or(DeviceKind::cpu))) {
   open_source(*this);
   apply_expert_options(options, source.config);
   lr = options.lr.value_or(tuning.adapter   ? kAdapterLearningRate
@@ -150,6 +166,11 @@ RunSetup::RunSetup(TrainOptions given)
             set.tokens.name());
     }
   }
+}
+
+std::string RunSetup::describe_types() const {
+  if (options.gemm_dtype == GemmDType::none) return name_of(dtype);
+  return fmt::format("{} with {} products", name_of(dtype), name_of(options.gemm_dtype));
 }
 
 TokenLoaderOptions RunSetup::loader_options() const {

@@ -31,6 +31,8 @@ struct RunSetup {
   explicit RunSetup(TrainOptions given);
 
   std::vector<WeightedStream> mix() const;
+  /// Such as "bf16 with int8 products".
+  std::string describe_types() const;
   TokenLoaderOptions loader_options() const;
   /// A batch of zeros with the tensors of those that the run trains on.
   Batch blank_batch(const DeviceMesh& data_mesh) const;

@@ -57,6 +57,7 @@ void train(const TrainOptions& options) {
     // Until all the ranks have arrived there is nothing to save, and a signal ends the process.
     if (!options.out.empty()) catch_stop_signals();
     check_same_on_all_ranks(mesh, "the run", description);
+    if (options.gemm_dtype != GemmDType::none) mesh.kernels().check_can_quantize();
     if (options.trains()) check_run_fits(setup, mesh);
     const std::optional<std::string> message = RankRun(setup, mesh).run();
     stopped = message.has_value();

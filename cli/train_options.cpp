@@ -99,6 +99,9 @@ void add_parallelism(CLI::App& command, TrainOptions& options) {
   add_choice<DeviceKind>(command, "--device", options.device, {{"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}},
                          "Where to compute (cuda if there is a GPU)");
   add_dtype(command, options.dtype, "The compute type (bf16 on cuda, f32 on cpu)");
+  add_choice<GemmDType>(command, "--gemm-dtype", options.gemm_dtype,
+                        {{"none", GemmDType::none}, {"int8", GemmDType::int8}, {"fp8", GemmDType::fp8}},
+                        "Multiply in 8 bits in the blocks, with bf16 around: int8 on cpu, fp8 on cuda (none)");
   add_integer(command, "--micro-batch", options.micro_batch, 1, kMostSequences,
               "Sequences that a rank takes at a time (all of its share; with adapters, 2048 tokens)");
   add_choice<Recompute>(command, "--recompute", options.recompute,

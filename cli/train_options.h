@@ -73,6 +73,7 @@ struct TrainOptions {
   MeshShape mesh{{"dp"}};
   std::optional<DeviceKind> device;
   std::optional<DType> dtype;
+  GemmDType gemm_dtype = GemmDType::none;
   KernelOptions kernels;
   int64_t micro_batch = 0;
   Recompute recompute = Recompute::none;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "weft/dtensor/quantized.h"
 #include "weft/mesh/host_exchange.h"
 #include "weft/models/parallelize.h"
 #include "weft/train/shared_error.h"
@@ -18,7 +19,7 @@ namespace {
 bool is_in_range(const StateDict::value_type& weight) {
   constexpr int64_t kSampled = 256;
   const Tensor local = weight.second.to_local();
-  if (local.size() == 0) return true;
+  if (local.size() == 0 || quantized_behind(local)) return true;  // A weight in 8 bits is frozen.
   const std::vector<float> values = local.reshape({local.size()}).slice({0, std::min(kSampled, local.size())}).values();
   return std::ranges::all_of(values, [](float value) { return std::abs(value) < 1e4F; });
 }

@@ -47,7 +47,7 @@ void show_banner(Console& console, const RunSetup& setup, const Course& course,
                  const std::optional<Checkpoint>& start) {
   const TrainOptions& options = setup.options;
   console.say(fmt::format("{}: {} parameters in {} on {} ({})", options.model, setup.source.config.parameter_count(),
-                          name_of(setup.dtype), setup.launch.device == DeviceKind::cuda ? "cuda" : "cpu",
+                          setup.describe_types(), setup.launch.device == DeviceKind::cuda ? "cuda" : "cpu",
                           to_string(setup.mesh)));
   if (const ModelConfig& model = setup.source.config; model.experts > 0) {
     console.say(fmt::format("Of those, {} are active for each token. The experts' balancing loss has a weight of {}.",

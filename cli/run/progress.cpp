@@ -104,6 +104,7 @@ StringMap run_attributes(const RunSetup& setup, const Course& course) {
                      {"weight-decay", fmt::format("{}", options.weight_decay)},
                      {"clip", fmt::format("{}", options.clip)},
                      {"dtype", name_of(setup.dtype)},
+                     {"gemm-dtype", name_of(options.gemm_dtype)},
                      {"mesh", to_string(setup.mesh)}});
   setup.tuning.add_attributes(attributes);
   if (const ModelConfig& model = setup.source.config; model.experts > 0)

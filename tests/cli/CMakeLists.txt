@@ -1,7 +1,7 @@
 weft_test(cli SOURCES command.cpp data_files_test.cpp parity_test.cpp resume_test.cpp train_test.cpp LIBRARIES weft_train)
 target_sources(cli_test PRIVATE branch_test.cpp documents_test.cpp logs_test.cpp options_test.cpp outputs_test.cpp recipe_test.cpp
                                 saving_test.cpp ${PROJECT_SOURCE_DIR}/cli/run/health.cpp)
-target_sources(cli_test PRIVATE context_test.cpp experts_test.cpp lora_test.cpp muon_test.cpp)
+target_sources(cli_test PRIVATE context_test.cpp experts_test.cpp gemm_dtype_test.cpp lora_test.cpp muon_test.cpp)
 add_dependencies(cli_test weft_cli)
 target_compile_definitions(cli_test PRIVATE WEFT_CUDA_EMULATED=$<BOOL:${WEFT_CUDA_HOST}>)
 
