@@ -15,6 +15,12 @@ weft_mesh_benchmark(kernels --tokens 40 --hidden 64 --vocabulary 100 --benchmark
 target_sources(kernels_bench PRIVATE
   kernels/attention.cpp kernels/cases.cpp kernels/experts.cpp kernels/products.cpp kernels/rows.cpp)
 target_include_directories(kernels_bench PRIVATE .)
+if(WEFT_ONEDNN)
+  target_sources(kernels_bench PRIVATE kernels/onednn_int8.cpp)
+  target_compile_definitions(kernels_bench PRIVATE WEFT_ONEDNN)
+  target_include_directories(kernels_bench SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
+  target_link_libraries(kernels_bench PRIVATE ${DNNL_LIBRARY} ${OpenMP_CXX_LIBRARIES})
+endif()
 weft_mesh_benchmark(ops --rows 16 --cols 16 --benchmark_min_time=0.00001)
 weft_mesh_benchmark(step --mesh dp=2,tp=2 --model tiny --batch 2 --seq 16 --steps 1 --scaling)
 weft_mesh_benchmark(files --model tiny --seq 16 --rounds 1)

@@ -7,6 +7,8 @@ the idle process, and on a GPU the most that was allocated at once. In f32 on a 
 takes its turn too.
 
 The GEMM limit is the model's matrix FLOPs at the best GEMM rate that weft, oneDNN or PyTorch reaches here.
+
+Rows with 8-bit products are not the same work, so they get a table of their own, beside both sides' bf16.
 """
 
 import argparse
@@ -50,6 +52,7 @@ class Row:
     processes: bool = False  # weft has a process for each rank, as PyTorch always has, rather than a thread.
     compiling_pays: bool = False
     with_jax: bool = False
+    gemm_dtype: str = ""  # weft's alone.
 
     @property
     def ranks(self) -> int:
@@ -65,7 +68,7 @@ class Row:
 
     @property
     def name(self) -> str:
-        return self.work + "-tcp" * self.processes
+        return self.work + "-tcp" * self.processes + f"-{self.gemm_dtype}" * bool(self.gemm_dtype)
 
     @property
     def label(self) -> str:
@@ -73,25 +76,32 @@ class Row:
         return f"{self.model}, {self.batch} x {self.seq}, {self.dtype}, {mesh}" + ", TCP" * self.processes
 
 
-# Rows that differ only in `processes` are neighbours, and share PyTorch's runs.
+# Rows that differ only in `processes` or `gemm_dtype` are neighbours, and share PyTorch's runs.
 GRID = {
     "cpu": [
         Row("small", 8, 256),
+        Row("small", 8, 256, gemm_dtype="int8"),
         Row("small", 8, 256, dp=2),
+        Row("small", 8, 256, dp=2, gemm_dtype="int8"),
         Row("small", 8, 256, dp=2, processes=True),
         Row("small", 8, 256, tp=2),
+        Row("small", 8, 256, tp=2, gemm_dtype="int8"),
         Row("small", 8, 256, tp=2, processes=True),
         Row("small", 8, 256, dp=2, tp=2, compiling_pays=True),
         Row("small", 8, 256, "f32", dp=2, with_jax=True),
         Row("small", 2, 2048, dp=2),
         Row("medium", 4, 512, dp=2),
+        Row("medium", 4, 512, dp=2, gemm_dtype="int8"),
         Row("medium", 4, 512, tp=2),
+        Row("medium", 4, 512, tp=2, gemm_dtype="int8"),
         Row("tiny", 8, 128, dp=2, tp=2),
         Row("tiny", 8, 128, dp=2, tp=2, processes=True),
     ],
     "cuda": [
         Row("large", 8, 2048, compiling_pays=True),
+        Row("large", 8, 2048, compiling_pays=True, gemm_dtype="fp8"),
         Row("medium", 32, 1024, compiling_pays=True),
+        Row("medium", 32, 1024, compiling_pays=True, gemm_dtype="fp8"),
         Row("small", 8, 256, compiling_pays=True),
     ],
 }
@@ -138,6 +148,7 @@ class Comparison:
         launcher = [self.args.bin / "weft", "launch", "--nproc-per-node", row.ranks, "--"] if row.processes else []
         with tempfile.NamedTemporaryFile("r") as out:
             command = [self.args.bin / "step_bench", "--model", row.model, "--mesh", row.mesh, *self.work_options(row)]
+            command += ["--gemm-dtype", row.gemm_dtype] if row.gemm_dtype else []
             command = [*launcher, *command, *options, f"--benchmark_out={out.name}"]
             run_together(command, [variables], self.args.timeout)
             return dict(json.load(out))
@@ -189,7 +200,16 @@ class Comparison:
 
     def compare(self, rows: list[Row], gflops: float) -> list[Result]:
         """`rows` are the same work."""
-        ours = {row: [self.run_weft(row)] for row in rows}
+        ours = {}
+        for row in rows:
+            try:
+                ours[row] = [self.run_weft(row)]
+            except RunFailed as failure:
+                if f"{row.gemm_dtype} products need" not in str(failure):
+                    raise
+                print(f"{row.name} is left out, since this machine has no {row.gemm_dtype}.", file=sys.stderr)
+        if not (rows := list(ours)):
+            return []
         context = ours[rows[0]][0]["context"]
         trials, failures = self.try_torch_settings(rows[0], context["shape"])
         best = max(trials, key=lambda settings: trials[settings]["tokens/s"])
@@ -205,7 +225,8 @@ class Comparison:
             Result(
                 name=row.name,
                 label=row.label,
-                in_mean=row.model != "tiny" and not row.processes,
+                in_mean=row.model != "tiny" and not row.processes and not row.gemm_dtype,
+                gemm_dtype=row.gemm_dtype,
                 weft_runs=[run["benchmarks"][0]["tokens/s"] for run in runs],
                 torch_runs=[run["tokens/s"] for run in theirs],
                 torch_settings=describe(best),

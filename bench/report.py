@@ -21,6 +21,7 @@ class Result:
     weft_mib: float
     torch_mib: float
     jax_runs: list[float]
+    gemm_dtype: str = ""
 
     @property
     def weft(self) -> float:
@@ -50,12 +51,26 @@ class Report:
         """To the faster peer of each row."""
         return [r.weft / max(r.torch, r.jax) for r in self.results if r.in_mean]
 
+    def like_for_like(self) -> list[Result]:
+        return [result for result in self.results if not result.gemm_dtype]
+
+    def eight_bit_table(self) -> list[str]:
+        in_bf16 = {result.label: result.weft for result in self.like_for_like()}
+        rows = [
+            f"| {r.label} | {r.gemm_dtype} | {r.weft:,.0f} "
+            f"| {f'{r.weft / in_bf16[r.label]:.2f}x' if r.label in in_bf16 else ''} | {r.ratio:.2f}x | {r.weft_mib:,.0f} |"
+            for r in self.results
+            if r.gemm_dtype
+        ]
+        head = "| Work | Products | weft, tokens/s | Over weft's bf16 | Over PyTorch's bf16 | weft, MiB |"
+        return [head, "|---|---|--:|--:|--:|--:|", *rows, ""] if rows else []
+
     def markdown(self) -> str:
         lines = [
             "| Work | weft, tokens/s | PyTorch | Ratio | Of the GEMM limit | weft, MiB | PyTorch | PyTorch's best |",
             "|---|--:|--:|--:|--:|--:|--:|---|",
         ]
-        for r in self.results:
+        for r in self.like_for_like():
             peers, ratio = f"{r.torch:,.0f}", f"{r.ratio:.2f}x"
             if r.jax:
                 peers, ratio = f"{peers} (JAX: {r.jax:,.0f})", f"{ratio} ({r.weft / r.jax:.2f}x)"
@@ -66,7 +81,7 @@ class Report:
         lines.append("")
         lines += [
             f"On {r.label}, PyTorch failed with {settings}, so its best may be understated."
-            for r in self.results
+            for r in self.like_for_like()
             for settings in r.torch_failures
         ]
         if ratios := self.mean_ratios():
@@ -75,7 +90,7 @@ class Report:
                 f"Geometric mean of {len(ratios)} rows (not `tiny`, not TCP): **{mean:.2f}x** the faster peer."
             )
         rates = ", ".join(f"{rate:,.0f} GFLOP/s in {dtype}" for dtype, rate in self.gemm_gflops.items())
-        return "\n".join([*lines, f"{self.machine}. GEMM limit: {rates}.", ""])
+        return "\n".join([*lines, f"{self.machine}. GEMM limit: {rates}.", "", *self.eight_bit_table()])
 
     def json(self) -> str:
         ratios = self.mean_ratios()
@@ -86,7 +101,7 @@ class Report:
     def svg(self) -> str:
         """Two bars for each row, as shares of that row's GEMM limit."""
         left, scale, top, pitch = 290, 380, 44, 30
-        bottom = top + pitch * len(self.results)
+        bottom = top + pitch * len(self.like_for_like())
         weft, torch = "#1f6feb", "#b0b7c0"
         parts = [
             (
@@ -104,7 +119,7 @@ class Report:
             x = left + scale * percent / 100
             parts.append(f'<line x1="{x}" x2="{x}" y1="{top - 6}" y2="{bottom}" stroke="#e1e4e8"/>')
             parts.append(f'<text x="{x}" y="{bottom + 16}" text-anchor="middle" fill="#57606a">{percent}%</text>')
-        for index, r in enumerate(self.results):
+        for index, r in enumerate(self.like_for_like()):
             y, ours, theirs = top + pitch * index, scale * r.weft / r.limit, scale * r.torch / r.limit
             parts += [
                 f'<text x="{left - 8}" y="{y + 15}" text-anchor="end">{escape(r.label)}</text>',

@@ -26,7 +26,7 @@ double peak_resident_memory() {
 }
 
 struct Settings {
-  std::string model = "small", dtype = "bf16";
+  std::string model = "small", dtype = "bf16", gemm_dtype = "none";
   int64_t batch = 8, seq = 256, micro_batch = 0, warmup = 2, steps = 10;
   bool keep_gathered = false, scaling = false, slow_link = false, no_async_tp = false;
 
@@ -36,6 +36,12 @@ struct Settings {
   mutable StartTimes start_times;
 
   DType compute_type() const { return dtype == "f32" ? DType::f32 : DType::bf16; }
+  GemmDType gemm_type() const {
+    for (const GemmDType type : {GemmDType::none, GemmDType::int8, GemmDType::fp8}) {
+      if (gemm_dtype == name_of(type)) return type;
+    }
+    fail("--gemm-dtype is none, int8 or fp8, not \"{}\".", gemm_dtype);
+  }
 };
 
 /// Adds up the time that a rank's own thread spends starting collectives and waiting for them.
@@ -56,6 +62,7 @@ double total_over(const DeviceMesh& mesh, double value) {
 
 Measurement measure_step(const DeviceMesh& mesh, const Settings& settings, int64_t sequences, int64_t steps) {
   Llama model(settings.config);
+  set_gemm_dtype(model.layers, settings.gemm_type());
   parallelize_llama(model, mesh, {.reshard_after_forward = !settings.keep_gathered});
   const auto loss = [&](const Batch& batch) { return model.loss(batch.tokens, batch.targets); };
   Trainer trainer(model, mesh, AdamW{.lr = 3e-4}, loss,
@@ -194,7 +201,8 @@ std::vector<Case> list_cases(const DeviceMesh& mesh, Settings& settings, bool ge
 std::map<std::string, std::string> read_model(Settings& settings) {
   check(settings.dtype == "f32" || settings.dtype == "bf16", "--dtype is f32 or bf16, not \"{}\".", settings.dtype);
   const LlamaConfig& c = settings.config = open_llama(settings.model).config;
-  return {{"work", fmt::format("{}, {} x {} tokens, {}", settings.model, settings.batch, settings.seq, settings.dtype)},
+  return {{"work", fmt::format("{}, {} x {} tokens, {}", settings.model, settings.batch, settings.seq,
+                               settings.gemm_type() == GemmDType::none ? settings.dtype : settings.gemm_dtype)},
           {"flops_per_token", fmt::format("{}", c.flops_per_token(settings.seq))},
           {"shape", fmt::format("vocabulary={} width={} mlp={} layers={} heads={} kv_heads={}", c.vocab_size,
                                 c.hidden_size, c.intermediate_size, c.layers, c.heads, c.kv_heads)}};
@@ -211,6 +219,7 @@ int main(int argc, char** argv) {
                    {.description = "Times the training step of a Llama on a mesh. The time is the median step's.",
                     .options = {{"--model", &settings.model, "A preset, a config.json or a folder; weights are fresh"},
                                 {"--dtype", &settings.dtype, "f32 or bf16"},
+                                {"--gemm-dtype", &settings.gemm_dtype, "none, or int8 or fp8 for the blocks' products"},
                                 {"--batch", &settings.batch, "Sequences in the global batch"},
                                 {"--seq", &settings.seq, "Tokens in a sequence"},
                                 {"--micro-batch", &settings.micro_batch, "Sequences that a rank takes at a time"},

@@ -84,6 +84,13 @@ struct CaseList {
   std::vector<Case>& cases;
 };
 
+struct ProductSize {
+  int64_t rows, cols, depth;
+};
+
+/// Exists only in a build with oneDNN.
+void add_onednn_int8_cases(const CaseList& list, const std::string& name, ProductSize size, GemmOptions options);
+
 void add_product_cases(const CaseList& list);
 void add_attention_cases(const CaseList& list);
 void add_row_cases(const CaseList& list);

@@ -5,32 +5,54 @@
 #include "kernels/cases.h"
 #include "weft/dtensor/emit.h"
 #include "weft/dtensor/ops.h"
+#include "weft/runtime/error.h"
 #include "weft/runtime/executable.h"
 
 namespace weft::bench {
 namespace {
 
-/// The three products of y = x wᵀ.
-void add_linear(const CaseList& list, int64_t tokens, int64_t in, int64_t out) {
+/// The three products of y = x wᵀ. In 8 bits, their time includes the rounding of both operands.
+void add_linear(const CaseList& list, int64_t tokens, int64_t in, int64_t out, bool quantized = false) {
   for (const std::string_view pass : {"forward", "input_gradient", "weight_gradient"}) {
-    list.add(fmt::format("gemm_{}/{}x{}x{}", pass, tokens, in, out), [=](Operands& make) {
+    const std::string name = fmt::format("gemm_{}/{}x{}x{}", pass, tokens, in, out);
+    const GemmOptions options{
+        .transpose_a = pass == "weight_gradient", .transpose_b = pass == "forward", .quantized = quantized};
+    const ProductSize size = options.transpose_b   ? ProductSize{tokens, out, in}
+                             : options.transpose_a ? ProductSize{out, in, tokens}
+                                                   : ProductSize{tokens, in, out};
+    list.add(quantized ? "quantized_" + name : name, [=](Operands& make) {
       const View x = make.matrix(tokens, in), w = make.matrix(out, in), y = make.matrix(tokens, out);
-      const View result = pass == "forward"          ? make.matrix(tokens, out)
-                          : pass == "input_gradient" ? make.matrix(tokens, in)
-                                                     : make.positive(out, in);
-      const GemmOptions options{.transpose_a = pass == "weight_gradient", .transpose_b = pass == "forward"};
+      const View result = options.transpose_a ? make.positive(out, in) : make.matrix(size.rows, size.cols);
       const View a = options.transpose_b ? x : y, b = options.transpose_a ? x : w;
-      return Work{.call = [=](Kernels& kernels) { kernels.gemm({.a = a, .b = b, .out = result}, options); },
-                  .flops = 2 * static_cast<double>(tokens * in * out)};
+      const View rounded = quantized && !options.transpose_a ? make.matrix(out, quantized_cols(in)) : View{};
+      const auto call = [=](Kernels& kernels) {
+        if (rounded) kernels.quantize({.in = b, .out = rounded});
+        kernels.gemm({.a = a, .b = rounded ? rounded : b, .out = result}, options);
+      };
+      return Work{.call = call, .flops = 2 * static_cast<double>(tokens * in * out)};
     });
+#ifdef WEFT_ONEDNN
+    if (quantized && list.mesh.device().kind() == DeviceKind::cpu)
+      add_onednn_int8_cases(list, "onednn_int8_" + name, size, options);
+#endif
   }
+}
+
+bool can_quantize(const CaseList& list) try {
+  list.mesh.kernels().check_can_quantize();
+  return list.dtype == DType::bf16;
+} catch (const Error&) {
+  return false;
 }
 
 void add_gemms(const CaseList& list) {
   const auto [tokens, hidden, vocabulary] = list.sizes;
-  add_linear(list, tokens, hidden, 2 * hidden);
-  add_linear(list, tokens, hidden, 2 * list.sizes.intermediate());
-  add_linear(list, tokens, list.sizes.intermediate(), hidden);
+  for (const bool quantized : {false, true}) {
+    if (quantized && !can_quantize(list)) continue;
+    add_linear(list, tokens, hidden, 2 * hidden, quantized);
+    add_linear(list, tokens, hidden, 2 * list.sizes.intermediate(), quantized);
+    add_linear(list, tokens, list.sizes.intermediate(), hidden, quantized);
+  }
   add_linear(list, ceil_div<int64_t>(tokens, 4), hidden, vocabulary);
 }
 

@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 
 import experts
+import fp8
 import suites
 import timings
 import training
@@ -44,6 +45,7 @@ LIMITS: dict[Callable[[Stage], None], float] = {
     tuning.tuning: 180,
     experts.experts: 120,
     training.muon: 120,
+    fp8.fp8: 200,
     suites.suite: 160,
     timings.kernels: 80,
     timings.ops: 80,

@@ -42,13 +42,14 @@ def run_benchmark(stage: Stage, label: str, program: str, options: Command, seco
     return list(json.loads(report.read_text())["benchmarks"])
 
 
-def time_step(stage: Stage, work: Work, linear: str) -> Result:
+def time_step(stage: Stage, work: Work, linear: str, gemm_dtype: str = "") -> Result:
     options = ["--mesh", "dp=1", "--dtype", "bf16", "--linear", linear]
+    options += ["--gemm-dtype", gemm_dtype] if gemm_dtype else []
     options += ["--model", work.model, "--batch", str(work.batch), "--seq", str(work.seq)]
     # The second step captures the graphs. A step of many micro-batches takes seconds, and is its own average.
     steps = ["--micro-batch", work.micro_batch, "--warmup", 2, "--steps", 1] if work.micro_batch else ["--warmup", 3]
     (result,) = run_benchmark(
-        stage, f"{work.model} {linear}", "step_bench", [*options, *steps], 60 if work.micro_batch else 30
+        stage, f"{work.model} {gemm_dtype or linear}", "step_bench", [*options, *steps], 60 if work.micro_batch else 30
     )
     positive(result["tokens/s"], "tokens/s")
     return result
@@ -110,7 +111,7 @@ def kernels(stage: Stage) -> None:
         return f"{rate:.3g} {unit}{share}"
 
     def on_libraries() -> None:
-        pattern = "-/f32|_attention|^experts"
+        pattern = "-/f32|_attention|^experts|^quantized"
         baseline.update(time_cases(stage, "libraries", "kernels_bench", pattern, "--linear", "cublas"))
         for name in baseline:
             stage.measure(name, partial(describe_baseline, name))
@@ -151,7 +152,7 @@ def speed(stage: Stage) -> None:
     def compare(work: Work) -> str:
         out = stage.file(work.model, "")
         command = [sys.executable, ROOT / "bench/compare.py", "--device", "cuda", "--python", stage.session.python]
-        command += ["--bin", stage.bin, "--out", out, "--rows", f"^{work.model}-", "--rounds", "1"]
+        command += ["--bin", stage.bin, "--out", out, "--rows", f"^{work.model}-.*-dp1$", "--rounds", "1"]
         stage.run(work.model, [*command, "--timeout", 110 * stage.session.patience], 300)
         (row,) = json.loads((out / "comparison.json").read_text())["results"]
         for settings, error in row["torch_failures"].items():

@@ -134,6 +134,11 @@ class GpuCheck(unittest.TestCase):
         self.assertEqual(rows["ops: documents_attention/seq2048"], ("measured", "1 ms"))
         self.assertEqual(rows["ops: topk_8"], ("measured", "1 ms"))
 
+    def test_a_fault_in_fp8_fails_only_its_own_row(self) -> None:
+        failures = {"fp8: experts, fake ep=2, against bf16": "gradient norm within"}
+        rows = self.check("fp8", {"fp8.*ep=2": "wrong"}, failures)
+        self.assertIn("the target is 78,000", rows["fp8: qwen2.5-1.5b, 512 x 1024"][1])
+
     def test_a_fault_in_muon_fails_only_its_own_row(self) -> None:
         failures = {"muon: Muon, f32, fake replicate=2,dp=2, against one GPU": "gradient norm within"}
         self.check("muon", {"--optimizer muon.*f32.*replicate": "wrong"}, failures)
