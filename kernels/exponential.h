@@ -17,8 +17,6 @@ WEFT_HOST_DEVICE inline float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 #else
-  x = -127.0F > x ? -127.0F : x;
-  x = 128.0F < x ? 128.0F : x;
   // The sum rounds x to a whole number, and leaves that number's biased exponent in its lowest bits.
   constexpr float kShift = 0x1.8p23F + 127.0F;
   const float shifted = x + kShift;
@@ -26,7 +24,10 @@ WEFT_HOST_DEVICE inline float power_of_two(float x) {
   // The minimax polynomial for 2^f on [-1/2, 1/2] that is exact at 0.
   const float fraction =
       1.0F + f * (0.693146978F + f * (0.240222421F + f * (0.0555073375F + f * (0.00967151286F + f * 0.00132647271F))));
-  return fraction * __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, shifted) << 23);
+  const float power = fraction * __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, shifted) << 23);
+  // Choosing here takes fewer instructions than clamping x would, and the polynomial need not wait for them.
+  const float bounded = x > 128.0F ? INFINITY : power;
+  return x < -127.0F ? 0.0F : bounded;
 #endif
 }
 

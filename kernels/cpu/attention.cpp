@@ -8,35 +8,42 @@ namespace {
 
 /// The softmax of a block of queries over the keys so far.
 struct RunningSoftmax {
-  RunningSoftmax() { std::ranges::fill(largest, -INFINITY); }
+  RunningSoftmax() { std::ranges::fill(origin, -INFINITY); }
 
-  /// Replaces a panel of `scores` by their weights, 2^(rate * score - largest), and sets `decay` to what the earlier
-  /// weights must be multiplied by now that `largest` has grown.
+  /// Two panels of queries give the processor two maxima and two sums to work on at once.
+  static constexpr int64_t kLanes = 2 * kPanel;
+  /// How far a weight's exponent may rise above zero before `origin` moves. It then seldom does.
+  static constexpr float kSlack = 4;
+
+  /// Replaces kLanes columns of `scores` by their weights, 2^(rate * score - origin), and sets `decay` to what the
+  /// earlier weights must be multiplied by now that `origin` has moved.
   void absorb(View scores, int64_t first, float rate) {
-    alignas(kCacheLine) float origin[kPanel];
-    alignas(kCacheLine) float added[kPanel] = {};
-    std::ranges::fill(origin, -INFINITY);
+    alignas(kCacheLine) float largest[kLanes];
+    alignas(kCacheLine) float shift[kLanes];
+    alignas(kCacheLine) float added[kLanes] = {};
+    std::ranges::fill(largest, -INFINITY);
     for (int64_t key = 0; key < scores.rows; ++key) {
       const float* const row = scores.row<float>(key) + first;
-      for_lanes(kPanel, [&](int64_t i) { origin[i] = larger(origin[i], row[i]); });
+      for_lanes(kLanes, [&](int64_t i) { largest[i] = larger(largest[i], row[i]); });
     }
-    for_lanes(kPanel, [&](int64_t i) {
-      const float grown = larger(largest[first + i], rate * origin[i]);
-      origin[i] = grown > -INFINITY ? grown : 0.0F;
-      decay[first + i] = formulas::power_of_two(largest[first + i] - origin[i]);
-      largest[first + i] = grown;
+    for_lanes(kLanes, [&](int64_t i) {
+      const float before = origin[first + i], peak = rate * largest[i];
+      const float after = peak > before + kSlack ? peak : before;
+      shift[i] = after > -INFINITY ? after : 0.0F;
+      decay[first + i] = formulas::power_of_two(before - shift[i]);
+      origin[first + i] = after;
     });
     for (int64_t key = 0; key < scores.rows; ++key) {
       float* const row = scores.row<float>(key) + first;
-      for_lanes(kPanel, [&](int64_t i) {
-        row[i] = formulas::power_of_two(rate * row[i] - origin[i]);
+      for_lanes(kLanes, [&](int64_t i) {
+        row[i] = formulas::power_of_two(rate * row[i] - shift[i]);
         added[i] += row[i];
       });
     }
-    for_lanes(kPanel, [&](int64_t i) { sum[first + i] = sum[first + i] * decay[first + i] + added[i]; });
+    for_lanes(kLanes, [&](int64_t i) { sum[first + i] = sum[first + i] * decay[first + i] + added[i]; });
   }
 
-  alignas(kCacheLine) float largest[kQueryBlock];
+  alignas(kCacheLine) float origin[kQueryBlock];
   alignas(kCacheLine) float sum[kQueryBlock] = {};
   alignas(kCacheLine) float decay[kQueryBlock];
 };
@@ -45,7 +52,7 @@ void scale_rows(View matrix, const float* factors) {
   for (int64_t row = 0; row < matrix.rows; ++row) {
     float* const values = matrix.row<float>(row);
     const float factor = factors[row];
-    for_lanes(matrix.cols, [&](int64_t i) { values[i] *= factor; });
+    if (factor != 1) for_lanes(matrix.cols, [&](int64_t i) { values[i] *= factor; });
   }
 }
 
@@ -99,7 +106,7 @@ class AttentionForward {
                first ? lookahead.lines() : Addresses{});
       blocks_.mask(scores, block, keys);
       vectorized([&] {
-        for (int64_t i = 0; i < queries.size(); i += kPanel)
+        for (int64_t i = 0; i < queries.size(); i += RunningSoftmax::kLanes)
           softmax.absorb(scores, i, plan_.scale() * formulas::kLog2E);
         if (!first) scale_rows(sums, softmax.decay);
       });
@@ -115,7 +122,7 @@ class AttentionForward {
     store(out, sums);
     for (int64_t i = 0; i < queries.size(); ++i) {
       // For a query that sees no key, any finite value leaves the backward pass with probabilities of zero.
-      log_sum_exp[i] = softmax.sum[i] == 0 ? 0.0F : softmax.largest[i] * formulas::kLn2 + logf(softmax.sum[i]);
+      log_sum_exp[i] = softmax.sum[i] == 0 ? 0.0F : softmax.origin[i] * formulas::kLn2 + logf(softmax.sum[i]);
     }
   }
 
