@@ -114,6 +114,11 @@ class Gemm {
       return accumulating(block_of(buffers.sums, {start, start + strip.size()}, {0, out.cols}), keeps_sums() && !first);
     };
 
+    // Tiles can round their own sums, if nothing more is to be added to them.
+    const bool tiles_store = out.dtype == DType::f32 || (out.dtype == dtype_ && !keeps_sums() && !bias);
+    // A single panel leaves no time for prefetches, and the processor follows a strip's rows by itself.
+    const bool fetches_left = out.cols > kPanel || !reads_in_place();
+
     right_.pack(block.cols, block.depth, buffers.right);
     const View next_right = owner.right_.block(next.cols, next.depth);
     for_pieces(block.rows, kBand, [&](Range band) {
@@ -126,10 +131,10 @@ class Gemm {
         Lookahead lookahead;
         if (stores) lookahead.add_output(rows_of(out, next_strip));
         if (keeps_sums()) lookahead.add(sums_of(next_strip));
-        lookahead.add(next_left, (strip.begin - band.begin) / strip_, ceil_div(band.size(), strip_));
+        if (fetches_left) lookahead.add(next_left, (strip.begin - band.begin) / strip_, ceil_div(band.size(), strip_));
         lookahead.add(next_right, (strip.begin - block.rows.begin) / strip_, ceil_div(block.rows.size(), strip_));
 
-        const bool direct = out.dtype == DType::f32 && strip.size() % kStrip == 0 && out.cols % kPanel == 0;
+        const bool direct = tiles_store && strip.size() % kStrip == 0 && out.cols % kPanel == 0;
         const View sums = direct ? rows_of(out, strip) : sums_of(strip);
         multiply(left.after_lines(strip.begin - band.begin), buffers.right, block.depth.size(), sums,
                  lookahead.lines());

@@ -17,19 +17,37 @@ struct FloatTile {
   static constexpr int kLanes = kVectorLanes;
   static constexpr int kRows = kTileRows;
   static constexpr int kMostVectors = kTileVectors;
+  /// Whether a product takes so long that a tile of one vector has too few sums to keep the multipliers busy.
+  static constexpr bool kLongLatency = false;
   using Vector [[gnu::vector_size(kLanes * kStepBytes)]] = float;
   /// A Vector among the floats of a matrix. With memcpy in its place, GCC passes the sums through the stack.
   struct [[gnu::packed, gnu::may_alias]] Stored {
     Vector values;
   };
+  using Element = float;  ///< Of the product in memory.
 
   static void add_product(Vector& sum, float left, const Vector& right) { sum += left * right; }
+  static void load(Vector& sum, const Element* from) { sum = reinterpret_cast<const Stored*>(from)->values; }
+  static void store(const Vector& sum, Element* to) { reinterpret_cast<Stored*>(to)->values = sum; }
 };
 
 #ifdef __x86_64__
 struct PairTile : FloatTile<16, 8> {
+  static constexpr bool kLongLatency = true;
+
   [[WEFT_AVX512_BF16]] static void add_product(Vector& sum, float left, const Vector& right) {
     sum = _mm512_dpbf16_ps(sum, (__m512bh)right, (__m512bh)_mm512_set1_ps(left));
+  }
+};
+
+struct RoundedPairTile : PairTile {
+  using Element = BFloat16;
+
+  [[WEFT_AVX512_BF16]] static void load(Vector& sum, const Element* from) {
+    sum = (Vector)((__v16su)_mm512_maskz_cvtepu16_epi32(0xffff, _mm256_loadu_epi16(from)) << 16);
+  }
+  [[WEFT_AVX512_BF16]] static void store(const Vector& sum, Element* to) {
+    _mm256_storeu_epi16(to, (__m256i)_mm512_cvtneps_pbh(sum));
   }
 };
 
@@ -62,7 +80,7 @@ struct Progress {
 template <class Tile, int kVectors>
 void multiply_tile(Progress& at) {
   using Vector = typename Tile::Vector;
-  using Stored = typename Tile::Stored;
+  using Element = typename Tile::Element;
   const std::byte* columns[kVectors];
 #pragma GCC unroll 3
   for (int j = 0; j < kVectors; ++j) {
@@ -73,19 +91,21 @@ void multiply_tile(Progress& at) {
 
   Vector sums[Tile::kRows][kVectors] = {};
   const auto for_sums = [&](auto body) {
-    float* row = at.out.row<float>(0) + at.col;
+    Element* row = at.out.row<Element>(0) + at.col;
     const int64_t stride = at.out.stride;
 #pragma GCC unroll 8
     for (int i = 0; i < Tile::kRows; ++i, row += stride) {
 #pragma GCC unroll 3
-      for (int j = 0; j < kVectors; ++j) body(sums[i][j], reinterpret_cast<Stored*>(row)[j]);
+      for (int j = 0; j < kVectors; ++j) body(sums[i][j], row + j * Tile::kLanes);
     }
   };
-  if (at.out.accumulate) for_sums([](Vector& sum, const Stored& out) { sum = out.values; });
+  if (at.out.accumulate) for_sums([](Vector& sum, const Element* from) { Tile::load(sum, from); });
 
   const std::byte* left = at.left.data;
   Addresses upcoming = at.upcoming;
-  for (int64_t offset = 0; offset < at.steps * kCacheLine; offset += kCacheLine, left += at.left.step_stride) {
+  const int64_t end = at.steps * kCacheLine;
+  int64_t offset = 0;
+  const auto add_step = [&](Vector(&to)[Tile::kRows][kVectors]) {
     if ((offset & at.pause_mask) == 0) upcoming.fetch_one();
     Vector b[kVectors];
 #pragma GCC unroll 3
@@ -95,12 +115,24 @@ void multiply_tile(Progress& at) {
       float a;
       std::memcpy(&a, left + i * at.left.line_stride, sizeof a);
 #pragma GCC unroll 3
-      for (int j = 0; j < kVectors; ++j) Tile::add_product(sums[i][j], a, b[j]);
+      for (int j = 0; j < kVectors; ++j) Tile::add_product(to[i][j], a, b[j]);
     }
+    offset += kCacheLine;
+    left += at.left.step_stride;
+  };
+  if constexpr (kVectors == 1 && Tile::kLongLatency) {
+    Vector odd_steps[Tile::kRows][1] = {};
+    while (offset + kCacheLine < end) {
+      add_step(sums);
+      add_step(odd_steps);
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < Tile::kRows; ++i) sums[i][0] += odd_steps[i][0];
   }
+  while (offset < end) add_step(sums);
 
   at.upcoming.next = upcoming.next;
-  for_sums([](const Vector& sum, Stored& out) { out.values = sum; });
+  for_sums([](const Vector& sum, Element* to) { Tile::store(sum, to); });
   at.col += kVectors * Tile::kLanes;
 }
 
@@ -120,7 +152,7 @@ void multiply_row(Progress& at, Call call) {
     }
   }
   at.left.data += Tile::kRows * at.left.line_stride;
-  at.out.data = at.out.row<float>(Tile::kRows);
+  at.out.data = at.out.row<typename Tile::Element>(Tile::kRows);
 }
 
 /// Calls body(rows) for each panel of the left factor, with `at` on its first row.
@@ -174,6 +206,7 @@ void multiply(const Factor& left, const Factor& right, int64_t depth, const View
     if (isa() == Isa::baseline) return multiply_tiles<NarrowByteTile>(at, [](auto tile) { on_avx_vnni(tile); });
     return multiply_tiles<ByteTile>(at, [](auto tile) { on_avx512_vnni(tile); });
   }
+  if (out.dtype == DType::bf16) return multiply_tiles<RoundedPairTile>(at, [](auto tile) { on_avx512_bf16(tile); });
   if (right.dtype == DType::bf16) return multiply_tiles<PairTile>(at, [](auto tile) { on_avx512_bf16(tile); });
   if (isa() != Isa::baseline) return multiply_tiles<FloatTile<16, 8>>(at, [](auto tile) { on_avx512(tile); });
   multiply_with_avx2(at);

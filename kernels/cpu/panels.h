@@ -72,8 +72,9 @@ void pack_rows(const View& source, const Factor& to);
 /// The same for a matrix whose columns are the lines.
 void pack_columns(const View& source, const Factor& to);
 
-/// out (+) = left rightᵀ over `depth`. `right` is packed. `out` is f32, and is written in whole strips and panels,
-/// so it must have room for them. Meanwhile it brings `upcoming` into the L2 cache. The sums of bytes are i32.
+/// out (+) = left rightᵀ over `depth`. `right` is packed. `out` is f32 or of the factors' type, and is written in
+/// whole strips and panels, so it must have room for them. Meanwhile it brings `upcoming` into the L2 cache. The sums
+/// of bytes are i32.
 void multiply(const Factor& left, const Factor& right, int64_t depth, const View& out, Addresses upcoming = {});
 
 }  // namespace weft::detail::cpu
