@@ -7,7 +7,8 @@
 // have kCodeOffset added.
 //
 // A trained model has a few features that are far larger than the rest, and would leave those only a few codes. So a
-// layer's input and its weight's rows first go through `hadamard`, which spreads each feature over its block.
+// layer's input and its weight's rows first go through `hadamard`, which spreads each feature over its block. The
+// operands of a weight's gradient are mixed likewise, across tokens.
 
 namespace weft::detail::cpu {
 
@@ -27,8 +28,8 @@ void quantize_weighted_rows(const View& source, const float* weights, std::byte*
 void quantize_mixed_rows(const View& source, Side side, std::byte* codes, int64_t stride, float* scales,
                          float* temporary);
 
-/// Packs the codes of each column of the bf16 `source`, and writes its scale. `scales` and the temporary `inverses`
-/// have room for whole panels.
+/// Mixes each block of rows of the bf16 `source`, packs the codes of each column, and writes its scale. The right
+/// side's scales undo the growth from mixing both. `scales` and the temporary `inverses` have room for whole panels.
 void quantize_columns(const View& source, Side side, const Factor& to, float* scales, float* inverses);
 
 /// Packs the columns of a matrix of codes, whose rows are `stride` bytes apart and hold whole panels.

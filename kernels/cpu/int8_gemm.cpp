@@ -33,7 +33,7 @@ Factor zero_codes() {
 Int8Gemm::Int8Gemm(const GemmOperands<>& args, GemmOptions options, int threads)
     : args_(args),
       options_(options),
-      depth_(options.transpose_a ? args.a.rows : round_up(args.a.cols, options.transpose_b ? kHadamardSize : 1)),
+      depth_(round_up(unpadded_depth(), mixes_result() ? 1 : kHadamardSize)),
       run_(std::clamp<int64_t>(depth_, 1, options.transpose_a ? kColumnRun : kRowRun)),
       parts_(ceil_div(run_, kDeepestPart)),
       tiling_(args.out, depth_, most_rows_for(run_), args.out.cols, threads),
@@ -80,7 +80,8 @@ void Int8Gemm::run(int64_t task, const Buffers& buffers, const Int8Gemm& owner, 
   for (int64_t begin = 0; begin == 0 || begin < depth_; begin += run_) {
     const Range run{begin, std::min(begin + run_, depth_)};
     if (options_.transpose_a) {
-      quantize_columns(block_of(args_.a, run, rows), Side::left, buffers.left, buffers.left_scales, buffers.temporary);
+      quantize_columns(block_of(args_.a, unpadded(run), rows), Side::left, buffers.left, buffers.left_scales,
+                       buffers.temporary);
     } else if (!options_.transpose_b) {
       for (int64_t i = 0; i < run.size(); ++i) buffers.temporary[i] = scale_of_row(args_.b, run.begin + i);
     }
@@ -112,7 +113,7 @@ View Int8Gemm::weight_block(const Block& block) const {
 void Int8Gemm::pack_right(const Block& block, const Buffers& buffers) const {
   const Range cols = block.cols;
   if (options_.transpose_a) {
-    quantize_columns(block_of(args_.b, block.run, cols), Side::right, buffers.right, buffers.right_scales,
+    quantize_columns(block_of(args_.b, unpadded(block.run), cols), Side::right, buffers.right, buffers.right_scales,
                      buffers.temporary);
   } else if (const View codes = weight_block(block); options_.transpose_b) {
     pack_rows(codes, buffers.right);
@@ -132,7 +133,7 @@ void Int8Gemm::multiply_block(const Block& block, const View& next_right, const 
   const bool rounds_rows = block.is_leftmost && !options_.transpose_a;
   View bias = args_.bias && block.run.begin == 0 ? load(columns_of(args_.bias, block.cols), buffers.bias) : View{};
   bias.stride = 0;
-  const Range features{block.run.begin, std::min(block.run.end, args_.a.cols)};
+  const Range features = unpadded(block.run);
   const int64_t height = lines_at_once();
   const auto sums_of = [&](Range strip) {
     const int64_t start = parts_ > 1 ? strip.begin - rows.begin : 0;

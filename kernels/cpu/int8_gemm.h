@@ -47,6 +47,8 @@ class Int8Gemm {
 
   /// Whether the result's columns are a weight's, and so must go through `hadamard` again, in whole blocks.
   bool mixes_result() const { return !options_.transpose_a && !options_.transpose_b; }
+  int64_t unpadded_depth() const { return options_.transpose_a ? args_.a.rows : args_.a.cols; }
+  Range unpadded(Range run) const { return {run.begin, std::min(run.end, unpadded_depth())}; }
   int64_t summed_cols(const Block& block) const;
   int64_t deepest_part() const;
   int64_t blocks_in(int64_t task) const { return ceil_div(tiling_.cols(task).size(), width_) * parts_; }
@@ -61,7 +63,7 @@ class Int8Gemm {
 
   GemmOperands<> args_;
   GemmOptions options_;
-  int64_t depth_;
+  int64_t depth_;  ///< In whole blocks, if the operands are mixed along it.
   int64_t run_;    ///< The longest.
   int64_t parts_;  ///< Into how many a run is cut, so that a block can be wide enough.
   Tiling tiling_;

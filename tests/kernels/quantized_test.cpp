@@ -59,10 +59,20 @@ Matrix mixed(const Matrix& values, GemmDType format) {
   return result;
 }
 
-Rounded rounded_weight(const Matrix& values, GemmDType format) {
-  Rounded weight(mixed(values, format), format);
-  for (double& scale : weight.scales.values) scale /= format == GemmDType::int8 ? 16 : 1;
-  return weight;
+/// The columns of an operand of a weight's gradient, as rows. In int8, some tokens change sign before they are mixed.
+Matrix mixed_tokens(const Matrix& values, GemmDType format) {
+  Matrix lines = transposed(values);
+  for (int64_t i = 0; i < std::ssize(lines.values) && format == GemmDType::int8; ++i) {
+    if (const int64_t token = i % lines.cols; (token % 4 == 3) != (token % 16 >= 12)) lines.values[i] *= -1;
+  }
+  return mixed(lines, format);
+}
+
+/// Its scales undo the growth from mixing twice.
+Rounded rounded_right(const Matrix& lines, GemmDType format) {
+  Rounded right(lines, format);
+  for (double& scale : right.scales.values) scale /= format == GemmDType::int8 ? 16 : 1;
+  return right;
 }
 
 /// a bᵀ, with each rounding that the CPU makes. Sums of codes are exact in fp64.
@@ -89,10 +99,11 @@ void add_terms(const Matrix& terms, const Matrix& bias, DType type, Matrix& out)
 /// Adds the GEMM of `a` and `b`, which are as they were before any rounding, to `out`.
 Matrix add_gemm(GemmDType format, Matrix a, const Matrix& b, Matrix bias, GemmOptions options, DType type, Matrix out) {
   if (options.transpose_b) a = mixed(a, format);
-  const int64_t depth = options.transpose_a ? a.rows : a.cols;
+  if (options.transpose_a) a = mixed_tokens(a, format);
+  const int64_t depth = a.cols;
   const int64_t run = format == GemmDType::fp8 ? depth + 1 : options.transpose_a ? 1024 : 65536;
   const bool is_input_gradient = !options.transpose_a && !options.transpose_b;
-  Rounded weight = rounded_weight(b, format);
+  Rounded weight = rounded_right(mixed(b, format), format);
   if (is_input_gradient) {
     for (int64_t i = 0; i < std::ssize(a.values); ++i)
       a.values[i] = static_cast<float>(a.values[i] * weight.scales(i % depth, 0));
@@ -103,9 +114,9 @@ Matrix add_gemm(GemmDType format, Matrix a, const Matrix& b, Matrix bias, GemmOp
     const auto part = [&](const Matrix& lines) {
       return block(lines, 0, first, lines.rows, std::min(run, depth - first));
     };
-    Rounded right = options.transpose_a ? Rounded(part(transposed(b)), format) : weight;
+    Rounded right = options.transpose_a ? rounded_right(part(mixed_tokens(b, format)), format) : weight;
     if (!options.transpose_a) right.codes = part(weight.codes);
-    const Matrix terms = scaled_product({part(options.transpose_a ? transposed(a) : a), format}, right);
+    const Matrix terms = scaled_product({part(a), format}, right);
     add_terms(is_input_gradient ? mixed(terms, format) : terms, bias, type, out);
   }
   return out;
@@ -226,7 +237,7 @@ TEST_P(QuantizedKernel, DequantizingGivesTheRoundedWeight) {
     }
     const Array weight = rig.array(values, DType::bf16), out = rig.output(5, 43);
     rig->dequantize({.in = quantized_copy(rig, weight), .out = out});
-    auto [codes, scales] = rounded_weight(weight.initial(), format());
+    auto [codes, scales] = rounded_right(mixed(weight.initial(), format()), format());
     for (int64_t i = 0; i < 5 * codes.cols; ++i) codes.values[i] *= scales(i / codes.cols, 0);
     EXPECT_TRUE(is_near(out, block(mixed(codes, format()), 0, 0, 5, 43), 0));
   });
