@@ -141,7 +141,7 @@ class Comparison:
 
     def work_options(self, row: Row) -> list[object]:
         quick = self.args.device == "cuda" or row.model == "tiny"
-        steps = ["--warmup", 3 if quick else 1, "--steps", self.args.steps or (10 if quick else 3)]
+        steps = ["--warmup", 3 if quick else 2, "--steps", self.args.steps or (10 if quick else 3)]
         return ["--device", self.args.device, "--dtype", row.dtype, "--batch", row.batch, "--seq", row.seq, *steps]
 
     def run_weft(self, row: Row, *options: str, **variables: str) -> Json:
