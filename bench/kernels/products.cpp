@@ -54,6 +54,9 @@ void add_gemms(const CaseList& list) {
     add_linear(list, tokens, list.sizes.intermediate(), hidden, quantized);
   }
   add_linear(list, ceil_div<int64_t>(tokens, 4), hidden, vocabulary);
+  constexpr int64_t kAdapterRank = 16;
+  add_linear(list, tokens, list.sizes.intermediate(), kAdapterRank);
+  add_linear(list, tokens, kAdapterRank, list.sizes.intermediate());
 }
 
 /// Each is one kernel with --linear custom on Hopper, and two otherwise.

@@ -67,6 +67,14 @@ TEST_P(GemmKernel, TakesEveryTranspositionWithEitherOutputType) {
   });
 }
 
+TEST_P(GemmKernel, RunsTheThinProductsOfAnAdapter) {
+  for_each_rig(launch_options(), [](Rig& rig) {
+    for (const GemmShape shape : {GemmShape{24, 16, 38}, {24, 16, 64}, {24, 112, 16}}) {
+      expect_gemm(rig, shape, kForward, rig.dtype);
+    }
+  });
+}
+
 TEST_P(GemmKernel, RoundsADeepSumOnlyOnce) {
   for_each_rig(launch_options(), [](Rig& rig) {
     expect_gemm(rig, {11, 18, 3301}, kForward, rig.dtype, true);
