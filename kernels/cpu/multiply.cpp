@@ -104,8 +104,7 @@ void multiply_tile(Progress& at) {
   const std::byte* left = at.left.data;
   Addresses upcoming = at.upcoming;
   const int64_t end = at.steps * kCacheLine;
-  int64_t offset = 0;
-  const auto add_step = [&](Vector(&to)[Tile::kRows][kVectors]) {
+  const auto add_step = [&](Vector(&to)[Tile::kRows][kVectors], int64_t offset) {
     if ((offset & at.pause_mask) == 0) upcoming.fetch_one();
     Vector b[kVectors];
 #pragma GCC unroll 3
@@ -117,19 +116,19 @@ void multiply_tile(Progress& at) {
 #pragma GCC unroll 3
       for (int j = 0; j < kVectors; ++j) Tile::add_product(to[i][j], a, b[j]);
     }
-    offset += kCacheLine;
     left += at.left.step_stride;
   };
+  int64_t offset = 0;
   if constexpr (kVectors == 1 && Tile::kLongLatency) {
     Vector odd_steps[Tile::kRows][1] = {};
-    while (offset + kCacheLine < end) {
-      add_step(sums);
-      add_step(odd_steps);
+    for (; offset + kCacheLine < end; offset += 2 * kCacheLine) {
+      add_step(sums, offset);
+      add_step(odd_steps, offset + kCacheLine);
     }
 #pragma GCC unroll 8
     for (int i = 0; i < Tile::kRows; ++i) sums[i][0] += odd_steps[i][0];
   }
-  while (offset < end) add_step(sums);
+  for (; offset < end; offset += kCacheLine) add_step(sums, offset);
 
   at.upcoming.next = upcoming.next;
   for_sums([](const Vector& sum, Element* to) { Tile::store(sum, to); });
