@@ -25,6 +25,7 @@ class HostedUnit final : public weft::detail::ParameterUnit {
       : ParameterUnit(std::move(name)), copy_(std::move(copy)) {}
 
   DTensor value(const ParameterState& member) override {
+    if (member.is_held_quantized()) return attach_parameter(members()[0], member.master);
     if (member.frozen) return attach_parameter(members()[0], member.compute);
     member.slabs->sync(member.mesh);
     const Tensor& weights = member.slabs->compute;

@@ -1,5 +1,7 @@
 #include "tests/rpc/workers.h"
 #include "weft/fsdp/fully_shard.h"
+#include "weft/kernels/cpu/simd.h"
+#include "weft/nn/gemm_dtype.h"
 #include "weft/nn/layers.h"
 
 namespace weft::rpc {
@@ -172,6 +174,21 @@ TEST(Autograd, UpdatesMatchOneProcessAndSpareThePassesInFlight) {
     };
     train_with(AdamW{});
     train_with(SignDescent{1});
+  });
+}
+
+TEST(Autograd, AFrozenModuleMayBeHeldIn8Bits) {
+  if (!weft::detail::cpu::has_vnni()) GTEST_SKIP() << "this CPU has neither AVX-512 VNNI nor AVX-VNNI";
+  const Function make_frozen("make_frozen", [](Worker& worker, bool alone) {
+    const auto stage = std::make_shared<Stage>();
+    stage->freeze();
+    set_gemm_dtype(*stage, GemmDType::int8, {.quantize_frozen = alone});
+    return host(worker, stage, {.dtype = DType::bf16});
+  });
+  on_first_of_three({make_frozen}, [&](Worker& worker) {
+    const RemoteModule rounded = worker.remote("w1", make_frozen, true), both = worker.remote("w2", make_frozen, false);
+    const DTensor x = cast(input(worker.mesh(), 1), DType::bf16);
+    EXPECT_EQ(whole(rounded(x)), whole(both(x)));
   });
 }
 
