@@ -145,5 +145,5 @@ class Labeller:
             "train_on": "all" if self.train_on_all else "replies",
             "chat_template": template if isinstance(template, str) else None,
             "stops": sorted(self.stops),
-            "reasoning_left_out": self.reasoning_left_out,
+            **({"reasoning_left_out": self.reasoning_left_out} if self.reasoning_left_out else {}),
         }

@@ -168,7 +168,7 @@ class Examples(unittest.TestCase):
         self.assertEqual(self.notes["reasoning_left_out"], 2)
         self.use(template("{{ (m.reasoning_content or m.thinking) | trim if loop.last }}{{ m.content }}"))
         self.marked({"messages": messages})
-        self.assertEqual(self.notes["reasoning_left_out"], 0)
+        self.assertNotIn("reasoning_left_out", self.notes)
         self.marked({"messages": messages}, "--train-on", "all")
         self.assertEqual(self.notes["reasoning_left_out"], 2)
 

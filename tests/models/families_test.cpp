@@ -226,7 +226,8 @@ StepResult step_on_documents(const std::string& family, const MeshShape& shape, 
     Trainer trainer(*model, mesh, AdamW{}, [&](const Batch& batch) { return model->loss(batch); });
     load_state(*source.weights, model->state_dict());
     std::vector<HostSamples> tensors{{"tokens", {kSeq}, tokens}, {"targets", {kSeq}, targets}};
-    if (packed) tensors.push_back({"positions", {kSeq}, positions});
+    // A balancing loss counts every token of a document, so a sparse model must be told where the padding begins.
+    if (packed || family == "qwen3_moe") tensors.push_back({"positions", {kSeq}, positions});
     const StepResult mine = trainer.step(global_batch(data_mesh(mesh), tensors));
     if (mesh.rank() == 0) result = mine;
   });
