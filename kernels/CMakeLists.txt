@@ -1,3 +1,5 @@
+add_compile_options(${WEFT_POINTER_CHECKS})
+
 weft_library(kernels SOURCES kernels.cpp PUBLIC weft_runtime)
 target_compile_options(weft_kernels PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fopenmp-simd>)
 

@@ -1,3 +1,5 @@
+add_compile_options(${WEFT_POINTER_CHECKS})
+
 weft_library(mesh
   SOURCES axis_roles.cpp coordinates.cpp step_agreement.cpp
           agreement.cpp collective_checks.cpp collectives.cpp communicator.cpp device_mesh.cpp host_exchange.cpp job.cpp

@@ -1,3 +1,5 @@
+add_compile_options(${WEFT_POINTER_CHECKS})
+
 weft_library(rpc
   SOURCES agent.cpp autograd.cpp fiber.cpp future.cpp launch.cpp message.cpp pass.cpp payload.cpp references.cpp
           remote_module.cpp scheduler.cpp serve.cpp socket_transport.cpp thread_transport.cpp worker.cpp

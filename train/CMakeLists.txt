@@ -1,3 +1,5 @@
+add_compile_options(${WEFT_POINTER_CHECKS})
+
 weft_library(train
   SOURCES allowances.cpp assignments.cpp batch.cpp kernel_choice.cpp memory_check.cpp micro_batches.cpp optimizer.cpp schedule.cpp
           fused_rules.cpp metrics.cpp step_recorder.cpp tally.cpp update_rule.cpp
