@@ -35,8 +35,9 @@ class Measurements {
   void add(const JsonField& run) {
     const std::string& name = run["name"].string();
     if (run["aggregate_name"] || run["error_occurred"] || name.starts_with("fused_")) return;
-    // Rates such as that of "documents_attention" depend on the masks, which a plan doesn't know.
-    if (name.find("_attention") != std::string::npos) return;
+    // Rates such as that of "documents_attention" depend on the masks, and the experts' on the routing. A plan knows
+    // neither.
+    if (name.find("_attention") != std::string::npos || name.starts_with("experts_")) return;
     const auto rate = [&](const char* counter) { return 1e9 * run[counter].number(1e-12, 1e12); };
     const bool bf16 = name.find("/bf16") != std::string::npos;
     if (name.starts_with("gemm_")) {
@@ -51,7 +52,7 @@ class Measurements {
       const double bytes = run["bytes"].number(1, 1e18);
       collectives_[bytes].rate.add(rate("busbw_GB/s"));
       collectives_[bytes].per_second.add(rate("algbw_GB/s") / bytes);
-    } else if (run["GB/s"] && run["GB/s"].number(0, 1e12) > 0) {  // The experts' and the 8-bit products have none.
+    } else if (run["GB/s"] && run["GB/s"].number(0, 1e12) > 0) {  // The thin and the 8-bit products have none.
       memory_.add(rate("GB/s"));
     }
   }

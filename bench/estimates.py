@@ -49,7 +49,7 @@ def main() -> None:
     parser.add_argument("--bin", type=Path, default=BENCH.parent / "build" / "bin", help="weft and the benchmarks")
     parser.add_argument("--out", type=Path, default=BENCH.parent / "build" / "rates", help="for the measured rates")
     args = parser.parse_args()
-    rows = [row for row in GRID["cpu"] if not row.processes and re.search(args.rows, row.name)]
+    rows = [row for row in GRID["cpu"] if not row.processes and not row.gemm_dtype and re.search(args.rows, row.name)]
     if not rows:
         parser.error("no row matches; compare.py --list prints their names")
     args.out.mkdir(parents=True, exist_ok=True)

@@ -11,16 +11,20 @@
 namespace weft::bench {
 namespace {
 
+constexpr int64_t kAdapterRank = 16;
+
 /// The three products of y = x wᵀ. In 8 bits, their time includes the rounding of both operands.
 void add_linear(const CaseList& list, int64_t tokens, int64_t in, int64_t out, bool quantized = false) {
   for (const std::string_view pass : {"forward", "input_gradient", "weight_gradient"}) {
+    // `weft plan` takes a machine's rate from the cases that begin with "gemm_", so an adapter's are named apart.
+    const char* prefix = quantized ? "quantized_" : std::min(in, out) == kAdapterRank ? "thin_" : "";
     const std::string name = fmt::format("gemm_{}/{}x{}x{}", pass, tokens, in, out);
     const GemmOptions options{
         .transpose_a = pass == "weight_gradient", .transpose_b = pass == "forward", .quantized = quantized};
     const ProductSize size = options.transpose_b   ? ProductSize{tokens, out, in}
                              : options.transpose_a ? ProductSize{out, in, tokens}
                                                    : ProductSize{tokens, in, out};
-    list.add(quantized ? "quantized_" + name : name, [=](Operands& make) {
+    list.add(prefix + name, [=](Operands& make) {
       const View x = make.matrix(tokens, in), w = make.matrix(out, in), y = make.matrix(tokens, out);
       const View result = options.transpose_a ? make.positive(out, in) : make.matrix(size.rows, size.cols);
       const View a = options.transpose_b ? x : y, b = options.transpose_a ? x : w;
@@ -54,7 +58,6 @@ void add_gemms(const CaseList& list) {
     add_linear(list, tokens, list.sizes.intermediate(), hidden, quantized);
   }
   add_linear(list, ceil_div<int64_t>(tokens, 4), hidden, vocabulary);
-  constexpr int64_t kAdapterRank = 16;
   add_linear(list, tokens, list.sizes.intermediate(), kAdapterRank);
   add_linear(list, tokens, kAdapterRank, list.sizes.intermediate());
 }

@@ -149,6 +149,8 @@ TEST(Hardware, ComesFromTheBenchmarksFiles) {
       {"name": "gemm_forward/8x8x8/bf16/manual_time", "GFLOP/s": 100, "GB/s": 0},
       {"name": "gemm_weight_gradient/8x8x8/bf16/manual_time", "GFLOP/s": 300, "GB/s": 0},
       {"name": "gemm_forward/8x8x8/bf16/manual_time_stddev", "aggregate_name": "stddev", "GFLOP/s": 1, "GB/s": 0},
+      {"name": "thin_gemm_forward/8x16x8/bf16/manual_time", "GFLOP/s": 1, "GB/s": 0},
+      {"name": "experts_sort/bf16/manual_time", "GFLOP/s": 0, "GB/s": 1},
       {"name": "copy/bf16/manual_time", "GFLOP/s": 0, "GB/s": 20}]})");
   const std::string collectives = scratch.write("collectives.json", R"({"benchmarks": [
       {"name": "all_gather/dp=2/4096/manual_time", "bytes": 4096, "algbw_GB/s": 2.048, "busbw_GB/s": 1.024},
