@@ -25,8 +25,9 @@ template <class Element>
     const Element* a = static_cast<const Element*>(inputs[0]) + first;
     const Element* b = static_cast<const Element*>(inputs[1]) + first;
     for (int64_t i = 0; i < length; ++i) sums[i] = widened(a[i]) + widened(b[i]);
-    for (const void* input : inputs.subspan(2)) {
-      const Element* next = static_cast<const Element*>(input) + first;
+    // Not a range: without optimisation, Clang 19 leaves out the iterator's functions if only clones call them.
+    for (size_t input = 2; input < inputs.size(); ++input) {
+      const Element* next = static_cast<const Element*>(inputs[input]) + first;
       for (int64_t i = 0; i < length; ++i) sums[i] += widened(next[i]);
     }
     for (int64_t i = 0; i < length; ++i) {
